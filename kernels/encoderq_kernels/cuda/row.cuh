@@ -1,0 +1,54 @@
+// One token's WIDTH values, spread over the registers of a warp.
+
+constexpr int VECTORS_PER_LANE = (WIDTH + WARP * VECTOR - 1) / (WARP * VECTOR);
+
+struct Row {
+    float values[VECTORS_PER_LANE][VECTOR] = {};
+
+    // Calls visit(this lane's values, their first column) for each vector that the lane holds.
+    template <typename Visit>
+    __device__ __forceinline__ void each(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < VECTORS_PER_LANE; ++i) {
+            const int column = (i * WARP + threadIdx.x % WARP) * VECTOR;
+            if (column < WIDTH) visit(values[i], column);
+        }
+    }
+
+    __device__ __forceinline__ void add(const half_t* row) {
+        each([&](float(&mine)[VECTOR], int column) {
+            float theirs[VECTOR];
+            load_vector(row + column, theirs);
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) mine[j] += theirs[j];
+        });
+    }
+
+    __device__ __forceinline__ void layer_norm(const half_t* gain, const half_t* bias, float eps) {
+        float sum = 0;
+        each([&](float(&mine)[VECTOR], int) {
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) sum += mine[j];
+        });
+        const float mean = warp_sum(sum) / WIDTH;
+
+        float squares = 0;
+        each([&](float(&mine)[VECTOR], int) {
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) squares += (mine[j] - mean) * (mine[j] - mean);
+        });
+        const float scale = rsqrtf(warp_sum(squares) / WIDTH + eps);
+
+        each([&](float(&mine)[VECTOR], int column) {
+            float gains[VECTOR], biases[VECTOR];
+            load_vector(gain + column, gains);
+            load_vector(bias + column, biases);
+#pragma unroll
+            for (int j = 0; j < VECTOR; ++j) mine[j] = (mine[j] - mean) * scale * gains[j] + biases[j];
+        });
+    }
+
+    __device__ __forceinline__ void store(half_t* row) {
+        each([&](float(&mine)[VECTOR], int column) { store_vector(row + column, mine); });
+    }
+};

@@ -1,0 +1,63 @@
+"""Each kernel's source, with the compile-time constants that fit it to a model."""
+
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+
+from encoderq_kernels.twins import POOLING_MODES, PoolingMode
+
+HEAD_SIZES = (32, 64)
+# A thread moves eight halves at once, and the pooling block must span a whole row.
+WIDTH_MULTIPLE = 8
+MAX_WIDTH = 4096
+MIN_COMPUTE_CAPABILITY = 80
+
+TILE_ROWS = 64
+ATTENTION_WARPS = 4
+GELU_UNROLL = 2
+POOL_THREADS = 512
+
+
+@dataclass(frozen=True)
+class Source:
+    """`name` is both the file in `cuda/` and the kernel's entry point."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...]
+
+    @property
+    def code(self) -> str:
+        """The source with its includes written out, so that a cache keyed on it sees any change."""
+        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        body = re.sub(r'#include "(.+)"', lambda match: _read(match[1]), _read(f"{self.name}.cu"))
+        return defines + body
+
+
+def _read(name: str) -> str:
+    return (files("encoderq_kernels") / "cuda" / name).read_text(encoding="utf-8")
+
+
+def _source(name: str, **constants: int) -> Source:
+    return Source(name, tuple(constants.items()))
+
+
+def embed(width: int) -> Source:
+    return _source("embed", WIDTH=width)
+
+
+def gelu() -> Source:
+    return _source("gelu", UNROLL=GELU_UNROLL)
+
+
+def plan_tiles() -> Source:
+    return _source("plan_tiles", ROWS=TILE_ROWS)
+
+
+def attention(head_size: int) -> Source:
+    return _source(
+        "attention", HEAD=head_size, ROWS=TILE_ROWS, WARPS=ATTENTION_WARPS, BLOCKS_PER_SM=4
+    )
+
+
+def pool(width: int, mode: PoolingMode) -> Source:
+    return _source("pool", WIDTH=width, MODE=POOLING_MODES.index(mode), THREADS=POOL_THREADS)
