@@ -54,8 +54,10 @@ def plan_tiles() -> Source:
 
 
 def attention(head_size: int) -> Source:
+    # The most blocks for which each thread still has the registers that it needs.
+    blocks = 5 if head_size == 32 else 4
     return _source(
-        "attention", HEAD=head_size, ROWS=TILE_ROWS, WARPS=ATTENTION_WARPS, BLOCKS_PER_SM=4
+        "attention", HEAD=head_size, ROWS=TILE_ROWS, WARPS=ATTENTION_WARPS, BLOCKS_PER_SM=blocks
     )
 
 

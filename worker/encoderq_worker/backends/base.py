@@ -1,0 +1,59 @@
+"""What the executor and a back end say to each other."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_worker.request import TokenIds
+
+# Micro-batches in flight at once: one runs while the other is filled or read.
+SLOTS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class PackedBatch:
+    """Texts end to end: text `i` is `ids[offsets[i]:offsets[i + 1]]`, and none is empty."""
+
+    ids: NDArray[np.int32]
+    offsets: NDArray[np.int32]
+    normalize: NDArray[np.int32]
+    wants_hidden: bool = False
+
+    @classmethod
+    def of(cls, texts: list[TokenIds], wants_hidden: bool = False) -> Self:
+        offsets = np.array([0, *accumulate(map(len, texts))], np.int32)
+        ids = np.concatenate(texts, dtype=np.int32)
+        return cls(ids, offsets, np.ones(len(texts), np.int32), wants_hidden)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchOutput:
+    """Arrays that the caller may keep: a row a text, and if it was wanted, a row a token."""
+
+    pooled: NDArray[np.float32]
+    hidden: NDArray[np.floating[Any]] | None
+
+
+class EngineLost(Exception):
+    """The device cannot run anything more in this process."""
+
+
+class Backend(Protocol):
+    name: str
+    device: str
+    max_batch_size: int
+    max_num_tokens: int
+    #: The largest batch that is brief enough for a live request to wait behind.
+    brief_num_tokens: int
+
+    def forward_async(self, slot: int, batch: PackedBatch) -> None:
+        """Start a batch in a free slot, and return at once."""
+
+    def forward_sync(self, slot: int) -> BatchOutput:
+        """Wait for the slot's batch. The slot is free afterwards, even if this raises."""
+
+    def memory_bytes(self) -> int:
+        """Memory in use on the device."""

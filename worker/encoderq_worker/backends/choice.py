@@ -1,0 +1,90 @@
+"""Chooses a model's back end, and has it built, checked and warm."""
+
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import structlog
+
+from encoderq_kernels import sources
+from encoderq_worker.backends import check, devices
+from encoderq_worker.backends.base import Backend
+from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
+from encoderq_worker.config import WorkerConfig
+from encoderq_worker.errors import StartupError
+from encoderq_worker.models.network import Attention, Network
+from encoderq_worker.models.spec import ModelSpec, load_network
+from encoderq_worker.models.tokenizer import Tokenizer
+
+log = structlog.get_logger()
+
+# A live request waits behind two batches, so while live work arrives each lasts about this long.
+_BRIEF_BATCH_S = 0.003
+
+
+def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
+    """The GPU, with the process pinned to it, or why none is used."""
+    if config.backend == "cpu":
+        if config.gpu is not None:
+            raise StartupError("--gpu and --backend cpu contradict each other")
+        return "--backend cpu was asked for"
+    if not (gpus := devices.visible_gpus()):
+        return _fall_back(config, "no NVIDIA GPU is visible")
+    gpu = devices.choose(gpus, config.gpu)
+    if not (find_spec("cupy") and (find_spec("tensorrt_rtx") or find_spec("tensorrt"))):
+        return _fall_back(config, "CuPy or TensorRT is missing; install encoderq's gpu extra")
+    if gpu.compute_capability < sources.MIN_COMPUTE_CAPABILITY:
+        return _fall_back(config, f"the {gpu.name} is older than compute capability 8.0")
+    devices.pin(gpu)
+    return gpu
+
+
+def open_backend(
+    spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
+) -> Backend:
+    if config.max_num_tokens is not None and config.max_num_tokens < spec.max_tokens:
+        raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
+    network = load_network(spec)
+    if isinstance(gpu, str):
+        why = gpu
+    elif obstacle := _obstacle(network):
+        why = _fall_back(config, obstacle)
+    else:
+        why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
+        log.info("chose a back end", model=spec.name, backend="tensorrt", why=why)
+        return _open_tensorrt(spec, network, tokenizer, config)
+    log.info("chose a back end", model=spec.name, backend="cpu", why=why)
+    return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
+
+
+def _fall_back(config: WorkerConfig, why: str) -> str:
+    if config.backend == "tensorrt" or config.gpu is not None:
+        raise StartupError(f"the GPU path cannot be used: {why}. --backend cpu needs no GPU")
+    return why
+
+
+def _obstacle(network: Network) -> str | None:
+    for op in network.ops:
+        if (
+            isinstance(op, Attention)
+            and (size := op.out.width // op.heads) not in sources.HEAD_SIZES
+        ):
+            return f"the model's head size is {size}, and the kernels have {sources.HEAD_SIZES}"
+    widths = [network.input.width, *(op.out.width for op in network.ops)]
+    if any(width % sources.WIDTH_MULTIPLE for width in widths) or widths[0] > sources.MAX_WIDTH:
+        return "the kernels need widths that are multiples of 8, and a hidden size up to 4,096"
+    return None
+
+
+def _open_tensorrt(
+    spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig
+) -> Backend:
+    from encoderq_worker.backends.tensorrt.backend import open_tensorrt
+
+    with ThreadPoolExecutor(1) as thread:
+        reference = thread.submit(CpuEncoder, spec, network)
+        backend = open_tensorrt(spec, network, config)
+    probes, _ = tokenizer.encode(check.PROBE_TEXTS)
+    seconds = check.check_buckets(backend, backend.buckets, reference.result(), probes)
+    brief = [tokens for tokens in backend.buckets if seconds[tokens] <= _BRIEF_BATCH_S]
+    backend.brief_num_tokens = max([spec.max_tokens, *brief])
+    return backend

@@ -1,0 +1,59 @@
+"""Finds the GPUs and pins the process to one. It asks NVML, which starts no CUDA context."""
+
+import os
+from dataclasses import dataclass, replace
+
+import pynvml
+
+from encoderq_worker.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    #: As nvidia-smi counts, unless CUDA_VISIBLE_DEVICES gives a list of its own.
+    index: int
+    uuid: str
+    name: str
+    compute_capability: int
+
+
+def visible_gpus() -> list[Gpu]:
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        gpus = [_describe(index, handle) for index, handle in enumerate(handles)]
+    except pynvml.NVMLError:
+        return []
+    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return gpus
+    listed = [gpu for word in allowed.split(",") for gpu in _matching(gpus, word.strip())]
+    return [replace(gpu, index=index) for index, gpu in enumerate(listed)]
+
+
+def choose(gpus: list[Gpu], wanted: str | None) -> Gpu:
+    """`wanted` is an index, a UUID or the start of one. By default the first GPU."""
+    if not gpus:
+        raise StartupError("no NVIDIA GPU is visible")
+    found = _matching(gpus, wanted or "0")
+    if len(found) != 1:
+        known = "; ".join(f"{gpu.index}: {gpu.name}, {gpu.uuid}" for gpu in gpus)
+        raise StartupError(f"--gpu {wanted} does not name exactly one of these: {known}")
+    return found[0]
+
+
+def pin(gpu: Gpu) -> None:
+    """Must come before the first CUDA call. The GPU is then device 0, and the only one."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+
+
+def _matching(gpus: list[Gpu], word: str) -> list[Gpu]:
+    is_uuid = word.startswith("GPU-")
+    return [
+        gpu for gpu in gpus if (gpu.uuid.startswith(word) if is_uuid else str(gpu.index) == word)
+    ]
+
+
+def _describe(index: int, handle: object) -> Gpu:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, name, 10 * major + minor)

@@ -1,0 +1,79 @@
+"""Gets a model's engines from the cache or the builder, and runs them."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cupy
+import structlog
+
+from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.tensorrt import builder, library
+from encoderq_worker.backends.tensorrt.cache import EngineCache
+from encoderq_worker.backends.tensorrt.segments import Shape
+from encoderq_worker.errors import StartupError
+
+log = structlog.get_logger()
+
+EngineKey = tuple[Shape, int]
+
+
+class Engine:
+    """One segment at one bucket, with a context for each slot because slots run at once."""
+
+    def __init__(self, plan: bytes, compiled: bytes = b"") -> None:
+        self.loader = library.Loader(plan, compiled)
+        self.scratch_bytes: int = self.loader.engine.device_memory_size_v2
+        self._contexts = [self.loader.new_context() for _ in range(SLOTS)]
+
+    def launch(self, slot: int, scratch: cupy.ndarray, **tensors: Sequence[cupy.ndarray]) -> None:
+        """Enqueue on the current stream. `tensors` are the builder's `x`, `w` and `y`."""
+        context = self._contexts[slot]
+        context.set_device_memory(scratch.data.ptr, scratch.nbytes)
+        for prefix, arrays in tensors.items():
+            for number, array in enumerate(arrays):
+                context.set_tensor_address(f"{prefix}{number}", array.data.ptr)
+        if not context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
+            raise StartupError("TensorRT could not run an engine; its reason is in the log above")
+
+
+def load_engines(keys: Iterable[EngineKey], folder: Path, device: str) -> dict[EngineKey, Engine]:
+    driver = cupy.cuda.runtime.driverGetVersion()
+    environment = f"{device}, CUDA {driver}, {library.VERSION}, builder {builder.REVISION}"
+    cache = EngineCache(folder, device, environment)
+    engines: dict[EngineKey, Engine] = {}
+    missing: dict[EngineKey, str] = {}
+
+    def load(key: EngineKey) -> None:
+        try:
+            engines[key] = Engine(*cache.read(key))
+        except FileNotFoundError:
+            missing[key] = "not in the cache"
+        except ValueError as error:
+            missing[key] = str(error)
+
+    def build(key: EngineKey) -> tuple[bytes, bytes]:
+        plan = builder.build_plan(*key)
+        try:
+            engines[key] = Engine(plan)
+        except ValueError as error:
+            raise StartupError(f"{error}; its reason is in the log above") from error
+        return plan, engines[key].loader.save_compiled()
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        list(threads.map(load, keys))
+        if not missing:
+            return engines
+        reasons = "; ".join(sorted(set(missing.values())))
+        log.info("building engines", engines=len(missing), why=reasons, cache=str(folder))
+        start = time.monotonic()
+        built = dict(zip(missing, threads.map(build, missing), strict=True))
+    try:
+        for key, parts in built.items():
+            cache.write(key, *parts)
+    except OSError as error:
+        log.warning("engines were not cached, so the next start builds again", error=str(error))
+    log.debug("built engines", seconds=round(time.monotonic() - start, 1))
+    return engines

@@ -1,0 +1,38 @@
+"""Every setting of a worker."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from encoderq.connection import default_url
+
+MIB = 1 << 20
+
+
+def default_engine_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "encoderq"
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    """The flags of `encoderq worker`, under the same names. docs/operating.md explains each."""
+
+    redis: str = field(default_factory=default_url, repr=False)
+    name: str | None = None
+
+    backend: Literal["auto", "tensorrt", "cpu"] = "auto"
+    gpu: str | None = None
+    engine_cache: Path = field(default_factory=default_engine_cache)
+    max_batch_size: int = 1024
+    max_num_tokens: int | None = None
+
+    max_request_bytes: int = 32 * MIB
+    max_texts: int = 8192
+    max_text_chars: int = 4_000_000
+    max_reply_bytes: int = 256 * MIB
+
+    result_ttl: float = 3600.0
+    lease_s: float = 7.0
+    drain_s: float = 8.0
+    engine_timeout_s: float = 120.0

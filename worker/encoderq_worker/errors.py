@@ -1,0 +1,35 @@
+"""What can go wrong in a worker, by who has to act on it."""
+
+
+class StartupError(Exception):
+    """The worker cannot start. The message is for the operator, and names the way out."""
+
+
+class ModelError(StartupError):
+    """A model's files are missing, broken or of a kind that is not supported."""
+
+
+class Fault(Exception):
+    """Ends one request. The message is for its producer, and never quotes the request's texts."""
+
+    def __init__(self, code: str, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.index = index
+
+    @property
+    def status(self) -> str:
+        return self.code if self.code in ("cancelled", "timed_out") else "error"
+
+
+def invalid(message: str, index: int | None = None) -> Fault:
+    return Fault("invalid_request", message, index)
+
+
+def cancelled() -> Fault:
+    return Fault("cancelled", "the request was cancelled")
+
+
+def timed_out() -> Fault:
+    return Fault("timed_out", "the request's allotted time ran out")

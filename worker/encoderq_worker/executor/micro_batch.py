@@ -1,0 +1,107 @@
+"""The micro-batch scheduler: which texts of the admitted requests run next."""
+
+import math
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from encoderq.keys import LANES, Lane
+from encoderq_worker.request import Request, Stage
+
+# Bulk work gets at least this share of the tokens, however much live work there is.
+BULK_SHARE = 0.1
+# Batches stay brief for this long after a live request, since another is then likely.
+LIVE_MEMORY_S = 1.0
+
+
+class Piece(NamedTuple):
+    """Texts `first` to `end` of a request."""
+
+    request: Request
+    first: int
+    end: int
+    is_retry: bool = False
+
+    @property
+    def num_tokens(self) -> int:
+        return self.request.offsets[self.end] - self.request.offsets[self.first]
+
+
+class MicroBatchScheduler:
+    """No text may be longer than `brief_num_tokens`."""
+
+    def __init__(
+        self,
+        max_batch_size: int,
+        max_num_tokens: int,
+        brief_num_tokens: int,
+        clock: Callable[[], float],
+    ) -> None:
+        self._max_batch_size = max_batch_size
+        self._max_num_tokens = max_num_tokens
+        self._brief_num_tokens = brief_num_tokens
+        self._clock = clock
+        self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
+        self._retries: deque[Piece] = deque()
+        self._live_seen = -math.inf
+        self._owed_to_bulk = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._retries or any(self._queues.values()))
+
+    def add(self, request: Request) -> None:
+        self._queues[request.lane][request] = None
+
+    def remove(self, request: Request) -> None:
+        self._queues[request.lane].pop(request, None)
+
+    def retry(self, piece: Piece) -> None:
+        """The piece gets a batch to itself, so that a second failure is surely its own."""
+        self._retries.append(piece._replace(is_retry=True))
+
+    def next_batch(self) -> list[Piece]:
+        """As much as fits of what is here now. There is no waiting for more."""
+        while self._retries:
+            if (piece := self._retries.popleft()).request.stage is not Stage.ENDED:
+                return [piece]
+
+        if self._queues["live"]:
+            self._live_seen = self._clock()
+        expects_live = self._clock() - self._live_seen < LIVE_MEMORY_S
+        budget = self._brief_num_tokens if expects_live else self._max_num_tokens
+
+        batch: list[Piece] = []
+        taken = dict.fromkeys(LANES, 0)
+        texts = self._max_batch_size
+        for lane in LANES if self._owed_to_bulk < budget else reversed(LANES):
+            taken[lane], texts = self._take(lane, batch, budget - sum(taken.values()), texts)
+        owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
+        self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
+        return batch
+
+    def _take(self, lane: Lane, batch: list[Piece], tokens: int, texts: int) -> tuple[int, int]:
+        """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
+        queue, free = self._queues[lane], tokens
+        while queue:
+            request = next(iter(queue))
+            offsets, first = request.offsets, request.scheduled
+            end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
+            if end == first:
+                break
+            batch.append(Piece(request, first, end))
+            request.scheduled = end
+            free -= offsets[end] - offsets[first]
+            texts -= end - first
+            texts_left = len(request.lengths) - end
+            if not texts_left:
+                del queue[request]
+                continue
+            if offsets[-1] - offsets[end] > self._brief_num_tokens or (
+                texts_left > self._max_batch_size
+            ):
+                # It needs whole batches yet, so those behind it get a turn first.
+                queue.move_to_end(request)
+            break
+        return tokens - free, texts

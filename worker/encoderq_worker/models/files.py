@@ -1,0 +1,105 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads them."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (importing it teaches NumPy bfloat16)
+import numpy as np
+from huggingface_hub import snapshot_download
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from encoderq_worker.errors import ModelError
+
+_WANTED = ["*.json", "vocab.txt", "model.safetensors", "model-*.safetensors"]
+_EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]
+
+
+def locate(source: str, revision: str | None) -> tuple[Path, str | None]:
+    """The model's folder, downloaded if need be, and its commit if it is from the hub."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise ModelError(f"{source} is a folder, so it has no revision {revision}")
+        return folder.absolute(), None
+    if folder.is_absolute() or source.startswith("."):
+        raise ModelError(f"there is no folder {source}")
+    try:
+        snapshot = snapshot_download(
+            source, revision=revision, allow_patterns=_WANTED, ignore_patterns=_EXPORTS
+        )
+    except Exception as error:  # the hub's client raises those of its HTTP library too
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{source} is not a folder, and the Hugging Face hub did not give it ({cause}). "
+            "Check the id, which has the form owner/name; a private model needs HF_TOKEN"
+        ) from error
+    return Path(snapshot), Path(snapshot).name
+
+
+def read_json(path: Path, default: Any = None) -> Any:
+    """A JSON file's content. Without a default, it must exist and hold an object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if default is None:
+            raise ModelError(f"{path} is missing; is this a model's folder?") from None
+        return default
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict if default is None else type(default)):
+        raise ModelError(f"{path} does not have the expected form")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    index = read_json(folder / "model.safetensors.index.json", {})
+    if shards := sorted(set(index.get("weight_map", {}).values())):
+        return [folder / shard for shard in shards]
+    raise ModelError(
+        f"{folder} has no model.safetensors. Pickled weights (pytorch_model.bin) can run code and "
+        "are never loaded; save the model again with a current transformers to convert them"
+    )
+
+
+def digest(paths: list[Path]) -> str:
+    whole = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error}") from error
+    return whole.hexdigest()
+
+
+class Weights:
+    """A checkpoint's tensors in FP32, by their names within the encoder."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder = folder
+        self._tensors: dict[str, NDArray[Any]] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, framework="numpy") as file:
+                    for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                        self._tensors[_current_name(name, prefix)] = file.get_tensor(name)
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot read {path}: {error}; download it again") from error
+
+    def get(self, name: str, *shape: int) -> NDArray[np.float32]:
+        if name not in self._tensors:
+            raise ModelError(f"the weights in {self._folder} lack the tensor {name}")
+        tensor = self._tensors[name]
+        if tensor.shape != shape:
+            raise ModelError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
+        return tensor.astype(np.float32, copy=False)
+
+
+def _current_name(name: str, prefix: str) -> str:
+    """A checkpoint with a head prefixes its encoder, and old ones name a norm's parts otherwise."""
+    return name.removeprefix(prefix).replace(".gamma", ".weight").replace(".beta", ".bias")

@@ -1,0 +1,103 @@
+"""The few ops that an architecture is written against, and that every back end runs."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weight = NDArray[np.float32]
+
+
+class Value(NamedTuple):
+    """A `[tokens, width]` activation."""
+
+    number: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`x @ weight.T + bias`."""
+
+    inputs: tuple[Value]
+    out: Value
+    weight: Weight
+    bias: Weight
+
+
+@dataclass(frozen=True, eq=False)
+class AddNorm:
+    """The layer norm of the two inputs' sum."""
+
+    inputs: tuple[Value, Value]
+    out: Value
+    gain: Weight
+    bias: Weight
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Gelu:
+    """May overwrite its input, which no later op may read."""
+
+    inputs: tuple[Value]
+    out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Self-attention within each text, over rows that hold queries, keys and values in turn."""
+
+    inputs: tuple[Value]
+    out: Value
+    heads: int
+
+
+Op = Linear | AddNorm | Gelu | Attention
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """The layer norm of a word's row plus its position's."""
+
+    words: Weight
+    positions: Weight
+    gain: Weight
+    bias: Weight
+    eps: float
+
+
+@dataclass
+class Network:
+    """Embeddings, then `ops` in order. The last op's output is the hidden state."""
+
+    embeddings: Embeddings
+    ops: list[Op] = field(default_factory=list)
+
+    @property
+    def input(self) -> Value:
+        return Value(0, self.embeddings.words.shape[1])
+
+    @property
+    def output(self) -> Value:
+        return self.ops[-1].out if self.ops else self.input
+
+    def linear(self, x: Value, weight: Weight, bias: Weight) -> Value:
+        return self._add(Linear((x,), self._value(len(weight)), weight, bias))
+
+    def add_norm(self, x: Value, residual: Value, gain: Weight, bias: Weight, eps: float) -> Value:
+        return self._add(AddNorm((x, residual), self._value(x.width), gain, bias, eps))
+
+    def gelu(self, x: Value) -> Value:
+        return self._add(Gelu((x,), self._value(x.width)))
+
+    def attention(self, qkv: Value, heads: int) -> Value:
+        return self._add(Attention((qkv,), self._value(qkv.width // 3), heads))
+
+    def _value(self, width: int) -> Value:
+        return Value(len(self.ops) + 1, width)
+
+    def _add(self, op: Op) -> Value:
+        self.ops.append(op)
+        return op.out

@@ -1,0 +1,69 @@
+"""What the plain door and the Celery door have in common."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from encoderq.keys import Lane
+from encoderq_worker.config import WorkerConfig
+from encoderq_worker.errors import Fault, invalid
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.request import Request
+from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks.fields import Fields, quoted
+
+PROTOCOL_VERSION = 1
+
+EntryFields = Mapping[bytes, bytes]
+
+
+class Outcome(NamedTuple):
+    """What commit.lua is to write for a request."""
+
+    kind: str
+    key: str = ""
+    moment: float | str = ""
+    body: bytes = b""
+
+
+class Door(Protocol):
+    def stream(self, lane: Lane) -> str: ...
+
+    def identify(self, request: Request, entry: EntryFields) -> None:
+        """Read only as much as it takes to answer. This is safe for an entry that kills workers."""
+
+    def read(self, request: Request, entry: EntryFields) -> None:
+        """Fill the request in, or raise `Fault`; by then its id is set, if it has one."""
+
+    def outcome(self, request: Request) -> Outcome: ...
+
+
+def read_work(
+    request: Request, values: dict[Any, Any], spec: ModelSpec, config: WorkerConfig
+) -> None:
+    """Check the fields that are the same at both doors."""
+    fields = Fields(values, spec, config)
+    if (fields.whole("v", 1 << 31) or PROTOCOL_VERSION) != PROTOCOL_VERSION:
+        raise Fault("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
+    request.job = fields.label("job")
+    request.traceparent = fields.label("traceparent")
+    if allotted_ms := fields.positive("allotted_ms"):
+        request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
+
+    task = fields.label("task")
+    if task is None:
+        raise invalid(f"task is required; {spec.name} can do {', '.join(TASKS)}")
+    if task not in TASKS:
+        message = f"{spec.name} cannot do the task {quoted(task)}; it can do {', '.join(TASKS)}"
+        raise Fault("unsupported", message)
+    request.task = task
+    work = TASKS[task](fields)
+    fields.refuse_the_rest(task)
+    request.work = work
+
+
+def check_size(payload: bytes, config: WorkerConfig) -> None:
+    if len(payload) > (most := config.max_request_bytes):
+        message = (
+            f"the request has {len(payload)} bytes, and the limit is {most} (--max-request-bytes)"
+        )
+        raise Fault("too_large", message)

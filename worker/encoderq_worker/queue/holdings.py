@@ -1,0 +1,60 @@
+"""Every request that the worker has claimed and not yet committed, and the cancels it has heard."""
+
+import threading
+from collections.abc import Iterable
+
+from encoderq_worker.errors import cancelled
+from encoderq_worker.queue.cancel_set import CancelSet
+from encoderq_worker.request import Origin, Request, Stage
+
+
+class Holdings:
+    """One lock covers both, so that no cancel slips between a request's check and its arrival."""
+
+    def __init__(self) -> None:
+        self._requests: dict[Origin, Request] = {}
+        self._cancels = CancelSet()
+        self._changed = threading.Condition()
+
+    def add(self, requests: Iterable[Request]) -> tuple[list[Request], list[Request]]:
+        """Gives those to run, and those that have ended. Any that we hold already are left out."""
+        to_run: list[Request] = []
+        ended: list[Request] = []
+        with self._changed:
+            for request in requests:
+                if self._requests.setdefault(request.origin, request) is not request:
+                    continue
+                if request.stage is not Stage.ENDED and self._cancels.covers(request):
+                    request.end(cancelled())
+                (ended if request.stage is Stage.ENDED else to_run).append(request)
+        return to_run, ended
+
+    def remove(self, requests: Iterable[Request]) -> None:
+        with self._changed:
+            for request in requests:
+                del self._requests[request.origin]
+            if not self._requests:
+                self._changed.notify_all()
+
+    def hear(self, cancels: Iterable[tuple[str, str, int]]) -> list[Request]:
+        """Gives the requests that must now be terminated."""
+        with self._changed:
+            for cancel in cancels:
+                self._cancels.add(*cancel)
+            return [
+                request
+                for request in self._requests.values()
+                if request.stage is not Stage.ENDED and self._cancels.covers(request)
+            ]
+
+    def forget_cancels_before(self, at_ms: int) -> None:
+        with self._changed:
+            self._cancels.forget_before(at_ms)
+
+    def snapshot(self) -> list[Request]:
+        with self._changed:
+            return list(self._requests.values())
+
+    def wait_until_empty(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._requests, timeout_s)

@@ -1,0 +1,30 @@
+"""What all the models of one worker share."""
+
+import os
+import threading
+from dataclasses import dataclass, field
+
+from encoderq_worker.config import WorkerConfig
+from encoderq_worker.queue.cancel_follower import CancelFollower
+from encoderq_worker.queue.gate import Gate
+from encoderq_worker.queue.holdings import Holdings
+from encoderq_worker.queue.link import Link
+
+
+@dataclass
+class Host:
+    config: WorkerConfig
+    #: The Celery node's name.
+    name: str
+    link: Link
+    holdings: Holdings
+    cancels: CancelFollower
+    gate: Gate = field(default_factory=Gate)
+    #: Set when nothing more is to be claimed.
+    stopping: threading.Event = field(default_factory=threading.Event)
+    # A worker that starts again under the same name must not pass for the owner of its old leases.
+    _life: str = field(default_factory=lambda: os.urandom(4).hex())
+
+    @property
+    def consumer(self) -> str:
+        return f"{self.name}:{self._life}"

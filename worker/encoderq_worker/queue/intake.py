@@ -1,0 +1,135 @@
+"""Claims one lane's entries, and turns them into requests."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import structlog
+
+from encoderq.keys import Lane
+from encoderq_worker.errors import Fault, timed_out
+from encoderq_worker.queue.door import Door
+from encoderq_worker.queue.host import Host
+from encoderq_worker.queue.room import Room
+from encoderq_worker.queue.streams import (
+    SUSPECT_DELIVERIES,
+    Allowance,
+    Claim,
+    Entry,
+    Mode,
+    Streams,
+)
+from encoderq_worker.request import Request
+
+log = structlog.get_logger()
+
+# A suspect is tried alone this often before it is given up on.
+_TRIES_ALONE = 2
+_LOOK_FOR_LAPSED_S = 0.5
+# Suspects have the worker for this long at a time, and then other requests have it as long.
+_SUSPECTS_TURN_S = 1.0
+_PATIENCE_S = 0.25
+
+
+class Intake:
+    def __init__(
+        self,
+        host: Host,
+        model: str,
+        lane: Lane,
+        doors: Mapping[str, Door],
+        room: Room,
+        accept: Callable[[list[Request], list[Request]], None],
+    ) -> None:
+        """`doors` are by their streams. `accept` gets requests to run, and ended ones."""
+        self._host = host
+        self._model = model
+        self._lane = lane
+        self._doors = doors
+        self._room = room
+        self._accept = accept
+        self.streams = Streams(host.link, list(doors), host.consumer, host.config.lease_s)
+        self._look_for_lapsed_at = 0.0
+        self._try_suspects_at = 0.0
+
+    def run(self) -> None:
+        host = self._host
+        while not host.stopping.is_set():
+            if (allowance := self._room.wait(_PATIENCE_S)) is None:
+                continue
+            mode = self._mode()
+            with host.gate.passing():
+                claim = self._claim(allowance, mode)
+            if mode == "lapsed" and all(entry.deliveries == 1 for entry in claim.entries):
+                self._look_for_lapsed_at = time.monotonic() + _LOOK_FOR_LAPSED_S
+            if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
+                self._try_suspects()
+
+    def _mode(self) -> Mode:
+        now = time.monotonic()
+        # While Redis was away nobody could renew a lease, so their owners get time to do it now.
+        is_settled = now > self._host.link.failed_at + self._host.config.lease_s / 2
+        return "lapsed" if is_settled and now >= self._look_for_lapsed_at else "new"
+
+    def _try_suspects(self) -> None:
+        """With nothing else in the worker, a crash is the suspect's own, and harms no other."""
+        with self._host.gate.shut():
+            is_alone = self._wait_until_alone()
+            turn_ends = time.monotonic() + _SUSPECTS_TURN_S
+            while is_alone and time.monotonic() < turn_ends:
+                if not self._claim(Allowance(1, 1, 1), "suspect").entries:
+                    break
+                is_alone = self._wait_until_alone()
+        self._try_suspects_at = time.monotonic() + _SUSPECTS_TURN_S
+
+    def _wait_until_alone(self) -> bool:
+        while not self._host.stopping.is_set():
+            if self._host.holdings.wait_until_empty(_PATIENCE_S):
+                return True
+        return False
+
+    def _claim(self, allowance: Allowance, mode: Mode) -> Claim:
+        host = self._host
+        failed_at = host.link.failed_at
+        claim = host.link.persist(
+            lambda: self.streams.claim(
+                allowance, mode if host.link.failed_at == failed_at else "new"
+            ),
+            host.stopping,
+        )
+        if claim.entries:
+            # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
+            clock_offset_s = time.monotonic() - claim.now_ms / 1000
+            requests = [self._read(entry, claim.now_ms, clock_offset_s) for entry in claim.entries]
+            host.cancels.catch_up(claim.last_cancel)
+            to_run, ended = host.holdings.add(requests)
+            self._room.take(to_run + ended)
+            self._accept(to_run, ended)
+        return claim
+
+    def _read(self, entry: Entry, now_ms: float, clock_offset_s: float) -> Request:
+        origin, fields, deliveries = entry
+        enqueued_ms = int(origin.entry_id.partition("-")[0])
+        size = sum(map(len, fields.values()))
+        request = Request(origin, self._model, self._lane, size, enqueued_ms)
+        door = self._doors[origin.stream]
+        try:
+            if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
+                door.identify(request, fields)
+                request.set_aside = (
+                    f"{deliveries - 1} workers were lost while they held the request"
+                )
+                raise Fault("worker_lost", request.set_aside)
+            door.read(request, fields)
+            if request.deadline_ms <= now_ms:
+                raise timed_out()
+            request.deadline = request.deadline_ms / 1000 + clock_offset_s
+        except Fault as fault:
+            # A new one, since the traceback would keep the whole decoded request in memory.
+            request.end(Fault(fault.code, fault.message, fault.index))
+        except Exception as error:  # noqa: BLE001 (one request must not end the worker)
+            # Only the type: the message could quote the text.
+            log.error("a request could not be read", entry=origin, error=type(error).__name__)
+            request.end(Fault("engine_error", "the worker failed to read the request"))
+        if request.fault and not request.id:
+            request.set_aside = f"it has no readable id: {request.fault.message}"
+        return request

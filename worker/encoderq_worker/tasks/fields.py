@@ -1,0 +1,158 @@
+"""Reads a request's fields, leniently where encoders differ and strictly everywhere else."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from encoderq_worker.config import WorkerConfig
+from encoderq_worker.errors import Fault, invalid
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.request import TokenIds
+
+Choice = TypeVar("Choice", bound=str)
+
+MAX_LABEL_CHARS = 128
+_KINDS = {
+    type(None): "nil",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    bytes: "bytes",
+    list: "a list",
+    dict: "a map",
+}
+
+
+def kind_of(value: object) -> str:
+    return _KINDS.get(type(value), "an extension type")
+
+
+def quoted(name: object) -> str:
+    """A producer's word, short and safe enough for an error message."""
+    return ascii(name[:64]) if isinstance(name, str | bytes) else kind_of(name)
+
+
+def as_text(value: object, name: str, index: int | None = None) -> str:
+    where = name if index is None else f"{name}[{index}]"
+    try:
+        if isinstance(value, str):
+            value.encode()  # the doors turn bytes that are not UTF-8 into lone surrogates
+            return value
+        if isinstance(value, bytes):
+            return value.decode()
+    except UnicodeError:
+        raise invalid(f"{where} is not valid UTF-8", index) from None
+    raise invalid(f"{where} must be text, not {kind_of(value)}", index)
+
+
+def as_label(value: object, name: str) -> str:
+    label = value if type(value) is str and value.isascii() else as_text(value, name)
+    if not 0 < len(label) <= MAX_LABEL_CHARS:
+        raise invalid(f"{name} must have 1 to {MAX_LABEL_CHARS} characters")
+    return label
+
+
+def _as_whole(value: object) -> int | None:
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return value if type(value) is int else None
+
+
+class Fields:
+    """Each method takes its field out, so that those left at the end are the unknown ones."""
+
+    __slots__ = ("_config", "_values", "spec")
+
+    def __init__(self, values: dict[Any, Any], spec: ModelSpec, config: WorkerConfig) -> None:
+        self._values = values
+        self.spec = spec
+        self._config = config
+
+    def has(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def text(self, name: str) -> str | None:
+        value = self._values.pop(name, None)
+        return None if value is None else self._within_limit(as_text(value, name), name, None)
+
+    def label(self, name: str) -> str | None:
+        value = self._values.pop(name, None)
+        return None if value in (None, "", b"") else as_label(value, name)
+
+    def flag(self, name: str) -> bool | None:
+        value = self._values.pop(name, None)
+        if value is None or isinstance(value, bool):
+            return value
+        raise invalid(f"{name} must be true or false, not {kind_of(value)}")
+
+    def choice(self, name: str, choices: tuple[Choice, ...]) -> Choice:
+        """The first choice is the default."""
+        if (value := self.text(name)) is None:
+            return choices[0]
+        if value not in choices:
+            raise invalid(f"{name} is {quoted(value)}, but must be one of {', '.join(choices)}")
+        return choices[choices.index(value)]
+
+    def whole(self, name: str, most: int) -> int | None:
+        if (value := self._values.pop(name, None)) is None:
+            return None
+        if (number := _as_whole(value)) is None or not 1 <= number <= most:
+            raise invalid(f"{name} must be a whole number from 1 to {most}")
+        return number
+
+    def positive(self, name: str) -> float | None:
+        if (value := self._values.pop(name, None)) is None:
+            return None
+        if type(value) not in (int, float) or not 0 < value < 1e30:
+            raise invalid(f"{name} must be a positive number")
+        return float(value)
+
+    def texts(self, name: str, prefix: str = "") -> list[str]:
+        value = self._values.pop(name, None)
+        texts = self._items([value] if isinstance(value, str | bytes) else value, name)
+        most = self._config.max_text_chars
+        for index, text in enumerate(texts):
+            if type(text) is not str or not text.isascii() or len(text) > most:
+                texts[index] = self._within_limit(as_text(text, name, index), name, index)
+        if not prefix:
+            return texts
+        if len(prefix) * len(texts) > self._config.max_request_bytes:
+            raise Fault("too_large", "the prompt, once for each text, passes --max-request-bytes")
+        return [prefix + text for text in texts]
+
+    def token_ids(self, name: str) -> list[TokenIds]:
+        vocabulary = self.spec.config["vocab_size"]
+        rows: list[TokenIds] = []
+        for index, row in enumerate(self._items(self._values.pop(name, None), name)):
+            if not isinstance(row, list) or not row:
+                raise invalid(f"{name}[{index}] must be a list of one or more token ids", index)
+            ids: list[Any] = row if set(map(type, row)) == {int} else list(map(_as_whole, row))
+            if None in ids or min(ids) < 0 or max(ids) >= vocabulary:
+                message = f"{name}[{index}] must hold whole numbers from 0 to {vocabulary - 1}"
+                raise invalid(message, index)
+            rows.append(np.array(ids, np.int32))
+        return rows
+
+    def refuse_the_rest(self, task: str) -> None:
+        for name, value in self._values.items():
+            if value is not None:
+                raise invalid(f"{task} has no field {quoted(name)}")
+
+    def _items(self, value: object, name: str) -> list[Any]:
+        if value is None:
+            others = ", ".join(map(quoted, list(self._values)[:8]))
+            raise invalid(f"{name} is required" + (f", but there is {others}" if others else ""))
+        if not isinstance(value, list):
+            raise invalid(f"{name} must be a list, not {kind_of(value)}")
+        if len(value) > (most := self._config.max_texts):
+            message = f"{name} has {len(value)} items, and the limit is {most} (--max-texts)"
+            raise Fault("too_large", message)
+        return value
+
+    def _within_limit(self, text: str, name: str, index: int | None) -> str:
+        if len(text) > (most := self._config.max_text_chars):
+            where = name if index is None else f"{name}[{index}]"
+            message = f"{where} is longer than {most} characters (--max-text-chars)"
+            raise Fault("too_large", message, index)
+        return text
