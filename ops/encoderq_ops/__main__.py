@@ -1,0 +1,3 @@
+from encoderq_ops.cli import main
+
+main(prog_name="encoderq")

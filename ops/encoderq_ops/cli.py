@@ -1,0 +1,32 @@
+"""The `encoderq` command."""
+
+from typing import Any
+
+import click
+import redis
+
+from encoderq import EncoderqError
+from encoderq_ops.commands import bench, build, cancel, demo, worker
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except redis.RedisError as error:
+            raise click.ClickException(f"cannot use Redis (see --redis): {error}") from None
+        except (EncoderqError, TimeoutError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="encoderq")
+def main() -> None:
+    """An inference worker for text encoders, fed by a Redis queue.
+
+    Every flag is also a variable: --max-texts is ENCODERQ_MAX_TEXTS.
+    """
+
+
+for module in (worker, build, cancel, bench, demo):
+    main.add_command(module.command)

@@ -1,0 +1,27 @@
+"""`encoderq build`."""
+
+from typing import Any
+
+import click
+
+from encoderq_ops.commands.worker import configure, engine_flags, load_spec
+from encoderq_ops.flags import worker_package
+
+
+@click.command("build")
+@click.argument("model", metavar="ID")
+@engine_flags
+def command(model: str, **settings: Any) -> None:
+    """Build and check a model's engines, so that workers start fast.
+
+    Engines suit one kind of GPU, so run this on that kind, with the workers' --max-num-tokens.
+    """
+    with worker_package():
+        from encoderq_worker.backends.choice import find_gpu, open_backend
+        from encoderq_worker.models.tokenizer import Tokenizer
+
+        config = configure({**settings, "backend": "tensorrt"})
+        gpu = find_gpu(config)
+        spec = load_spec(model)
+        backend = open_backend(spec, Tokenizer(spec), config, gpu)
+    click.echo(f"The engines of {spec.name} for the {backend.device} are in {config.engine_cache}")
