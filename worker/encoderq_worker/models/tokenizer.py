@@ -16,6 +16,7 @@ _GROWTH = 4
 _MARGIN_AT_SPACE = 4
 _MARGIN_IN_WORD = 128
 _SPACE_SEARCH_CHARS = 64
+_LONGEST_RUN_CHARS = 8192
 
 
 class Tokenizer:
@@ -59,13 +60,20 @@ class Tokenizer:
 
     def _grow(self, text: str, prefix: str, ids: TokenIds) -> TokenIds:
         while len(prefix) < len(text):
-            margin = _MARGIN_AT_SPACE if text[len(prefix)] == " " else _MARGIN_IN_WORD
-            if len(ids) > self._limit + margin:
+            if text[len(prefix)] == " ":
+                if len(ids) > self._limit + _MARGIN_AT_SPACE:
+                    break
+            elif len(ids) > self._limit + _MARGIN_IN_WORD and not _ends_in_short_run(prefix):
                 break
             prefix = _prefix(text, _GROWTH * len(prefix))
             # Ids past these are never used, and there could be millions.
             ids = np.array(self._compiled.encode(prefix, truncation=self._enough).ids)
         return ids
+
+
+def _ends_in_short_run(prefix: str) -> bool:
+    """How SentencePiece cuts the start of a run like "-----" depends on the run's whole length."""
+    return len(prefix) < _LONGEST_RUN_CHARS and prefix[-32:] in prefix[-64:-1]
 
 
 def _prefix(text: str, chars: int) -> str:

@@ -55,7 +55,9 @@ def _bert(folder: Path, config: dict[str, Any]) -> Tokenizer:
         token = config.get(f"{role}_token") or f"[{role.upper()}]"
         special[role] = token if isinstance(token, str) else token["content"]
 
-    tokenizer = Tokenizer(models.WordPiece(vocab, unk_token=special["unk"]))
+    # transformers relies on the default of tokenizers 0.x, which 1.0 no longer has.
+    model = models.WordPiece(vocab, unk_token=special["unk"], max_input_chars_per_word=100)
+    tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=config.get("tokenize_chinese_chars", True),
         strip_accents=config.get("strip_accents"),

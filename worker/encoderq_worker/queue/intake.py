@@ -1,6 +1,7 @@
 """Claims one lane's entries, and turns them into requests."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 
 import structlog
@@ -50,6 +51,7 @@ class Intake:
         self.streams = Streams(host.link, list(doors), host.consumer, host.config.lease_s)
         self._look_for_lapsed_at = 0.0
         self._try_suspects_at = 0.0
+        self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def run(self) -> None:
         host = self._host
@@ -96,17 +98,19 @@ class Intake:
             ),
             host.stopping,
         )
+        # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
+        # The lesser of two readings keeps one delayed answer from making them much later.
+        self._clock_offsets_s.append(time.monotonic() - claim.now_ms / 1000)
         if claim.entries:
-            # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
-            clock_offset_s = time.monotonic() - claim.now_ms / 1000
-            requests = [self._read(entry, claim.now_ms, clock_offset_s) for entry in claim.entries]
+            clock_offset_s = min(self._clock_offsets_s)
+            requests = [self._read(entry, clock_offset_s) for entry in claim.entries]
             host.cancels.catch_up(claim.last_cancel)
             to_run, ended = host.holdings.add(requests)
             self._room.take(to_run + ended)
             self._accept(to_run, ended)
         return claim
 
-    def _read(self, entry: Entry, now_ms: float, clock_offset_s: float) -> Request:
+    def _read(self, entry: Entry, clock_offset_s: float) -> Request:
         origin, fields, deliveries = entry
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = sum(map(len, fields.values()))
@@ -120,9 +124,9 @@ class Intake:
                 )
                 raise Fault("worker_lost", request.set_aside)
             door.read(request, fields)
-            if request.deadline_ms <= now_ms:
-                raise timed_out()
             request.deadline = request.deadline_ms / 1000 + clock_offset_s
+            if request.deadline <= time.monotonic():
+                raise timed_out()
         except Fault as fault:
             # A new one, since the traceback would keep the whole decoded request in memory.
             request.end(Fault(fault.code, fault.message, fault.index))

@@ -1,0 +1,36 @@
+# `make demo` and `make test` set up all that they need, in .venv. They need Python 3.11 or later.
+
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(VENV)/redis/bin
+# The demo uses the GPU if there is one.
+DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
+
+.PHONY: demo test lint lock redis
+
+demo: $(VENV)/.$(DEMO_EXTRA)-installed redis
+	$(VENV)/bin/encoderq demo
+
+test: $(VENV)/.dev-installed redis
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.dev-installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# Needs uv. Run it after any change to the dependencies in pyproject.toml.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
+		--custom-compile-command "make lock" --output-file requirements.lock pyproject.toml
+
+redis: | $(VENV)/bin/python
+	@sh scripts/install-redis.sh $(CURDIR)/$(VENV)/redis
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%-installed: pyproject.toml requirements.lock | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --constraint requirements.lock --editable '.[$*]'
+	touch $@

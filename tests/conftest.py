@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from encoderq_worker.backends.devices import visible_gpus
+from tests.support.models import MINILM, source, write_tiny_model
+from tests.support.site import Site
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not visible_gpus():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def site(tmp_path, tiny):
+    """A Redis of the test's own, with no worker yet."""
+    with Site(tmp_path, tiny) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def _served(tmp_path_factory, tiny):
+    with Site(tmp_path_factory.mktemp("served"), tiny) as site:
+        site.start_worker("--max-num-tokens", 64, "--lease-s", 60, faulty=True)
+        yield site
+
+
+@pytest.fixture
+def served(_served):
+    """A shared worker for the tiny model, with batches of 64 tokens and the faults of `FAULTS`."""
+    _served.redis.delete("test:launched", "test:release", "test:hiccup", "encoderq:dead")
+    yield _served
+    assert _served.workers[0].process.poll() is None
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def minilm(request, tmp_path_factory):
+    """A shared worker for all-MiniLM-L6-v2, on each back end."""
+    with Site(tmp_path_factory.mktemp("minilm"), source(MINILM)) as site:
+        site.start_worker("--backend", request.param)
+        site.min_cosine = {"cpu": 0.99999, "tensorrt": 0.9999}[request.param]
+        yield site

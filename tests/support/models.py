@@ -1,0 +1,92 @@
+"""Real models by name, and a tiny BERT for tests that are about the queue and not the model."""
+
+import json
+import os
+import string
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from encoderq_worker import ModelSpec
+from encoderq_worker.backends.base import PackedBatch
+from encoderq_worker.backends.cpu import CpuEncoder
+from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.tokenizer import Tokenizer
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+# A batch that holds one of these words misbehaves in `faulty_worker`.
+FAULTS = ["hold", "fail", "hiccup", "nan", "crash"]
+CHARACTERS = string.ascii_lowercase + string.digits
+VOCABULARY = [
+    *["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FAULTS, *CHARACTERS, *string.punctuation],
+    *(f"##{character}" for character in CHARACTERS),
+]
+TINY_WIDTH = 64
+TINY_LIMIT = 64
+
+
+def source(model_id):
+    """On a machine with no network, ENCODERQ_TEST_MODELS names a folder of model folders."""
+    folder = os.environ.get("ENCODERQ_TEST_MODELS")
+    return f"{folder}/{model_id.rpartition('/')[2]}" if folder else model_id
+
+
+def write_tiny_model(folder, layers=1, seed=0, **settings):
+    """With no layers it does next to nothing, yet each text still has a vector of its own."""
+    width, rng = TINY_WIDTH, np.random.default_rng(seed)
+    shapes = {
+        "embeddings.word_embeddings": (len(VOCABULARY), width),
+        "embeddings.position_embeddings": (TINY_LIMIT, width),
+        "embeddings.token_type_embeddings": (2, width),
+        "embeddings.LayerNorm": (width,),
+    }
+    for number in range(layers):
+        parts = {
+            **{f"attention.self.{part}": (width, width) for part in ("query", "key", "value")},
+            "attention.output.dense": (width, width),
+            "attention.output.LayerNorm": (width,),
+            "intermediate.dense": (2 * width, width),
+            "output.dense": (width, 2 * width),
+            "output.LayerNorm": (width,),
+        }
+        shapes |= {f"encoder.layer.{number}.{part}": shape for part, shape in parts.items()}
+    tensors = {}
+    for name, shape in shapes.items():
+        tensors[f"{name}.weight"] = rng.normal("LayerNorm" in name, 0.2, shape).astype(np.float32)
+        tensors[f"{name}.bias"] = rng.normal(0, 0.1, shape[0]).astype(np.float32)
+    config = {
+        "model_type": "bert",
+        "vocab_size": len(VOCABULARY),
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+        "max_position_embeddings": TINY_LIMIT,
+    }
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    return folder
+
+
+@cache
+def _encoder(folder: Path):
+    spec = ModelSpec.load(folder)
+    return spec, Tokenizer(spec), CpuEncoder(spec, load_network(spec))
+
+
+def expected_vectors(folder, texts):
+    """Computed here, with no queue or scheduler on the way."""
+    spec, tokenizer, encoder = _encoder(folder)
+    batch = PackedBatch.of(tokenizer.encode(list(texts))[0])
+    batch.normalize[:] = spec.normalize
+    return encoder.forward(batch).pooled
+
+
+def assert_vectors_of(folder, texts, vectors):
+    """Loose enough for FP16, and far too tight for another text's vector."""
+    np.testing.assert_allclose(vectors, expected_vectors(folder, texts), atol=0.02)

@@ -1,0 +1,148 @@
+"""A Redis with workers on it, and the plain door as a program in any language would use it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgpack
+import numpy as np
+
+from encoderq import Client
+from encoderq.connection import connect
+from encoderq_ops.processes import LocalWorker, PrivateRedis
+from tests.support import faulty_worker
+
+ROOT = Path(__file__).parents[2]
+# Only a failing test ever waits this long.
+PATIENCE_S = 60
+
+
+def eventually(condition):
+    give_up = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < give_up, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def environment(**more):
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **more}
+
+
+def run_module(module, *arguments, **variables):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, env=environment(**variables), check=False
+    )
+
+
+def encoderq(*arguments, **variables):
+    return run_module("encoderq_ops", *arguments, **variables)
+
+
+def vectors_in(reply):
+    assert reply["status"] == "ok", reply
+    tensor = reply["result"]["vectors"]
+    return np.frombuffer(tensor["data"], tensor["dtype"]).reshape(tensor["shape"])
+
+
+def log_of(worker):
+    lines = worker.log.read_text().splitlines()
+    return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+@contextmanager
+def frozen(worker):
+    """Whatever is sent meanwhile is still unread, or at least unanswered, at the end."""
+    worker.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        worker.process.send_signal(signal.SIGCONT)
+
+
+class Site(ExitStack):
+    def __init__(self, folder, model_folder, *redis_options):
+        super().__init__()
+        self.folder = folder
+        self.model_folder = model_folder
+        self.model = Path(model_folder).name
+        self.server = self.enter_context(PrivateRedis(folder, *redis_options))
+        self.url = self.server.url
+        self.redis = self.enter_context(connect(self.url))
+        self.client = self.enter_context(Client(self.url, model=self.model))
+        self.workers = []
+
+    def new_worker(self, *arguments, faulty=False):
+        options = {"program": faulty_worker.PROGRAM} if faulty else {}
+        log = self.folder / f"worker{len(self.workers)}.log"
+        arguments = ("--model", str(self.model_folder), *map(str, arguments))
+        self.workers.append(
+            LocalWorker(self.url, log, *arguments, environment=environment(), **options)
+        )
+        return self.workers[-1]
+
+    def start_worker(self, *arguments, faulty=False):
+        return self.enter_context(self.new_worker(*arguments, faulty=faulty))
+
+    def celery(self, *arguments):
+        return run_module("celery", "-A", "encoderq.celery", *arguments, ENCODERQ_REDIS=self.url)
+
+    def stream(self, lane="live"):
+        return f"encoderq:requests:{self.model}:{lane}"
+
+    def send_bytes(self, payload, lane="live"):
+        return self.redis.xadd(self.stream(lane), {"request": payload})
+
+    def send(self, lane="live", **fields):
+        request = {"id": uuid.uuid4().hex, "task": "embed", **fields}
+        self.send_bytes(msgpack.packb(request, unicode_errors="surrogatepass"), lane)
+        return request["id"]
+
+    def reply(self, name):
+        popped = eventually(lambda: self.redis.blpop(f"encoderq:replies:{name}", 1))
+        return msgpack.unpackb(popped[1])
+
+    def only_reply(self, name):
+        """Also waits for the queues to empty, after which no second reply can come."""
+        reply = self.reply(name)
+        self.wait_until_drained()
+        assert not self.redis.exists(f"encoderq:replies:{name}")
+        return reply
+
+    def ask(self, **fields):
+        return self.reply(self.send(**fields))
+
+    def cancel(self, **which):
+        self.redis.xadd("encoderq:cancels", which)
+
+    def wait_until_heard(self, lane="live"):
+        """An invalid request skips the engine, and is answered after all before it was read."""
+        assert self.ask(lane=lane, texts=1)["status"] == "error"
+
+    def wait_until_drained(self):
+        eventually(lambda: not any(self.redis.xlen(self.stream(x)) for x in ("live", "bulk")))
+
+    def now_ms(self):
+        seconds, micros = self.redis.time()
+        return seconds * 1000 + micros / 1000
+
+    def let_pass(self, milliseconds):
+        until = self.now_ms() + milliseconds
+        eventually(lambda: self.now_ms() > until)
+
+    def launched(self):
+        return [text.decode() for text in self.redis.lrange("test:launched", 0, -1)]
+
+    def wait_until_launched(self, text):
+        eventually(lambda: text in self.launched())
+
+    def release(self):
+        self.redis.rpush("test:release", 1)

@@ -1,0 +1,226 @@
+"""The executor and its schedulers, on a clock and an engine that the tests control."""
+
+import math
+from collections import Counter
+from itertools import count
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from encoderq_worker.backends.base import SLOTS, BatchOutput, EngineLost
+from encoderq_worker.errors import cancelled
+from encoderq_worker.executor.capacity import CapacityScheduler
+from encoderq_worker.executor.executor import Executor
+from encoderq_worker.executor.micro_batch import BULK_SHARE
+from encoderq_worker.request import Origin, Request, Stage
+
+TEXTS, TOKENS, BRIEF, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
+
+
+class Bench:
+    """Is both the engine and the caller. Each text is a run of one number, which is its output."""
+
+    max_batch_size, max_num_tokens, brief_num_tokens = TEXTS, TOKENS, BRIEF
+
+    def __init__(self):
+        self.now = 0.0
+        self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
+        self.delivered = []
+        self.executor = Executor(self, self.capacity, self.delivered.extend, lambda: self.now)
+        self.numbers, self.owners, self.texts_of = count(), {}, {}
+        self.flying, self.batches, self.faults = {}, [], {}
+
+    def forward_async(self, slot, batch):
+        assert slot in set(range(SLOTS)) - set(self.flying)
+        assert len(batch.ids) <= TOKENS
+        numbers = batch.ids[batch.offsets[:-1]].tolist()
+        assert 0 < len(numbers) <= TEXTS
+        assert all(self.owners[number].stage is not Stage.ENDED for number in numbers)
+        self.flying[slot] = numbers
+        self.batches.append([self.owners[number] for number in numbers])
+
+    def forward_sync(self, slot):
+        numbers = self.flying.pop(slot)
+        rows = [self.faults.get(number, number) for number in numbers]
+        for row in rows:
+            if isinstance(row, Exception):
+                raise row
+        return BatchOutput(np.float32(rows)[:, None], None)
+
+    def submit(self, *lengths, lane="live", allotted=math.inf):
+        request = Request(Origin("", ""), "model", lane, 0, 0, deadline=self.now + allotted)
+        numbers = self.texts_of[request] = [next(self.numbers) for _ in lengths]
+        self.owners |= dict.fromkeys(numbers, request)
+        request.set_tokens(list(map(np.full, lengths, numbers)), [False] * len(lengths))
+        request.output_bytes = 4 * len(lengths)
+        self.executor.submit([request])
+        return request
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.executor.turn(sleep_s=0)
+            for lane, admitted in self.capacity.admitted.items():
+                assert len(admitted) <= ADMITTED
+                assert self.capacity.reserved_bytes[lane] <= OUTPUT_BYTES or len(admitted) == 1
+
+    def finish(self):
+        """Runs to the end, and checks all that must hold then."""
+        self.turn(3 * len(self.owners) + 3 * len(self.texts_of))
+        assert Counter(self.delivered) == dict.fromkeys(self.texts_of, 1)
+        assert not self.flying
+        assert not any(self.capacity.admitted.values())
+        assert not any(self.capacity.reserved_bytes.values())
+        for request, numbers in self.texts_of.items():
+            assert request.output(1).ravel().tolist() == ([] if request.fault else numbers)
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def queued(bench):
+    for _ in range(ADMITTED):
+        bench.submit(10, 10)
+    victim = bench.submit(5, allotted=1)
+    bench.turn()
+    assert victim.stage is Stage.WAITING
+    return victim
+
+
+def admitted(bench):
+    bench.submit(10, 10)
+    victim = bench.submit(5, allotted=1)
+    bench.submit(5)
+    bench.turn()
+    assert victim.stage is Stage.ADMITTED
+    return victim
+
+
+def in_flight(bench):
+    before, victim, after = bench.submit(5), bench.submit(5, allotted=1), bench.submit(5)
+    bench.turn()
+    assert bench.batches == [[before, victim, after]]
+    return victim
+
+
+def half_done(bench):
+    victim = bench.submit(*[10] * 12, allotted=1)
+    bench.submit(5)
+    bench.turn(4)
+    assert 0 < victim.finished < victim.scheduled < 12
+    return victim
+
+
+@pytest.mark.parametrize("reach", [queued, admitted, in_flight, half_done])
+@pytest.mark.parametrize("status", ["cancelled", "timed_out"])
+def test_a_request_ended_at_any_stage_has_no_output_and_spares_its_mates(bench, reach, status):
+    victim = reach(bench)
+    launched = len(bench.batches)
+    if status == "cancelled":
+        bench.executor.terminate([victim], cancelled())
+    else:
+        bench.now += 1
+
+    bench.turn()
+    assert victim in bench.delivered
+    bench.finish()
+    assert {r: r.status for r in bench.delivered if r.fault} == {victim: status}
+    assert not any(victim in batch for batch in bench.batches[launched:])
+
+
+def test_cancelling_a_finished_request_does_nothing(bench):
+    request = bench.submit(3)
+    bench.finish()
+    bench.executor.terminate([request], cancelled())
+    bench.finish()
+    assert request.status == "ok"
+
+
+def test_an_idle_engine_takes_what_is_there_and_two_batches_overlap(bench):
+    first = bench.submit(3)
+    bench.turn()
+    second = bench.submit(3)
+    bench.turn()
+    assert bench.batches == [[first], [second]]
+    assert len(bench.flying) == 2
+
+
+def test_live_goes_before_bulk_and_keeps_batches_brief_for_a_while(bench):
+    bulk = bench.submit(*[10] * 40, lane="bulk")
+    bench.turn()
+    live = bench.submit(10)
+    bench.turn(2)
+    bench.now += 2
+    bench.turn()
+    assert bench.batches == [[bulk] * 4, [live, bulk], [bulk] * 2, [bulk] * 4]
+
+
+def test_bulk_keeps_its_share_under_a_flood_of_live_work(bench):
+    bulk = bench.submit(*[10] * 400, lane="bulk")
+    bench.submit(*[10] * 400)
+    bench.turn(100)
+    share = sum(batch.count(bulk) for batch in bench.batches) / sum(map(len, bench.batches))
+    assert share == pytest.approx(BULK_SHARE, abs=0.02)
+
+
+def test_a_small_request_does_not_wait_for_all_of_a_large_one(bench):
+    large, small = bench.submit(*[10] * 14), bench.submit(10)
+    bench.turn(2)
+    assert bench.batches == [[large, large], [small, large]]
+
+
+@pytest.mark.parametrize(("fault", "index"), [(math.nan, 1), (RuntimeError(), None)])
+def test_a_fault_in_one_row_fails_only_its_request(bench, fault, index):
+    before, victim, after = bench.submit(3), bench.submit(3, 3), bench.submit(3)
+    bench.faults[bench.texts_of[victim][1]] = fault
+    bench.finish()
+    assert (victim.fault.code, victim.fault.index) == ("engine_error", index)
+    assert before.status == after.status == "ok"
+
+
+def test_a_lost_device_ends_the_loop_and_answers_nothing(bench):
+    bench.submit(3)
+    bench.faults[0] = EngineLost()
+    with pytest.raises(EngineLost):
+        bench.turn(2)
+    assert not bench.delivered
+
+
+ACTIONS = st.one_of(
+    st.tuples(
+        st.just("submit"),
+        st.lists(st.integers(1, BRIEF), max_size=20),
+        st.sampled_from(["live", "bulk"]),
+        st.sampled_from([math.inf, math.inf, 0.5, 2]),
+    ),
+    st.tuples(st.sampled_from(["turn", "turn", "wait", "cancel", "break"]), st.integers(0, 50)),
+)
+
+
+@settings(max_examples=400)
+@given(st.lists(ACTIONS, min_size=5, max_size=60))
+def test_any_history_keeps_the_limits_and_ends_each_request_once(actions):
+    bench, excused = Bench(), set()
+    for action in actions:
+        requests = list(bench.texts_of)
+        match action:
+            case ("submit", lengths, lane, allotted):
+                bench.submit(*lengths, lane=lane, allotted=allotted)
+            case ("turn", number):
+                bench.turn(1 + number % 3)
+            case ("wait", number):
+                bench.now += number / 50
+            case ("cancel", number) if requests:
+                excused.add(victim := requests[number % len(requests)])
+                bench.executor.terminate([victim], cancelled())
+            case ("break", number) if number in bench.owners:
+                excused.add(bench.owners[number])
+                bench.faults[number] = math.nan if number % 2 else RuntimeError()
+    bench.finish()
+    for request in set(bench.delivered) - excused:
+        assert request.status == "ok" or (
+            request.status == "timed_out" and request.deadline <= bench.now
+        )

@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from structlog.testing import capture_logs
+
+from encoderq_worker import ModelSpec, StartupError, WorkerConfig
+from encoderq_worker.backends import check, choice, devices
+from encoderq_worker.backends.base import PackedBatch
+from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
+from encoderq_worker.backends.tensorrt import segments
+from encoderq_worker.backends.tensorrt.cache import EngineCache
+from encoderq_worker.models.network import Gelu
+from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.tokenizer import Tokenizer
+from tests.support.models import write_tiny_model
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory):
+    return ModelSpec.load(write_tiny_model(tmp_path_factory.mktemp("deep") / "deep", layers=4))
+
+
+@pytest.fixture(scope="module")
+def network(spec):
+    return load_network(spec)
+
+
+def shapes_of(network):
+    return {step.shape for step in segments.split(network) if isinstance(step, segments.Segment)}
+
+
+def test_all_layers_share_four_engines(network):
+    assert len(shapes_of(network)) == 4
+
+
+def test_no_buffer_is_written_while_its_value_is_still_needed(network):
+    steps = segments.split(network)
+    owners = segments.assign_buffers(network, steps)
+    holds = {owners[network.input]: network.input}
+    for step in steps:
+        outputs = step.outputs if isinstance(step, segments.Segment) else [step.out]
+        assert all(holds[owners[value]] == value for value in step.inputs)
+        if not isinstance(step, Gelu):
+            assert not {owners[x] for x in outputs} & {owners[x] for x in step.inputs}
+        holds |= {owners[value]: value for value in outputs}
+    assert len(holds) <= 5
+
+
+def test_every_segment_builds_without_a_gpu(network):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
+    from encoderq_worker.backends.tensorrt.builder import build_plan
+
+    plans = {build_plan(shape, 128, target="SM89") for shape in shapes_of(network)}
+    assert len(plans) == 4
+    assert min(map(len, plans)) > 1000
+
+
+def test_the_cache_refuses_a_cut_file_and_another_version(tmp_path):
+    cache = EngineCache(tmp_path, "H100", "version 1")
+    cache.write("key", b"plan", b"compiled")
+    assert cache.read("key") == (b"plan", b"compiled")
+    with pytest.raises(FileNotFoundError):
+        EngineCache(tmp_path, "L4", "version 1").read("key")
+    with pytest.raises(ValueError, match="built for version 1"):
+        EngineCache(tmp_path, "H100", "version 2").read("key")
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-3])
+    with pytest.raises(ValueError, match="damaged"):
+        cache.read("key")
+
+
+def test_a_back_end_that_disagrees_with_the_cpu_may_not_serve(spec, network):
+    probes, _ = Tokenizer(spec).encode(check.PROBE_TEXTS)
+    reference = CpuEncoder(spec, network)
+    right = CpuBackend(spec, network, 16, 256)
+    assert list(check.check_buckets(right, [32, 256], reference, probes)) == [32, 256]
+    wrong = CpuBackend(replace(spec, pooling="cls"), network, 16, 256)
+    with pytest.raises(StartupError, match="disagree with the CPU path"):
+        check.check_buckets(wrong, [32, 256], reference, probes)
+
+
+def test_a_gpu_is_chosen_by_index_or_uuid():
+    gpus = [devices.Gpu(0, "GPU-aa11", "H100", 90), devices.Gpu(1, "GPU-ab22", "L4", 89)]
+    assert devices.choose(gpus, None) == gpus[0]
+    assert devices.choose(gpus, "1") == devices.choose(gpus, "GPU-ab") == gpus[1]
+    for wanted in ("2", "GPU-a"):
+        with pytest.raises(StartupError, match="1: L4, GPU-ab22"):
+            devices.choose(gpus, wanted)
+
+
+@pytest.mark.gpu
+class TestOnGpu:
+    @pytest.fixture
+    def open_backend(self, spec, tmp_path):
+        config = WorkerConfig(backend="tensorrt", engine_cache=tmp_path, max_num_tokens=100)
+        return lambda: choice.open_backend(spec, Tokenizer(spec), config, choice.find_gpu(config))
+
+    def test_a_cut_engine_is_rebuilt_with_one_log_line(self, open_backend, tmp_path):
+        def builds():
+            with capture_logs() as lines:
+                open_backend()
+            return [(x["engines"], x["why"]) for x in lines if x["event"] == "building engines"]
+
+        assert builds() == [(12, "not in the cache")]
+        for file in list(tmp_path.iterdir())[:2]:
+            file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+        assert builds() == [(2, "a cached engine is damaged")]
+        assert builds() == []
+
+    def test_overlapped_batches_of_any_size_equal_the_cpu(self, open_backend, spec, network):
+        backend, cpu, rng = open_backend(), CpuEncoder(spec, network), np.random.default_rng(0)
+        shapes = [[1], [64, 36], [32], [33], [1] * 100, [2, 63], [15, 16, 17], [64]]
+        batches = [
+            PackedBatch.of([rng.integers(0, 100, n) for n in lengths], wants_hidden=True)
+            for lengths in shapes
+        ]
+        for pair in zip(batches[::2], batches[1::2], strict=True):
+            for slot, batch in enumerate(pair):
+                backend.forward_async(slot, batch)
+            for slot, batch in enumerate(pair):
+                output, expected = backend.forward_sync(slot), cpu.forward(batch)
+                assert check.cosines(output.pooled, expected.pooled).min() > 0.9999
+                assert check.cosines(output.hidden, expected.hidden).min() > 0.999
