@@ -1,12 +1,14 @@
 """The `encoderq` command."""
 
+import pkgutil
+from importlib import import_module
 from typing import Any
 
 import click
 import redis
 
 from encoderq import EncoderqError
-from encoderq_ops.commands import bench, build, cancel, demo, worker
+from encoderq_ops import commands
 
 
 class _Commands(click.Group):
@@ -28,5 +30,5 @@ def main() -> None:
     """
 
 
-for module in (worker, build, cancel, bench, demo):
-    main.add_command(module.command)
+for module in pkgutil.iter_modules(commands.__path__):
+    main.add_command(import_module(f"{commands.__name__}.{module.name}").command)

@@ -26,6 +26,9 @@ class WorkerConfig:
     engine_cache: Path = field(default_factory=default_engine_cache)
     max_batch_size: int = 1024
     max_num_tokens: int | None = None
+    matmul: Literal["auto", "tensorrt", "cublaslt"] = "auto"
+    precision: Literal["fp16", "fp8"] = "fp16"
+    gpu_weights_percent: float = 100.0
 
     max_request_bytes: int = 32 * MIB
     max_texts: int = 8192

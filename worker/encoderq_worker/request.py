@@ -60,11 +60,22 @@ class Request:
     reply_to: str | None = None
     job: str | None = None
     traceparent: str | None = None
+    #: Further (field, value) pairs of the cancels that cover it.
+    labels: tuple[tuple[str, str], ...] = ()
+    #: What the door keeps in order to answer.
+    context: Any = None
     work: Work | None = None
     #: On Redis's clock, which has the last word at commit.
     deadline_ms: float = math.inf
     #: The same moment on the executor's clock.
     deadline: float = math.inf
+
+    # When it was claimed, first launched and ended, on the executor's clock. 0 is not yet.
+    claimed_at: float = 0.0
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    #: How many of its Celery events have been sent.
+    reported: int = 0
 
     # What the preparer made.
     tokens: list[TokenIds] = field(default_factory=list)

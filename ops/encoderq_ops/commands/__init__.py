@@ -1,1 +1,1 @@
-"""One module for each command."""
+"""One module for each command, which it offers as `command`."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from encoderq_ops.commands.worker import configure, engine_flags, load_spec
+from encoderq_ops.engine_flags import configure, engine_flags, load_spec
 from encoderq_ops.flags import worker_package
 
 

@@ -1,38 +1,12 @@
 """`encoderq worker`."""
 
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from encoderq_ops.flags import COUNT, POSITIVE, flag, flags, redis_flag, worker_package
-
-if TYPE_CHECKING:
-    from encoderq_worker import ModelSpec, WorkerConfig
-
-# A flag that is left out has the default of WorkerConfig, which this module must not need in order
-# to print its help.
-engine_flags = flags(
-    flag("--gpu", metavar="N|UUID", help="The GPU to use.  [default: the first]"),
-    flag(
-        "--engine-cache",
-        type=click.Path(file_okay=False, path_type=Path),
-        help="Where engines are kept.  [default: ~/.cache/encoderq]",
-    ),
-    flag(
-        "--max-num-tokens",
-        type=COUNT,
-        help="Tokens in a micro-batch.  [default: 16384 on a GPU; by measurement on the CPU]",
-    ),
-    flag("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
-    flag(
-        "--log-format",
-        type=click.Choice(["auto", "json", "console"]),
-        default="auto",
-        help="auto is console on a terminal, else json.",
-    ),
-)
+from encoderq_ops.engine_flags import configure, engine_flags, load_spec
+from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
 
 
 @click.command("worker")
@@ -72,24 +46,3 @@ def command(models: tuple[str, ...], **settings: Any) -> None:
 
         config = configure(settings)
         sys.exit(serve([load_spec(model) for model in models], config))
-
-
-def configure(settings: dict[str, Any]) -> "WorkerConfig":
-    from encoderq_worker import WorkerConfig
-    from encoderq_worker.log import configure_logging
-
-    given = {name: value for name, value in settings.items() if value is not None}
-    configure_logging(given.pop("log_level"), given.pop("log_format"))
-    return WorkerConfig(**given)
-
-
-def load_spec(model: str) -> "ModelSpec":
-    """From `[NAME=]ID[@REVISION]`. A folder's own path may hold either sign."""
-    from encoderq_worker import ModelSpec
-
-    name = revision = None
-    if "=" in model and not Path(model).is_dir():
-        name, _, model = model.partition("=")
-    if "@" in model and not Path(model).is_dir():
-        model, _, revision = model.rpartition("@")
-    return ModelSpec.load(model, name, revision)

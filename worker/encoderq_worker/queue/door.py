@@ -8,7 +8,7 @@ from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import Fault, invalid
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.request import Request
-from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks import tasks_of
 from encoderq_worker.tasks.fields import Fields, quoted
 
 PROTOCOL_VERSION = 1
@@ -49,14 +49,14 @@ def read_work(
     if allotted_ms := fields.positive("allotted_ms"):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 
-    task = fields.label("task")
+    task, tasks = fields.label("task"), tasks_of(spec)
     if task is None:
-        raise invalid(f"task is required; {spec.name} can do {', '.join(TASKS)}")
-    if task not in TASKS:
-        message = f"{spec.name} cannot do the task {quoted(task)}; it can do {', '.join(TASKS)}"
+        raise invalid(f"task is required; {spec.name} can do {', '.join(tasks)}")
+    if task not in tasks:
+        message = f"{spec.name} cannot do the task {quoted(task)}; it can do {', '.join(tasks)}"
         raise Fault("unsupported", message)
     request.task = task
-    work = TASKS[task](fields)
+    work = tasks[task](fields)
     fields.refuse_the_rest(task)
     request.work = work
 

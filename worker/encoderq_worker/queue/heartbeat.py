@@ -8,13 +8,13 @@ import msgpack
 from encoderq import keys
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.queue.host import Host
-from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks import tasks_of
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
     """The public description in `encoderq:models`."""
     return {
-        "tasks": list(TASKS),
+        "tasks": list(tasks_of(spec)),
         "dimensions": spec.dimensions,
         "max_tokens": spec.max_tokens,
         "revision": spec.revision,

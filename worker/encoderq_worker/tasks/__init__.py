@@ -1,7 +1,8 @@
 """The tasks. Each checks its own fields, and shapes the model's output into its result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.request import Work
 from encoderq_worker.tasks.embed import Embed
 from encoderq_worker.tasks.encode import Encode
@@ -11,3 +12,8 @@ TASKS: dict[str, Callable[[Fields], Work]] = {
     "embed": Embed,
     "encode": Encode,
 }
+
+
+def tasks_of(_spec: ModelSpec) -> Mapping[str, Callable[[Fields], Work]]:
+    """The tasks that a model can do."""
+    return TASKS
