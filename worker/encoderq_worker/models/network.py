@@ -74,6 +74,8 @@ class Network:
 
     embeddings: Embeddings
     ops: list[Op] = field(default_factory=list)
+    #: Why the GPU path must refuse it, if it must.
+    cpu_only: str | None = None
 
     @property
     def input(self) -> Value:
