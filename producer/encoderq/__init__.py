@@ -1,26 +1,50 @@
 """The encoderq client. Importing it needs no GPU, model or tokenizer."""
 
+from encoderq.async_client import AsyncClient
 from encoderq.client import Client
 from encoderq.errors import (
     Cancelled,
     EncoderqError,
+    ModelChanged,
     NoDefaultModel,
     QueueFull,
     RequestError,
     TimedOut,
 )
-from encoderq.handle import Handle
-from encoderq.results import EmbedResult, EncodeResult
+from encoderq.handle import AsyncHandle, Handle
+from encoderq.results import (
+    ClassifyResult,
+    EmbedResult,
+    EmbedSparseResult,
+    EncodeResult,
+    Entity,
+    Label,
+    Ranked,
+    RerankResult,
+    SparseVector,
+    TagResult,
+)
 
 __all__ = [
+    "AsyncClient",
+    "AsyncHandle",
     "Cancelled",
+    "ClassifyResult",
     "Client",
     "EmbedResult",
+    "EmbedSparseResult",
     "EncodeResult",
     "EncoderqError",
+    "Entity",
     "Handle",
+    "Label",
+    "ModelChanged",
     "NoDefaultModel",
     "QueueFull",
+    "Ranked",
     "RequestError",
+    "RerankResult",
+    "SparseVector",
+    "TagResult",
     "TimedOut",
 ]

@@ -37,3 +37,7 @@ class NoDefaultModel(EncoderqError):
 
 class QueueFull(EncoderqError):
     """The queue stayed at the client's bound, or Redis at its memory limit. Nothing was sent."""
+
+
+class ModelChanged(EncoderqError):
+    """Another revision of the model answered partway through a run of texts."""

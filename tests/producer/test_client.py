@@ -1,19 +1,22 @@
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import redis
 
 from encoderq import Cancelled, Client, NoDefaultModel, QueueFull, RequestError, TimedOut
 from tests.support.models import assert_vectors_of
-from tests.support.site import frozen
+from tests.support.site import eventually, frozen
 
 
 def test_the_client_and_the_command_line_import_nothing_heavy():
     code = "import sys, encoderq, encoderq.celery, encoderq_ops.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"cupy", "tensorrt_rtx", "onnx", "onnxruntime", "tokenizers", "encoderq_worker"}
+    heavy |= {"langchain_core", "pyarrow"}
     assert not heavy & set(modules)
 
 
@@ -29,7 +32,7 @@ def test_the_only_model_is_the_default(served, tiny, container):
 def test_a_read_reply_leaves_nothing_in_redis_and_can_be_read_again(served):
     handle = served.client.submit("embed", texts="a")
     assert np.array_equal(handle.get().vectors, handle.get(timeout=0).vectors)
-    assert not served.redis.keys(f"*{handle.id}*")
+    eventually(lambda: not served.redis.keys(f"*{handle.id}*"))
 
 
 def test_a_wait_that_ends_leaves_the_request_alive(served, tiny):
@@ -94,3 +97,55 @@ def test_the_queue_bound_refuses_and_sends_nothing(site):
 def test_a_models_id_in_place_of_its_name_gets_a_hint():
     with pytest.raises(ValueError, match="did you mean 'e5-small-v2'"):
         Client(model="intfloat/e5-small-v2")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_client_works_on_both_sides_of_a_fork(served, tiny):
+    def work(name):
+        texts = [f"{name}{number}" for number in range(50)]
+        assert_vectors_of(tiny, texts, np.vstack([served.client.embed(x).vectors for x in texts]))
+
+    def connections():
+        return served.redis.info("stats")["total_connections_received"]
+
+    work("before")
+    before = connections()
+    fork = multiprocessing.get_context("fork")
+    # The children only embed, since ONNX Runtime's threads do not survive a fork.
+    texts = [[f"{name}{number}" for number in range(50)] for name in "abc"]
+    answers = fork.Queue()
+
+    def child(mine):
+        answers.put((mine, [served.client.embed(text).vectors[0] for text in mine]))
+        served.client.close()
+
+    children = [fork.Process(target=child, args=[mine]) for mine in texts]
+    for each in children:
+        each.start()
+    work("during")
+    for _ in children:
+        assert_vectors_of(tiny, *answers.get(timeout=60))
+    for each in children:
+        each.join()
+    work("after")
+    assert connections() >= before + len(children)
+
+
+def test_a_connection_that_redis_closed_is_no_outage(site):
+    client = Client(site.url, model="tiny", reconnect_s=0)
+    client.submit("embed", texts="a")
+    site.redis.client_kill_filter(_type="normal", skipme=True)
+    site.redis.script_flush()
+    client.submit("embed", texts="b")
+    assert site.redis.xlen(site.stream()) == 2
+
+
+def test_a_timeout_also_bounds_the_wait_for_room_and_for_redis(site):
+    client = Client(site.url, model="tiny", max_queued=0, queue_timeout_s=None, reconnect_s=1e6)
+    with pytest.raises(QueueFull):
+        client.embed("a", timeout=0.05)
+    site.server.stop()
+    with pytest.raises(TimeoutError, match="Redis is away"):
+        client.embed("a", timeout=0.05)
+    with pytest.raises(redis.ConnectionError):
+        Client(site.url, model="tiny", reconnect_s=0.05).embed("a")

@@ -1,0 +1,106 @@
+"""`AsyncClient`: sends requests through the plain door, on asyncio."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from contextlib import aclosing
+from typing import Any, Literal, Self, overload
+
+from encoderq import iterating, methods
+from encoderq.errors import RequestError
+from encoderq.handle import AsyncHandle
+from encoderq.iterating import Vector
+from encoderq.keys import Lane
+from encoderq.links import Link
+from encoderq.links.looped import LoopedLink
+from encoderq.methods import BaseClient
+from encoderq.results import (
+    ClassifyResult,
+    EmbedResult,
+    EmbedSparseResult,
+    EncodeResult,
+    RerankResult,
+    TagResult,
+)
+from encoderq.window import BATCH_SIZE, WINDOW, Window
+
+Source = Iterable[str] | AsyncIterable[str]
+
+
+class AsyncClient(BaseClient):
+    """`Client`'s methods, to await. Cancelling the task that awaits a request cancels the request.
+
+    One client may be shared by any number of tasks, and by event loops.
+    """
+
+    embed = methods.embed
+    encode = methods.encode
+    rerank = methods.rerank
+    classify = methods.classify
+    tag = methods.tag
+    embed_sparse = methods.embed_sparse
+    cancel = methods.cancel
+    cancel_job = methods.cancel_job
+    models = methods.models
+    close = methods.close
+
+    @overload
+    async def submit(self, task: Literal["embed"], **fields: Any) -> AsyncHandle[EmbedResult]: ...
+    @overload
+    async def submit(self, task: Literal["encode"], **fields: Any) -> AsyncHandle[EncodeResult]: ...
+    @overload
+    async def submit(self, task: Literal["rerank"], **fields: Any) -> AsyncHandle[RerankResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["classify"], **fields: Any
+    ) -> AsyncHandle[ClassifyResult]: ...
+    @overload
+    async def submit(self, task: Literal["tag"], **fields: Any) -> AsyncHandle[TagResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["embed_sparse"], **fields: Any
+    ) -> AsyncHandle[EmbedSparseResult]: ...
+    @overload
+    async def submit(self, task: str, **fields: Any) -> AsyncHandle[Any]: ...
+
+    async def submit(
+        self, task: str, *, model: str | None = None, lane: Lane = "live", **fields: Any
+    ) -> AsyncHandle[Any]:
+        """As `Client.submit`."""
+        ticket = await self._courier.send(task, {"model": model, "lane": lane, **fields})
+        return AsyncHandle(self._courier, ticket)
+
+    @overload
+    def embed_iter(
+        self, texts: Source, *, return_errors: Literal[False] = False, **options: Any
+    ) -> AsyncGenerator[Vector]: ...
+    @overload
+    def embed_iter(
+        self, texts: Source, *, return_errors: bool, **options: Any
+    ) -> AsyncGenerator[Vector | RequestError]: ...
+
+    async def embed_iter(
+        self,
+        texts: Source,
+        *,
+        return_errors: bool = False,
+        batch_size: int = BATCH_SIZE,
+        window: int = WINDOW,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[Vector | RequestError]:
+        """As `Client.embed_iter`, for `async for`. `texts` may be asynchronous too."""
+        source = iterating.pieces(
+            Window(self._courier, window, options, timeout), texts, batch_size
+        )
+        async with aclosing(source):
+            async for taken in source:
+                for item in iterating.items(taken, return_errors):
+                    yield item
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.close()
+
+    def _open(self, url: str) -> Link:
+        return LoopedLink(url)

@@ -1,0 +1,55 @@
+"""Waits for many replies with one connection, by looking for all of them in turn."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import redis
+
+from encoderq.connection import lua
+
+_SCRIPT = lua("encoderq", "arrived")
+_KEYS_A_CALL = 1000
+_SHORTEST_PAUSE_S = 0.002
+
+
+class Crowd:
+    def __init__(self, ask: Callable[..., Awaitable[Any]]) -> None:
+        self._ask = ask
+        self._waiting: dict[asyncio.Event, str] = {}
+        self._looking: asyncio.Task[None] | None = None
+
+    async def wait(self, key: str, seconds: float) -> bool:
+        """Whether the key is worth reading."""
+        event = asyncio.Event()
+        self._waiting[event] = key
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(self._look())
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await event.wait()
+            return event.is_set()
+        finally:
+            del self._waiting[event]
+
+    async def close(self) -> None:
+        if self._looking:
+            self._looking.cancel()
+            await asyncio.wait([self._looking])
+
+    async def _look(self) -> None:
+        while self._waiting:
+            start, waiting = time.monotonic(), list(self._waiting.items())
+            for first in range(0, len(waiting), _KEYS_A_CALL):
+                events, keys = zip(*waiting[first : first + _KEYS_A_CALL], strict=True)
+                try:
+                    places = await self._ask("EVAL", _SCRIPT, len(keys), *keys)
+                except redis.RedisError:
+                    places = range(len(keys))  # each then meets the error itself
+                for place in places:
+                    events[place].set()
+            # The larger the crowd, the longer the pause, so that Redis has time for other work.
+            await asyncio.sleep(max(time.monotonic() - start, _SHORTEST_PAUSE_S))

@@ -1,0 +1,192 @@
+"""What `Client` and `AsyncClient` share: their settings, and a coroutine for each task."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+from encoderq.connection import default_url
+from encoderq.courier import Courier
+from encoderq.links import Link
+from encoderq.results import (
+    ClassifyResult,
+    EmbedResult,
+    EmbedSparseResult,
+    EncodeResult,
+    RerankResult,
+    TagResult,
+)
+
+Texts = str | Iterable[str]
+Overflow = Literal["truncate", "error"]
+
+
+class BaseClient:
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        model: str | None = None,
+        max_queued: int = 100_000,
+        queue_timeout_s: float | None = 60.0,
+        reconnect_s: float = 15.0,
+    ) -> None:
+        """Nothing is opened before the first call.
+
+        Args:
+            url: Of Redis. By default `ENCODERQ_REDIS`, or else `redis://localhost:6379/0`.
+            model: Where requests go unless they name a model. It may be left out while only one is
+                served; the client then keeps to that one, so that its vectors stay comparable.
+            max_queued: A request is not sent while its model's lane holds this many.
+            queue_timeout_s: How long to wait for room before raising `QueueFull`. `None` is
+                forever.
+            reconnect_s: How long Redis may be away before redis-py's `ConnectionError` is raised.
+        """
+        link = self._open(url or default_url())
+        self._courier = Courier(link, model, max_queued, queue_timeout_s, reconnect_s)
+
+    def _open(self, url: str) -> Link:
+        raise NotImplementedError
+
+    async def _call(self, task: str, timeout: float | None, /, **fields: Any) -> Any:
+        return await self._courier.call(task, timeout, fields)
+
+
+async def embed(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
+    normalize: bool | None = None,
+    dimensions: int | None = None,
+    dtype: Literal["float32", "float16", "int8", "ubinary"] | None = None,
+    overflow: Overflow | Literal["chunk"] | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> EmbedResult:
+    """One vector for each text. `options` are those of `submit`.
+
+    If `timeout` seconds pass first, the request is cancelled and `TimeoutError` is raised.
+    """
+    result: EmbedResult = await self._call(
+        "embed",
+        timeout,
+        texts=texts,
+        prompt_name=prompt_name,
+        prompt=prompt,
+        normalize=normalize,
+        dimensions=dimensions,
+        dtype=dtype,
+        overflow=overflow,
+        **options,
+    )
+    return result
+
+
+async def encode(
+    self: BaseClient,
+    /,
+    texts: Texts | None = None,
+    *,
+    input_ids: Iterable[Sequence[int]] | None = None,
+    dtype: Literal["float32", "float16"] | None = None,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> EncodeResult:
+    """The last hidden state of every token, of either `texts` or `input_ids`. See `embed`."""
+    result: EncodeResult = await self._call(
+        "encode",
+        timeout,
+        texts=texts,
+        input_ids=input_ids,
+        dtype=dtype,
+        overflow=overflow,
+        **options,
+    )
+    return result
+
+
+async def rerank(
+    self: BaseClient,
+    /,
+    query: str,
+    texts: Texts,
+    *,
+    top_k: int | None = None,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> RerankResult:
+    """`texts` in the order of how well they answer `query`. See `embed`."""
+    result: RerankResult = await self._call(
+        "rerank", timeout, query=query, texts=texts, top_k=top_k, overflow=overflow, **options
+    )
+    return result
+
+
+async def classify(
+    self: BaseClient,
+    /,
+    texts: str | Iterable[str | Sequence[str]],
+    *,
+    top_k: int | None = None,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> ClassifyResult:
+    """Labels for each text, or for each pair of texts. See `embed`."""
+    result: ClassifyResult = await self._call(
+        "classify", timeout, texts=texts, top_k=top_k, overflow=overflow, **options
+    )
+    return result
+
+
+async def tag(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> TagResult:
+    """The entities in each text. See `embed`."""
+    result: TagResult = await self._call("tag", timeout, texts=texts, overflow=overflow, **options)
+    return result
+
+
+async def embed_sparse(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> EmbedSparseResult:
+    """Weights over the model's vocabulary, for each text. See `embed`."""
+    result: EmbedSparseResult = await self._call(
+        "embed_sparse", timeout, texts=texts, overflow=overflow, **options
+    )
+    return result
+
+
+async def cancel(self: BaseClient, *ids: str) -> None:
+    """Cancel requests by id, whoever sent them. No worker needs to be up."""
+    await self._courier.cancel(ids)
+
+
+async def cancel_job(self: BaseClient, job: str) -> None:
+    """Cancel every request sent so far with this `job`. Later ones run as usual."""
+    await self._courier.cancel_job(job)
+
+
+async def models(self: BaseClient) -> list[str]:
+    """The names that live workers serve."""
+    return await self._courier.models()
+
+
+async def close(self: BaseClient) -> None:
+    """Close the idle connections. A later call opens new ones."""
+    await self._courier.close()

@@ -1,0 +1,98 @@
+"""The real clients, with a courier that answers by itself."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, cast
+
+import msgpack
+
+from encoderq.async_client import AsyncClient
+from encoderq.client import Client
+from encoderq.courier import Courier, Ticket
+from encoderq.errors import Cancelled, RequestError, TimedOut
+from encoderq.links import Link
+from encoderq.methods import BaseClient
+from encoderq.testing.pretend import PretendModel
+
+
+class _FakeCourier(Courier):
+    """A request is answered when it is first waited for, so until then it can be cancelled."""
+
+    def __init__(self, name: str, model: PretendModel) -> None:
+        # Every method that would use the link is replaced.
+        super().__init__(cast("Link", None), name, 0, None, 0)
+        self._name = name
+        self._pretend = model
+        self.requests: list[dict[str, Any]] = []
+        self.failures: deque[Exception] = deque()
+        self._open: dict[str, tuple[dict[str, Any], Exception | None]] = {}
+
+    async def cancel(self, ids: Sequence[str]) -> None:
+        self._cancel(ids)
+
+    async def cancel_job(self, job: str) -> None:
+        self._cancel([request["id"] for request in self.requests if request.get("job") == job])
+
+    def abandon(self, tickets: Sequence[Ticket], *, keep_replies: bool = False) -> None:  # noqa: ARG002
+        self._cancel([ticket.id for ticket in tickets])
+
+    async def is_lost(self, ticket: Ticket) -> bool:  # noqa: ARG002
+        return False
+
+    async def models(self) -> list[str]:
+        return [self._name]
+
+    async def close(self) -> None:
+        pass
+
+    def _cancel(self, ids: Sequence[str]) -> None:
+        for each in self._open.keys() & ids:
+            self._open[each] = (self._open[each][0], Cancelled("the request was cancelled"))
+
+    async def _enqueue(self, ticket: Ticket, packed: bytes, give_up: float) -> bytes:  # noqa: ARG002
+        request = msgpack.unpackb(packed, unicode_errors="surrogatepass")
+        lane = ticket.stream.rpartition(":")[2]
+        self.requests.append({**request, "model": ticket.model, "lane": lane})
+        failure = self.failures.popleft() if self.failures else None
+        if failure and not isinstance(failure, Cancelled | TimedOut | RequestError):
+            raise failure
+        self._open[ticket.id] = (request, failure)
+        return b""
+
+    async def _look(self, ticket: Ticket, seconds: float) -> None:  # noqa: ARG002
+        request, failure = self._open[ticket.id]
+        if failure:
+            raise failure
+        result = self._pretend.answer(request)
+        ticket.reply = {"status": "ok", "model": ticket.model, "revision": "fake", "result": result}
+
+
+class _Fake(BaseClient):
+    _courier: _FakeCourier
+
+    def __init__(
+        self,
+        *,
+        model: str = "fake",
+        dimensions: int = 384,
+        labels: Sequence[str] = ("NEGATIVE", "POSITIVE"),
+    ) -> None:
+        """`dimensions` is the width of its vectors, and `labels` are those of `classify`."""
+        self._courier = _FakeCourier(model, PretendModel(dimensions, labels))
+
+    @property
+    def requests(self) -> list[dict[str, Any]]:
+        """All that were sent, each as its fields with `model` and `lane`."""
+        return self._courier.requests
+
+    def fail_next(self, error: Exception) -> None:
+        """The next request raises `error`. Each call is for one more request."""
+        self._courier.failures.append(error)
+
+
+class FakeClient(_Fake, Client):
+    """A `Client` whose answers are made up from the texts' words, and are the same every time."""
+
+
+class FakeAsyncClient(_Fake, AsyncClient):
+    """An `AsyncClient` that answers as `FakeClient` does."""

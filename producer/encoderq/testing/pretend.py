@@ -1,0 +1,114 @@
+"""Results of the right shape, in which texts that share words are alike."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq import wire
+from encoderq.errors import RequestError
+
+_VOCABULARY = 30_000
+_ENVELOPE = {"id", "task", "allotted_ms", "job", "traceparent", "v", "texts", "overflow"}
+_FIELDS = {
+    "embed": {"prompt_name", "prompt", "normalize", "dimensions", "dtype"},
+    "encode": {"input_ids", "dtype"},
+    "rerank": {"query", "top_k"},
+    "classify": {"top_k"},
+    "tag": set(),
+    "embed_sparse": set(),
+}
+
+
+class PretendModel:
+    def __init__(self, dimensions: int, labels: Sequence[str]) -> None:
+        self._width = dimensions
+        self._labels = labels
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        if (task := request["task"]) not in _FIELDS:
+            raise RequestError(f"the fake has no task {task!r}", "unsupported")
+        if unknown := request.keys() - _ENVELOPE - _FIELDS[task]:
+            raise RequestError(f"{task} has no field {unknown.pop()!r}", "invalid_request")
+        items = request["input_ids"] if "input_ids" in request else _texts(request)
+        return {**getattr(self, f"_{task}")(items, request), "truncated": [False] * len(items)}
+
+    def _embed(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        texts = [request.get("prompt", "") + text for text in texts]
+        vectors = self._vectors(texts, min(request.get("dimensions", self._width), self._width))
+        match dtype := request.get("dtype", "float32"):
+            case "ubinary":
+                vectors = np.packbits(vectors > 0, axis=1)
+            case "int8":
+                vectors = np.rint(vectors * 127).astype(dtype)
+            case _:
+                vectors = vectors.astype(dtype)
+        return {"vectors": wire.tensor(vectors), "tokens": [len(_ids(text)) for text in texts]}
+
+    def _encode(self, items: list[Any], request: dict[str, Any]) -> dict[str, Any]:
+        rows = [_ids(item) if isinstance(item, str) else item for item in items]
+        hidden = self._states([number for row in rows for number in row])
+        return {
+            "hidden": wire.tensor(hidden.astype(request.get("dtype", "float32"))),
+            "lengths": list(map(len, rows)),
+        }
+
+    def _rerank(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        return {"ranking": self._ranked(request["query"], texts, request)}
+
+    def _classify(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        ranked = [self._ranked(text, self._labels, request) for text in texts]
+        return {"labels": [[{**x, "label": self._labels[x["index"]]} for x in r] for r in ranked]}
+
+    def _tag(self, texts: list[str], _request: dict[str, Any]) -> dict[str, Any]:
+        def entities(text: str) -> list[dict[str, Any]]:
+            names = [word for word in re.finditer(r"\w+", text) if word[0].istitle()]
+            return [
+                {"label": "MISC", "start": x.start(), "end": x.end(), "score": 1.0} for x in names
+            ]
+
+        return {"entities": list(map(entities, texts))}
+
+    def _embed_sparse(self, texts: list[str], _request: dict[str, Any]) -> dict[str, Any]:
+        counts = [Counter(sorted(_ids(text))) for text in texts]
+        return {"vectors": [{"indices": [*x], "values": [*map(float, x.values())]} for x in counts]}
+
+    def _ranked(
+        self, query: str, texts: Sequence[str], request: dict[str, Any]
+    ) -> list[dict[str, Any]]:
+        vectors = self._vectors([query, *texts], self._width)
+        weights = np.exp(10 * (vectors[1:] @ vectors[0]))
+        order = np.argsort(-weights, kind="stable")[: request.get("top_k")]
+        return [{"index": int(n), "score": float(weights[n] / weights.sum())} for n in order]
+
+    def _vectors(self, texts: Sequence[str], width: int) -> NDArray[Any]:
+        sums = [self._states(_ids(text)).sum(axis=0)[:width] for text in texts]
+        return np.reshape([each / np.linalg.norm(each) for each in sums], (len(texts), width))
+
+    def _states(self, ids: Sequence[int]) -> NDArray[Any]:
+        states = [np.random.default_rng(number).normal(size=self._width) for number in ids]
+        return np.reshape(states, (len(ids), self._width))
+
+
+def _ids(text: str) -> list[int]:
+    words = re.findall(r"\w+", text.lower()) or [""]
+    return [zlib.crc32(word.encode()) % _VOCABULARY for word in words]
+
+
+def _texts(request: dict[str, Any]) -> list[str]:
+    if (given := request.get("texts")) is None:
+        raise RequestError("texts is required", "invalid_request")
+    texts = []
+    for index, item in enumerate(given if isinstance(given, list) else [given]):
+        parts = item if request["task"] == "classify" and isinstance(item, list) else [item]
+        try:
+            texts.append(
+                b" ".join(x if isinstance(x, bytes) else x.encode() for x in parts).decode()
+            )
+        except (AttributeError, UnicodeError):
+            raise RequestError(f"texts[{index}] must be text", "invalid_request", index) from None
+    return texts

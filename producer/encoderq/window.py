@@ -1,0 +1,152 @@
+"""Embeds a long run of texts: a bounded number of batches at a time, and in order."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from encoderq.courier import Courier, Ticket, moment
+from encoderq.errors import ModelChanged, RequestError
+from encoderq.results import EmbedResult
+
+BATCH_SIZE = 256
+WINDOW = 16
+# A batch of long texts ends early, so that memory and the worker's limits do not depend on them.
+BATCH_CHARS = 1 << 18
+
+# The vectors of some texts in a row, or the failure of one.
+Piece = EmbedResult | RequestError
+
+_CHECK_S = 5.0
+_FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported")
+
+
+@dataclass(slots=True)
+class _Batch:
+    first: int
+    texts: list[Any]
+    ticket: Ticket
+
+
+class Window:
+    """`put` batches until it is full, `take` the oldest, and `close` it however that ends.
+
+    Args:
+        fields: Of every request.
+        timeout: The longest wait for one reply.
+        on_wait: Is told, every few seconds, why the oldest batch is still waited for.
+    """
+
+    def __init__(
+        self,
+        courier: Courier,
+        size: int,
+        fields: dict[str, Any],
+        timeout: float | None = None,
+        on_wait: Callable[[str], None] = lambda _why: None,
+    ) -> None:
+        if size < 1:
+            raise ValueError("window must be 1 or more")
+        self._courier = courier
+        self._size = size
+        self._fields = {"lane": "bulk", **fields}
+        self._timeout = timeout
+        self._on_wait = on_wait
+        self._open: deque[_Batch] = deque()
+        self._texts_put = 0
+        self._revision: str | None = None
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._open) >= self._size
+
+    async def put(self, texts: list[Any]) -> None:
+        self._open.append(_Batch(self._texts_put, texts, await self._send(texts)))
+        self._texts_put += len(texts)
+
+    async def take(self) -> list[Piece]:
+        """All of the oldest batch. A failure's `index` counts from the first text ever put.
+
+        Raises:
+            RequestError: No text is at fault, so the rest would fail too.
+        """
+        oldest = self._open[0]
+        pieces: list[Piece] = []
+        # What is left of the batch: failures, and spans to send again. The next one is the last.
+        left: list[range | RequestError] = []
+        span = range(len(oldest.texts))
+        while True:
+            try:
+                pieces.append(await self._receive(oldest, oldest.texts[span.start : span.stop]))
+            except RequestError as error:
+                left += reversed(await self._narrow(oldest, span, error))
+            while left and isinstance(left[-1], RequestError):
+                pieces.append(left[-1])
+                left.pop()
+            if not left or not isinstance(following := left.pop(), range):
+                self._open.popleft()
+                return pieces
+            span = following
+            oldest.ticket = await self._send(oldest.texts[span.start : span.stop])
+
+    def close(self) -> None:
+        self._courier.abandon([batch.ticket for batch in self._open])
+        self._open.clear()
+
+    async def _send(self, texts: list[Any]) -> Ticket:
+        return await self._courier.send("embed", {**self._fields, "texts": texts})
+
+    async def _receive(self, batch: _Batch, texts: list[Any]) -> EmbedResult:
+        give_up = moment(self._timeout)
+        while True:
+            try:
+                until = min(give_up, moment(_CHECK_S))
+                result: EmbedResult = await self._courier.receive(batch.ticket, until)
+                break
+            except TimeoutError as error:
+                if time.monotonic() >= give_up:
+                    raise
+                self._on_wait(str(error))
+            if await self._courier.is_lost(batch.ticket):
+                batch.ticket = await self._send(texts)
+                await self._send_lost_ones_again()
+        self._revision = self._revision or result.revision
+        if result.revision != self._revision:
+            raise ModelChanged(
+                f"{result.model} was revision {self._revision} and is now {result.revision}, "
+                "whose vectors cannot be compared with those so far"
+            )
+        return result
+
+    async def _send_lost_ones_again(self) -> None:
+        for batch in list(self._open)[1:]:
+            if await self._courier.is_lost(batch.ticket):
+                batch.ticket = await self._send(batch.texts)
+
+    async def _narrow(
+        self, batch: _Batch, span: range, error: RequestError
+    ) -> list[range | RequestError]:
+        """The span in parts: around the text at fault if that is known, and else in halves."""
+        if error.index is None and error.code in _FAULTS_OF_THE_SETTINGS:
+            raise error
+        if error.index is None and len(span) > 1:
+            return [span[: len(span) // 2], span[len(span) // 2 :]]
+        if error.code not in ("invalid_request", "too_large") or error.index is None:
+            # This raises if the worker fails on anything, which is no reason to blame every text.
+            batch.ticket = await self._send(["a"])
+            await self._receive(batch, ["a"])
+        at = error.index or 0
+        failure = RequestError(
+            _without_index(error.message, at), error.code, batch.first + span[at]
+        )
+        parts: list[range | RequestError] = [span[:at], failure, span[at + 1 :]]
+        return [part for part in parts if part]
+
+
+def _without_index(message: str, index: int) -> str:
+    """A place in some batch means nothing to the caller."""
+    return message.replace(f"texts[{index}]", "the text").replace(f"item {index}", "the text")

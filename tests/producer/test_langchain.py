@@ -1,0 +1,38 @@
+import pytest
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_tests import integration_tests, unit_tests
+
+from encoderq.langchain import EncoderqEmbeddings
+from tests.support.models import assert_vectors_of
+
+
+class OnAWorker:
+    embeddings_class = EncoderqEmbeddings
+    embedding_model_params = {}  # noqa: RUF012
+
+    @pytest.fixture(autouse=True)
+    def _worker(self, served, monkeypatch):
+        monkeypatch.setenv("ENCODERQ_REDIS", served.url)
+
+
+class TestStandardUnit(OnAWorker, unit_tests.EmbeddingsUnitTests):
+    pass
+
+
+class TestStandardIntegration(OnAWorker, integration_tests.EmbeddingsIntegrationTests):
+    pass
+
+
+async def test_queries_and_documents_have_their_own_prompts(served, tiny):
+    embeddings = EncoderqEmbeddings(
+        served.url, query_options={"prompt": "q "}, document_options={"prompt": "d "}
+    )
+    queries = [embeddings.embed_query("a"), await embeddings.aembed_query("b")]
+    documents = embeddings.embed_documents(["a"]) + await embeddings.aembed_documents(["b"])
+    assert_vectors_of(tiny, ["q a", "q b", "d a", "d b"], queries + documents)
+
+
+def test_it_serves_a_vector_store(minilm):
+    texts = ["Restart the router.", "Knead the dough."]
+    store = InMemoryVectorStore.from_texts(texts, EncoderqEmbeddings(minilm.url))
+    assert store.similarity_search("How do I bake bread?", k=1)[0].page_content == texts[1]
