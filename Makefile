@@ -2,16 +2,19 @@
 
 PYTHON ?= python3
 VENV := .venv
-export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(VENV)/redis/bin
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(VENV)/programs/bin
 # The demo uses the GPU if there is one.
 DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
+INSTALL := sh scripts/install-programs.sh $(CURDIR)/$(VENV)/programs
 
-.PHONY: demo test lint lock redis
+.PHONY: demo test lint lock
 
-demo: $(VENV)/.$(DEMO_EXTRA)-installed redis
+demo: $(VENV)/.$(DEMO_EXTRA)-installed
+	@$(INSTALL) redis
 	$(VENV)/bin/encoderq demo
 
-test: $(VENV)/.dev-installed redis
+test: $(VENV)/.dev-installed
+	@$(INSTALL) redis node go chromium docker-compose
 	$(VENV)/bin/pytest $(ARGS)
 
 lint: $(VENV)/.dev-installed
@@ -24,9 +27,6 @@ lint: $(VENV)/.dev-installed
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--custom-compile-command "make lock" --output-file requirements.lock pyproject.toml
-
-redis: | $(VENV)/bin/python
-	@sh scripts/install-redis.sh $(CURDIR)/$(VENV)/redis
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
