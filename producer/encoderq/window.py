@@ -36,6 +36,7 @@ class Window:
         fields: Of every request.
         timeout: The longest wait for one reply.
         on_wait: Is told, every few seconds, why the oldest batch is still waited for.
+        revision: Of the model, which every reply must have. By default that of the first.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Window:
         fields: dict[str, Any],
         timeout: float | None = None,
         on_wait: Callable[[str], None] = lambda _why: None,
+        revision: str | None = None,
     ) -> None:
         if size < 1:
             raise ValueError("window must be 1 or more")
@@ -55,7 +57,7 @@ class Window:
         self._on_wait = on_wait
         self._open: deque[_Batch] = deque()
         self._texts_put = 0
-        self._revision: str | None = None
+        self._revision = revision
 
     def __len__(self) -> int:
         return len(self._open)

@@ -1,0 +1,67 @@
+"""Cuts rows into batches, and keeps a digest of all the rows so far."""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from encoderq.window import BATCH_CHARS
+from encoderq_ops.bulk.checkpoint import CannotResume, Checkpoint
+from encoderq_ops.reading.rows import Failure, Id, Row
+
+
+@dataclass(slots=True)
+class Batch:
+    """A row that has failed already is sent as an empty text, which keeps its place."""
+
+    lines: Sequence[int]
+    ids: Sequence[Id]
+    id_lines: bytes
+    texts: list[str]
+    failures: dict[int, Failure]
+    digest: tuple[int, int]
+
+
+def json_line(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
+    except TypeError:  # a lone surrogate, or a huge integer
+        return json.dumps(value).encode() + b"\n"
+
+
+def skip_done(rows: Iterator[Row], done: Checkpoint, size: int, has_ids: bool) -> None:
+    digest, count = (0, 0), 0
+    for batch in cut(islice(rows, done.rows), size, has_ids, digest):
+        digest, count = batch.digest, count + len(batch.texts)
+    if (count, digest) != (done.rows, done.digest):
+        raise CannotResume(f"the input's first {done.rows:,} rows are not those that were embedded")
+
+
+def cut(rows: Iterable[Row], size: int, has_ids: bool, digest: tuple[int, int]) -> Iterator[Batch]:
+    for group in _groups(rows, size):
+        lines, ids, given = zip(*group, strict=True)
+        texts, failures = list(given), {}
+        if Failure in set(map(type, texts)):
+            failures = {n: text for n, text in enumerate(texts) if isinstance(text, Failure)}
+            texts = ["" if n in failures else text for n, text in enumerate(texts)]
+        id_lines = b"".join(map(json_line, ids)) if has_ids else b""
+        # Each text ends with a byte that UTF-8 never uses, so where batches end does not matter.
+        ended = b"\xff".join([*(text.encode(errors="surrogatepass") for text in texts), b""])
+        digest = (zlib.crc32(ended, digest[0]), zlib.crc32(id_lines, digest[1]))
+        yield Batch(lines, ids, id_lines, texts, failures, digest)
+
+
+def _groups(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
+    group, chars = [], 0
+    for row in rows:
+        group.append(row)
+        chars += len(row[2])
+        if len(group) == size or chars >= BATCH_CHARS:
+            yield group
+            group, chars = [], 0
+    if group:
+        yield group

@@ -1,0 +1,147 @@
+"""`OUT.partial/`: the rows that are done, in files that only grow, and their checkpoint."""
+
+import os
+import struct
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq import EncoderqError, RequestError
+from encoderq.window import Piece
+from encoderq_ops.bulk.batches import Batch, json_line
+from encoderq_ops.bulk.checkpoint import CannotResume, Checkpoint
+from encoderq_ops.reading.rows import Failure
+
+VECTORS, IDS, FAILED, CONVERTED = "vectors.npy", "ids.jsonl", "failed.jsonl", "converted"
+NPY_HEADER_BYTES = 128
+_CHECKPOINT = "checkpoint.json"
+_SAVE_EVERY_S = 0.5
+
+
+class Spool(ExitStack):
+    """`state` changes at a stroke, after a batch is written, so it can be saved at any moment.
+
+    Args:
+        fresh: Of a run that has done nothing yet.
+        sample: A vector such as the model gives.
+    """
+
+    def __init__(self, out: Path, fresh: Checkpoint, sample: NDArray[Any], restart: bool) -> None:
+        super().__init__()
+        self.folder = out.with_name(f"{out.name}.partial")
+        self.no_vector = np.full_like(sample, np.nan if sample.dtype.kind == "f" else 0)
+        #: The label of requests that an earlier run may have left in the queue.
+        self.earlier_job: str | None = None
+        self.folder.mkdir(exist_ok=True)
+        with ExitStack() as opened:
+            self._files = {
+                name: opened.enter_context((self.folder / name).open("ab"))
+                for name in (VECTORS, IDS, FAILED)
+            }
+            self._lock()
+            self.state = fresh if restart else self._resumed(fresh)
+            self.state.save(self.folder / _CHECKPOINT)
+            for name, file in self._files.items():
+                file.truncate(self.state.sizes.get(name, 0))
+                file.seek(0, os.SEEK_END)
+            if not self.state.sizes:
+                self._files[VECTORS].write(self._npy_header())
+            self.push(opened.pop_all())
+        # The disk's waits are another thread's, so that the workers are fed meanwhile.
+        self._stop = threading.Event()
+        self._saver = self.enter_context(ThreadPoolExecutor(1)).submit(self._keep_saving)
+        self.callback(self._stop.set)
+
+    def append(self, batch: Batch, pieces: list[Piece]) -> None:
+        if self._saver.done():
+            self._saver.result()
+        state, failures, place, truncated = self.state, batch.failures, 0, 0
+        for piece in pieces:
+            if isinstance(piece, RequestError):
+                failures.setdefault(place, Failure(piece.code, piece.message))
+                vectors = self.no_vector[np.newaxis]
+            else:
+                vectors, truncated = piece.vectors, truncated + sum(piece.truncated)
+                if lost := [n - place for n in failures if place <= n < place + len(vectors)]:
+                    vectors[lost] = self.no_vector
+            self._files[VECTORS].write(vectors.data)
+            place += len(vectors)
+        self._files[IDS].write(batch.id_lines)
+        for n, failure in sorted(failures.items()):
+            where = {"row": state.rows + n, "line": batch.lines[n], "id": batch.ids[n]}
+            self._files[FAILED].write(json_line(where | failure._asdict()))
+        for file in self._files.values():
+            file.flush()
+        self.state = replace(
+            state,
+            rows=state.rows + place,
+            digest=batch.digest,
+            failed=state.failed + len(failures),
+            truncated=state.truncated + truncated,
+            sizes={name: file.tell() for name, file in self._files.items()},
+        )
+
+    def allow_mending(self) -> None:
+        """The input must change before the run can go on. The rows that are done still may not."""
+        self.state = replace(self.state, input_bytes=None)
+
+    def seal(self) -> None:
+        """Make the files whole, and safe on the disk."""
+        with (self.folder / VECTORS).open("r+b") as file:
+            file.write(self._npy_header())
+        self._stop.set()
+        self._saver.result()
+
+    def remove(self) -> None:
+        self.close()
+        for name in (_CHECKPOINT, CONVERTED, *self._files):
+            (self.folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # what else is in it is not ours
+            self.folder.rmdir()
+
+    def _lock(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._files[VECTORS], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise EncoderqError(f"another run is writing to {self.folder}") from None
+
+    def _resumed(self, fresh: Checkpoint) -> Checkpoint:
+        path = self.folder / _CHECKPOINT
+        if not path.exists():
+            return fresh
+        saved = Checkpoint.load(path)
+        self.earlier_job = saved.job
+        if not saved.rows:
+            return fresh
+        saved.check_same_work(fresh)
+        for name, file in self._files.items():
+            if file.tell() < saved.sizes.get(name, 0):
+                raise CannotResume(f"{self.folder / name} is shorter than it was")
+        return saved
+
+    def _keep_saving(self) -> None:
+        is_last = False
+        while not is_last:
+            is_last = self._stop.wait(_SAVE_EVERY_S)
+            # In this order, no checkpoint ever counts a row that a power cut could still take.
+            state = self.state
+            for file in self._files.values():
+                os.fsync(file.fileno())
+            state.save(self.folder / _CHECKPOINT)
+
+    def _npy_header(self) -> bytes:
+        """Of a fixed length, so that the number of rows can be filled in at the end."""
+        shape = (self.state.rows, len(self.no_vector))
+        fields = {"descr": self.no_vector.dtype.str, "fortran_order": False, "shape": shape}
+        start = np.lib.format.magic(1, 0) + struct.pack("<H", NPY_HEADER_BYTES - 10)
+        return (start + repr(fields).encode()).ljust(NPY_HEADER_BYTES - 1) + b"\n"

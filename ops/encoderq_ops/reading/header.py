@@ -1,0 +1,118 @@
+"""Finds a table's delimiter, quoting and header from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from encoderq_ops.reading.rows import Layout, UnreadableFile, listed, matches
+
+# A table of one column has no delimiter, so commas in it are text. The csv module wants one.
+NO_DELIMITER = "\uffff"
+_DELIMITERS = ",;\t|"
+_MOST_ROWS_ABOVE = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    """`first` and `last` are its lines, from 1. With no header, `names` are numbers."""
+
+    delimiter: str
+    names: list[str]
+    first: int
+    last: int
+    below: list[list[str]]
+
+    @property
+    def is_borne_out(self) -> bool:
+        """Whether most rows below it have as many cells, and that is more than one."""
+        alike = sum(len(cells) >= len(self.names) for cells in self.below)
+        return len(self.names) > 1 and 2 * alike >= max(len(self.below), 1)
+
+
+def find(head: list[str], layout: Layout) -> Header | None:
+    """The first row that names the column, and better one that the rows below agree with."""
+    if not layout.header:
+        return _numbered(head, layout)
+    found = []
+    for delimiter in _delimiters(head, layout):
+        records = _records(head, delimiter, layout)
+        for place, (first, last, cells) in enumerate(records[: _MOST_ROWS_ABOVE + 1]):
+            if matches(cells, layout.text_column):
+                below = [cells for _, _, cells in records[place + 1 :]]
+                own = delimiter if len(cells) > 1 else NO_DELIMITER
+                found.append(
+                    Header(delimiter=own, names=cells, first=first, last=last, below=below)
+                )
+    return min(found, key=lambda x: (not x.is_borne_out, x.first, -len(x.names)), default=None)
+
+
+def explain_absence(head: list[str], layout: Layout) -> UnreadableFile:
+    tables = [_records(head, delimiter, layout) for delimiter in _delimiters(head, layout)]
+    names = max((cells for table in tables for *_, cells in table[:1]), key=len, default=[])
+    return UnreadableFile(
+        f"no column is named {layout.text_column!r}; in the first row {listed(names)}. Choose one "
+        "with --column NAME, or if there is no header, with --no-header --column NUMBER"
+    )
+
+
+def dialect(head: list[str], header: Header, layout: Layout) -> dict[str, Any]:
+    """Settings for `csv.reader`."""
+    quotes = layout.quotes
+    if quotes is None:
+        quotes = header.delimiter != "\t" or not _has_bare_quotes(head[header.last :])
+    is_spaced = header.delimiter != "\t" and f"{header.delimiter} " in head[header.first - 1]
+    return {
+        "delimiter": header.delimiter,
+        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        "skipinitialspace": is_spaced,
+        "strict": True,
+    }
+
+
+def _has_bare_quotes(lines: list[str]) -> bool:
+    """Tab-separated files come quoted, from spreadsheets, and raw, from most else."""
+    # What is left once each well-quoted cell is taken out. The last may go on past these lines.
+    rest = re.sub(
+        r'(?<![^\t\n])"(?:[^"]|"")*+(?:"(?![^\t\n])|(?<=\n)\Z)', "", "\n".join(lines) + "\n"
+    )
+    return '"' in rest
+
+
+def _numbered(head: list[str], layout: Layout) -> Header:
+    """The delimiter is that which gives the most rows the same number of cells."""
+    best, width, chosen = 0.5, 1, NO_DELIMITER
+    preferred = "\t" if layout.input_format == "tsv" else ""
+    for delimiter in layout.delimiter or preferred + _DELIMITERS:
+        records = _records(head, delimiter, layout)
+        for cells, times in Counter(len(cells) for *_, cells in records).most_common(1):
+            share = times / len(records)
+            if cells > 1 and share == best == 1 and delimiter != chosen != preferred:
+                raise UnreadableFile(
+                    f"cells may end at {chosen!r} or at {delimiter!r}; say which with --delimiter"
+                )
+            if cells > 1 and (share > best or layout.delimiter):
+                best, width, chosen = share, cells, delimiter
+    names = [str(number + 1) for number in range(width)]
+    return Header(delimiter=chosen, names=names, first=1, last=0, below=[])
+
+
+def _delimiters(head: list[str], layout: Layout) -> str:
+    for_excel = re.fullmatch(r'"?sep=(.)"?', head[0], re.IGNORECASE) if head else None
+    return layout.delimiter or (for_excel[1] if for_excel else _DELIMITERS)
+
+
+def _records(head: list[str], delimiter: str, layout: Layout) -> list[tuple[int, int, list[str]]]:
+    """Those that are not blank, each with its first and last line."""
+    quoting: Any = csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL
+    lines = (line + "\n" for line in head)
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+    records, done = [], 0
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                records.append((done + 1, reader.line_num, cells))
+            done = reader.line_num
+    return records

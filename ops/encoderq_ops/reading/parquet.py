@@ -1,0 +1,66 @@
+"""Parquet. Its rows are counted from 1, as lines are."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import repeat
+from types import ModuleType
+from typing import Any
+
+from encoderq import EncoderqError
+from encoderq_ops.reading.rows import Failure, Id, Layout, Row, UnreadableFile, place_of
+from encoderq_ops.reading.source import Source
+
+MAGIC = b"PAR1"
+_ROWS_A_READ = 2048
+
+
+def arrow() -> ModuleType:
+    try:
+        import pyarrow.parquet
+    except ModuleNotFoundError:
+        raise EncoderqError("Parquet needs pyarrow: install encoderq's parquet extra") from None
+    module: ModuleType = pyarrow
+    return module
+
+
+def read(source: Source, layout: Layout) -> Iterator[Row]:
+    pa, file = arrow(), source.file
+    if source.is_packed or source.size is None:
+        # Its index is at its end.
+        file = source.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        file.writelines(source.chunks())
+    try:
+        yield from _rows(
+            pa.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), source, layout
+        )
+    except pa.ArrowException as error:
+        raise UnreadableFile(f"it is not whole Parquet: {error}") from error
+
+
+def _rows(table: Any, source: Source, layout: Layout) -> Iterator[Row]:
+    names = table.schema_arrow.names
+    column = names[place_of(names, layout.text_column, "--column")]
+    id_column = layout.id_column and names[place_of(names, layout.id_column, "--id-column")]
+    columns = list({column, id_column or column})
+    kind = table.schema_arrow.field(column).type
+    if kind.num_fields or not any(word in str(kind) for word in ("string", "binary", "null")):
+        raise UnreadableFile(f"{column!r} holds {kind}, not text (see --column)")
+    line = 0
+    for batch in table.iter_batches(_ROWS_A_READ, columns=columns, use_threads=False):
+        source.fraction = (line + len(batch)) / table.metadata.num_rows
+        ids = map(_id, batch[id_column].to_pylist()) if id_column else repeat(None)
+        for name, text in zip(ids, batch[column].to_pylist(), strict=False):
+            line += 1
+            yield line, name, text if type(text) is str else _unusual(text)
+
+
+def _unusual(text: bytes | None) -> str | Failure:
+    if text is None:
+        return Failure("no_text", "the text is null")
+    return text.decode(errors="surrogateescape")
+
+
+def _id(value: object) -> Id:
+    if value is None or isinstance(value, str | int):
+        return value
+    return value.hex() if isinstance(value, bytes) else str(value)

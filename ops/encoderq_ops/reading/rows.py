@@ -1,0 +1,85 @@
+"""What every format is read into."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from encoderq import EncoderqError
+
+Format = Literal["text", "csv", "tsv", "jsonl", "parquet"]
+DEFAULT_COLUMN = "text"
+
+
+class UnreadableFile(EncoderqError):
+    """The message names the file, the line if there is one, and the way out."""
+
+
+class Failure(NamedTuple):
+    """Why a row has no vector. The message never quotes the row."""
+
+    code: str
+    message: str
+
+
+BLANK = Failure("no_text", "the row is blank")
+
+Id = str | int | None
+# The line on which the row starts, its id, and its text. A plain tuple is the quickest to make.
+Row = tuple[int, Id, str | Failure]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the user has said about a file. `None` leaves it to be found out."""
+
+    input_format: Format | None = None
+    column: str | None = None
+    id_column: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool = True
+    quotes: bool | None = None
+    keep_blank_rows: bool = False
+
+    @property
+    def text_column(self) -> str:
+        return self.column or DEFAULT_COLUMN
+
+
+class Notes:
+    """What was guessed or left out, so that none of it happens in silence."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[int, int | None]] = {}
+
+    def add(self, what: str, line: int | None = None) -> None:
+        times, first = self._seen.get(what, (0, line))
+        self._seen[what] = (times + 1, first)
+
+    def sentences(self) -> list[str]:
+        return [
+            what if line is None else f"{what}: {times:,}, the first on line {line}"
+            for what, (times, line) in self._seen.items()
+        ]
+
+
+def matches(names: Iterable[str], wanted: str) -> list[int]:
+    """The places of a column's name: as it is spelled, or else in any case."""
+    bare = [name.strip() for name in names]
+    exact = [place for place, name in enumerate(bare) if name == wanted.strip()]
+    folded = wanted.strip().casefold()
+    return exact or [place for place, name in enumerate(bare) if name.casefold() == folded]
+
+
+def place_of(names: list[str], wanted: str, flag: str) -> int:
+    places = matches(names, wanted)
+    if len(places) > 1:
+        raise UnreadableFile(f"{len(places)} columns are named {wanted!r}; rename all but one")
+    if not places:
+        raise UnreadableFile(f"no column is named {wanted!r} (see {flag}); {listed(names)}")
+    return places[0]
+
+
+def listed(names: Iterable[str]) -> str:
+    """Short, and with nothing in it that a terminal would obey."""
+    return "there are " + ", ".join(repr(name[:40]) for name in list(names)[:20])

@@ -1,0 +1,67 @@
+"""A file or standard input as bytes, gzipped or not."""
+
+import gzip
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from encoderq_ops.reading.rows import UnreadableFile
+
+STANDARD_INPUT = Path("-")
+_CHUNK_BYTES = 1 << 18
+_OTHER_KINDS = {
+    rb"PK\x03\x04": "a spreadsheet, document or zip archive; save it as CSV, or unpack it",
+    rb"\xd0\xcf\x11\xe0": "an Office file; save it as CSV or text",
+    rb"%PDF-|\{\\rtf": "a document; save its text as a text file",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "not packed with gzip; unpack it into standard input",
+    rb".{257}ustar[\0 ]": "a tar archive; unpack it",
+}
+
+
+class Source(ExitStack):
+    """`head` is the first chunk, unpacked. `size` is that of a regular file, as it is stored."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        with ExitStack() as opened:
+            is_piped = path == STANDARD_INPUT
+            self.file = sys.stdin.buffer if is_piped else opened.enter_context(path.open("rb"))
+            status = os.fstat(self.file.fileno())
+            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+            self.head = self.file.read(_CHUNK_BYTES)
+            self.is_packed = self.head.startswith(b"\x1f\x8b")
+            self._unpacked = self.file
+            if self.is_packed:
+                rewound = cast("BinaryIO", _Rewound(self.head, self.file))
+                self._unpacked = cast("BinaryIO", gzip.GzipFile(fileobj=rewound, mode="rb"))
+                self.head = self._unpacked.read(_CHUNK_BYTES)
+            for start, kind in _OTHER_KINDS.items():
+                if re.match(start, self.head, re.DOTALL):
+                    raise UnreadableFile(f"it is {kind}")
+            self.push(opened.pop_all())
+        #: How much has been read, from 0 to 1, if that can be known.
+        self.fraction: float | None = None
+
+    def chunks(self) -> Iterator[bytes]:
+        chunk = self.head
+        while chunk:
+            self.fraction = self.file.tell() / self.size if self.size else None
+            yield chunk
+            chunk = self._unpacked.read(_CHUNK_BYTES)
+
+
+class _Rewound:
+    """A pipe cannot seek back to what was read from it."""
+
+    def __init__(self, taken: bytes, rest: BinaryIO) -> None:
+        self._taken = taken
+        self._rest = rest
+
+    def read(self, size: int) -> bytes:
+        part, self._taken = self._taken[:size], self._taken[size:]
+        return part or self._rest.read(size)
