@@ -11,9 +11,9 @@ HEAD_SIZES = (32, 64)
 WIDTH_MULTIPLE = 8
 MAX_WIDTH = 4096
 MIN_COMPUTE_CAPABILITY = 80
+FP8_COMPUTE_CAPABILITY = 89
 
 TILE_ROWS = 64
-ATTENTION_WARPS = 4
 GELU_UNROLL = 2
 POOL_THREADS = 512
 
@@ -28,7 +28,7 @@ class Source:
     @property
     def code(self) -> str:
         """The source with its includes written out, so that a cache keyed on it sees any change."""
-        defines = "".join(f"#define {name} {value}\n" for name, value in self.constants)
+        defines = "".join(f"#define {name} {value:d}\n" for name, value in self.constants)
         body = re.sub(r'#include "(.+)"', lambda match: _read(match[1]), _read(f"{self.name}.cu"))
         return defines + body
 
@@ -53,12 +53,18 @@ def plan_tiles() -> Source:
     return _source("plan_tiles", ROWS=TILE_ROWS)
 
 
-def attention(head_size: int) -> Source:
+def attention(head_size: int, fp8: bool = False) -> Source:
     # The most blocks for which each thread still has the registers that it needs.
     blocks = 5 if head_size == 32 else 4
-    return _source(
-        "attention", HEAD=head_size, ROWS=TILE_ROWS, WARPS=ATTENTION_WARPS, BLOCKS_PER_SM=blocks
-    )
+    return _source("attention", HEAD=head_size, ROWS=TILE_ROWS, BLOCKS_PER_SM=blocks, FP8=fp8)
+
+
+def norm(width: int, add: bool, fp8: bool) -> Source:
+    return _source("norm_rows", WIDTH=width, ADD=add, FP8=fp8)
+
+
+def quantise() -> Source:
+    return _source("quantise")
 
 
 def pool(width: int, mode: PoolingMode) -> Source:

@@ -1,6 +1,7 @@
 """NVRTC needs no GPU, so every kernel is compiled wherever the tests run."""
 
 from importlib.resources import files
+from itertools import product
 
 import pytest
 
@@ -11,26 +12,32 @@ cupy = pytest.importorskip("cupy", reason="CuPy has no build for this platform")
 SOURCES = [
     sources.embed(384),
     sources.gelu(),
+    sources.norm(768, add=True, fp8=False),
     sources.plan_tiles(),
     *map(sources.attention, sources.HEAD_SIZES),
     *(sources.pool(768, mode) for mode in twins.POOLING_MODES),
     sources.pool(sources.MAX_WIDTH, "mean"),
 ]
+FP8_SOURCES = [
+    sources.quantise(),
+    sources.norm(sources.MAX_WIDTH, add=False, fp8=True),
+    *(sources.attention(size, fp8=True) for size in sources.HEAD_SIZES),
+]
+CASES = [
+    *product(SOURCES, [sources.MIN_COMPUTE_CAPABILITY, 90]),
+    *product(FP8_SOURCES, [sources.FP8_COMPUTE_CAPABILITY, 90]),
+]
 
 
 def test_no_kernel_is_left_out():
     names = {file.name for file in (files("encoderq_kernels") / "cuda").iterdir()}
-    assert {f"{source.name}.cu" for source in SOURCES} == {n for n in names if n.endswith(".cu")}
+    assert {f"{source.name}.cu" for source, _ in CASES} == {n for n in names if n.endswith(".cu")}
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
-@pytest.mark.parametrize("capability", [sources.MIN_COMPUTE_CAPABILITY, 90])
+@pytest.mark.parametrize(("source", "capability"), CASES, ids=lambda x: getattr(x, "name", x))
 def test_compiles_without_a_warning(source, capability):
-    from cupy.cuda import nvrtc
+    from encoderq_kernels.launch import compile_for
 
-    program = nvrtc.createProgram(source.code, source.name, [], [])
-    try:
-        nvrtc.compileProgram(program, [f"-arch=sm_{capability}", "--std=c++17"])
-    finally:
-        assert not nvrtc.getProgramLog(program).strip("\0")
-    assert source.name.encode() in nvrtc.getCUBIN(program)
+    code, warnings = compile_for(source, capability)
+    assert not warnings
+    assert source.name.encode() in code

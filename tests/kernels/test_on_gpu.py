@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from encoderq_kernels import sources, twins
+from encoderq_kernels import fp8, sources, twins
 
 pytestmark = pytest.mark.gpu
 
@@ -52,11 +52,20 @@ def poisoned(cupy, *shape, dtype=np.float16):
     return cupy.asarray(np.full(shape, np.nan, dtype))
 
 
-def attend(cupy, launch, texts, qkv, heads):
+def poisoned_fp8(cupy, *shape):
+    return cupy.asarray(fp8.quantise(np.full(shape, np.nan), 1))
+
+
+def skip_without_fp8(cupy):
+    if int(cupy.cuda.Device().compute_capability) < sources.FP8_COMPUTE_CAPABILITY:
+        pytest.skip("this GPU has no FP8")
+
+
+def attend(cupy, launch, texts, qkv, heads, fp8_scale=None):
     tiles = launch.allocate_tiles(len(qkv), len(texts.offsets))
-    out = poisoned(cupy, len(qkv), qkv.shape[1] // 3)
+    out = (poisoned_fp8 if fp8_scale else poisoned)(cupy, len(qkv), qkv.shape[1] // 3)
     launch.plan_tiles(texts, tiles)
-    launch.attention(tiles, cupy.asarray(qkv), out, heads)
+    launch.attention(tiles, cupy.asarray(qkv), out, heads, fp8_scale or 1)
     return out.get()
 
 
@@ -100,6 +109,46 @@ def test_gelu_of_every_finite_half(cupy, launch):
     np.testing.assert_allclose(on_device.get(), expected, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("rows", [1, 9, 129])
+@pytest.mark.parametrize("width", [32, 384, 768])
+@pytest.mark.parametrize("add", [False, True], ids=["alone", "with residual"])
+def test_norm(cupy, launch, halves, rows, width, add):
+    given = [halves(rows, width, spread=5), halves(rows, width), halves(width), halves(width)]
+    x, residual, gain, bias = (array.astype(np.float64) for array in given)
+    expected = twins.layer_norm(x + add * residual, gain, bias, 1e-5)
+
+    x, residual, gain, bias = map(cupy.asarray, given)
+    for out in (poisoned(cupy, rows, width), x):
+        launch.norm(x, out, gain, bias, 1e-5, residual=residual if add else None)
+        np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [32, 768])
+def test_norm_also_writes_fp8(cupy, launch, halves, width):
+    skip_without_fp8(cupy)
+    given = [halves(37, width), halves(width), halves(width)]
+    expected = twins.layer_norm(*(array.astype(np.float64) for array in given), 1e-5)
+    x, gain, bias = map(cupy.asarray, given)
+    out, narrow = poisoned(cupy, 37, width), poisoned_fp8(cupy, 37, width)
+
+    launch.norm(x, out, gain, bias, 1e-5, fp8_out=narrow, fp8_scale=7.5)
+
+    np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(fp8.restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [1, 3.7])
+def test_quantise_every_half_and_overflow_gives_nan(cupy, launch, scale):
+    skip_without_fp8(cupy)
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    out = cupy.asarray(np.ones(len(values), np.uint8))
+    launch.quantise(cupy.asarray(values), out, scale)
+    with np.errstate(invalid="ignore"):
+        expected = fp8.restore(fp8.quantise(values, scale), scale)
+    np.testing.assert_array_equal(fp8.restore(out.get(), scale), expected)
+    assert np.isnan(expected[values > 449]).all()
+
+
 @each_batch
 def test_plan_tiles(launch, offsets, texts):
     tiles = launch.allocate_tiles(int(offsets[-1]), len(offsets) - 1)
@@ -117,6 +166,15 @@ def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
     expected = twins.attention(offsets, qkv.astype(np.float64), heads=3)
     out = attend(cupy, launch, texts, qkv, heads=3)
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
+
+
+@pytest.mark.parametrize("lengths", [EDGES])
+@pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
+def test_attention_writes_fp8(cupy, launch, halves, offsets, texts, head_size):
+    skip_without_fp8(cupy)
+    qkv = halves(offsets[-1], 3 * 3 * head_size)
+    expected = fp8.quantise(attend(cupy, launch, texts, qkv, heads=3), 20)
+    np.testing.assert_array_equal(attend(cupy, launch, texts, qkv, heads=3, fp8_scale=20), expected)
 
 
 @pytest.mark.parametrize("lengths", [[17, 5, 65]])

@@ -7,25 +7,38 @@
 // qkv is [tokens, 3, heads, HEAD] and out is [tokens, heads, HEAD].
 
 #include "common.cuh"
+#include "fp8.cuh"
 #include "tensor_core.cuh"
+#include "warp_group.cuh"
 
-constexpr int THREADS = WARPS * WARP;
-// A warp owns STRIPS strips of 16 queries.
-constexpr int STRIPS = ROWS / WARPS / 16;
+// A warp owns 16 queries.
+constexpr int THREADS = ROWS / 16 * WARP;
 constexpr int KEYS = 64;
-// One spare vector a row keeps the eight rows of a matrix load in different banks.
-constexpr int PITCH = HEAD + VECTOR;
 constexpr int VECTORS_PER_ROW = HEAD / VECTOR;
-static_assert(ROWS <= 2 * KEYS, "the queries borrow one stage of keys and values");
+static_assert(ROWS == 64, "a block is the four warps that multiply together");
+
+#if FP8
+typedef fp8_t out_t;
+#else
+typedef half_t out_t;
+#endif
+
+// Where a row's vector lies in shared memory. The shuffle keeps the eight rows of a matrix load in
+// different banks, and is the one that Hopper's instruction expects.
+__device__ __forceinline__ int place(int row, int vector) {
+    return row * HEAD + (vector ^ row * VECTORS_PER_ROW / 8 % VECTORS_PER_ROW) * VECTOR;
+}
 
 // Starts copying COUNT rows into shared memory. Those from `present` on become zero.
 template <int COUNT>
 __device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride, int present) {
-    const int column = threadIdx.x % VECTORS_PER_ROW * VECTOR;
+    const int first = threadIdx.x / VECTORS_PER_ROW, vector = threadIdx.x % VECTORS_PER_ROW;
+    to += place(first, vector);
+    from += vector * VECTOR;
 #pragma unroll
     for (int base = 0; base < COUNT; base += THREADS / VECTORS_PER_ROW) {
-        const int row = base + threadIdx.x / VECTORS_PER_ROW;
-        copy_async(to + row * PITCH + column, from + min(row, present - 1) * stride + column, row < present);
+        const int row = base + first;
+        copy_async(to + base * HEAD, from + min(row, present - 1) * stride, row < present);
     }
 }
 
@@ -40,21 +53,54 @@ __device__ __forceinline__ float row_sum(float value) {
     return value + __shfl_xor_sync(ALL_LANES, value, 2);
 }
 
-// A warp's queries and their running softmax. A lane has a share of two rows of each strip.
+// A warp's queries and their running softmax. A lane has a share of two rows.
 struct Queries {
-    unsigned q[STRIPS][HEAD / 16][4];
-    float weighted[STRIPS][HEAD / 8][4] = {};
-    float highest[STRIPS][2];
-    float total[STRIPS][2] = {};
+    unsigned q[HEAD / 16][4];
+    float weighted[HEAD / 8][4] = {};
+    float highest[2] = {negative_infinity(), negative_infinity()};
+    float total[2] = {};
 
     __device__ __forceinline__ explicit Queries(const half_t* rows) {
-        const int lane = threadIdx.x % WARP;
+        const unsigned lane = threadIdx.x % WARP;
 #pragma unroll
-        for (int s = 0; s < STRIPS; ++s) {
-            highest[s][0] = highest[s][1] = negative_infinity();
+        for (int d = 0; d < HEAD / 16; ++d) load_matrices(q[d], rows + place(lane % 16, 2 * d + lane / 16));
+    }
+
+    // Takes in a stage's scores: what was summed so far fades if a row has a much higher one.
+    __device__ __forceinline__ void raise(const float (&scores)[KEYS / 8][4], float scale) {
+        float top[2];
 #pragma unroll
-            for (int d = 0; d < HEAD / 16; ++d)
-                load_matrices(q[s][d], rows + (s * 16 + lane % 16) * PITCH + d * 16 + lane / 16 * 8);
+        for (int r = 0; r < 2; ++r) {
+            top[r] = highest[r];
+#pragma unroll
+            for (int n = 0; n < KEYS / 8; ++n) top[r] = fmaxf(top[r], fmaxf(scores[n][2 * r], scores[n][2 * r + 1]));
+        }
+        // The highest score only keeps the weights in range, and FP16 has room for 2^8 more.
+        if (!__any_sync(ALL_LANES, fmaxf(top[0] - highest[0], top[1] - highest[1]) * scale > 8)) return;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            top[r] = row_max(top[r]);
+            const float fade = fast_exp2((highest[r] - top[r]) * scale);
+            highest[r] = top[r];
+            total[r] *= fade;
+#pragma unroll
+            for (int d = 0; d < HEAD / 8; ++d) {
+                weighted[d][2 * r] *= fade;
+                weighted[d][2 * r + 1] *= fade;
+            }
+        }
+    }
+
+    // The weights of the k-th 16 keys. Two 16x8 sums lie in the lanes just as one left operand does.
+    __device__ __forceinline__ void weigh(unsigned (&weights)[4], const float (&scores)[KEYS / 8][4], int k, float scale) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int n = 2 * k + i / 2, r = i % 2;
+            const float shift = -highest[r] * scale;
+            const float left = fast_exp2(fmaf(scores[n][2 * r], scale, shift));
+            const float right = fast_exp2(fmaf(scores[n][2 * r + 1], scale, shift));
+            total[r] += left + right;
+            weights[i] = pack_pair(left, right);
         }
     }
 
@@ -62,116 +108,104 @@ struct Queries {
     // each 16 that are wholly absent: this is what makes short texts cheap.
     template <bool PARTIAL>
     __device__ __forceinline__ void attend(const half_t* keys, const half_t* values, int present, float scale) {
-        const int lane = threadIdx.x % WARP;
+        const unsigned lane = threadIdx.x % WARP;
 
-        float scores[STRIPS][KEYS / 8][4] = {};
+        float scores[KEYS / 8][4] = {};
 #pragma unroll
         for (int k = 0; k < KEYS / 16; ++k) {
             if (PARTIAL && k * 16 >= present) break;
 #pragma unroll
             for (int d = 0; d < HEAD / 16; ++d) {
                 unsigned b[4];
-                load_matrices(b, keys + (k * 16 + lane / 16 * 8 + lane % 8) * PITCH + d * 16 + lane / 8 % 2 * 8);
-#pragma unroll
-                for (int s = 0; s < STRIPS; ++s) {
-                    multiply_add(scores[s][2 * k], q[s][d], b[0], b[1]);
-                    multiply_add(scores[s][2 * k + 1], q[s][d], b[2], b[3]);
-                }
+                load_matrices(b, keys + k * 16 * HEAD + place(lane / 16 * 8 + lane % 8, 2 * d + lane / 8 % 2));
+                multiply_add(scores[2 * k], q[d], b[0], b[1]);
+                multiply_add(scores[2 * k + 1], q[d], b[2], b[3]);
             }
         }
-
-        float shift[STRIPS][2];
 #pragma unroll
-        for (int s = 0; s < STRIPS; ++s) {
-#pragma unroll
-            for (int r = 0; r < 2; ++r) {
-                float top = highest[s][r];
-#pragma unroll
-                for (int n = 0; n < KEYS / 8; ++n) {
-#pragma unroll
-                    for (int c = 0; c < 2; ++c) {
-                        float& score = scores[s][n][2 * r + c];
-                        if (PARTIAL && n * 8 + lane % 4 * 2 + c >= present) score = negative_infinity();
-                        top = fmaxf(top, score);
-                    }
-                }
-                top = row_max(top);
-                const float fade = fast_exp2((highest[s][r] - top) * scale);
-                highest[s][r] = top;
-                shift[s][r] = -top * scale;
-                total[s][r] *= fade;
-#pragma unroll
-                for (int d = 0; d < HEAD / 8; ++d) {
-                    weighted[s][d][2 * r] *= fade;
-                    weighted[s][d][2 * r + 1] *= fade;
-                }
-            }
-        }
+        for (int i = 0; i < KEYS / 2; ++i)
+            if (PARTIAL && int(i / 4 * 8 + lane % 4 * 2 + i % 2) >= present) scores[i / 4][i % 4] = negative_infinity();
+        raise(scores, scale);
 
 #pragma unroll
         for (int k = 0; k < KEYS / 16; ++k) {
             if (PARTIAL && k * 16 >= present) break;
-            // Two 16x8 sums lie in the lanes just as one 16x16 left operand does.
-            unsigned weights[STRIPS][4];
-#pragma unroll
-            for (int s = 0; s < STRIPS; ++s) {
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    const int n = 2 * k + i / 2, r = i % 2;
-                    const float left = fast_exp2(fmaf(scores[s][n][2 * r], scale, shift[s][r]));
-                    const float right = fast_exp2(fmaf(scores[s][n][2 * r + 1], scale, shift[s][r]));
-                    total[s][r] += left + right;
-                    weights[s][i] = pack_pair(left, right);
-                }
-            }
+            unsigned weights[4];
+            weigh(weights, scores, k, scale);
 #pragma unroll
             for (int d = 0; d < HEAD / 16; ++d) {
                 unsigned b[4];
-                load_matrices_transposed(b, values + (k * 16 + lane % 16) * PITCH + d * 16 + lane / 16 * 8);
-#pragma unroll
-                for (int s = 0; s < STRIPS; ++s) {
-                    multiply_add(weighted[s][2 * d], weights[s], b[0], b[1]);
-                    multiply_add(weighted[s][2 * d + 1], weights[s], b[2], b[3]);
-                }
+                load_matrices_transposed(b, values + k * 16 * HEAD + place(lane % 16, 2 * d + lane / 16));
+                multiply_add(weighted[2 * d], weights, b[0], b[1]);
+                multiply_add(weighted[2 * d + 1], weights, b[2], b[3]);
             }
         }
     }
 
-    // Writes the first `present` rows, by way of shared memory so that each store is 16 bytes.
-    __device__ __forceinline__ void write(half_t* scratch, half_t* out, int stride, int present) {
-        const int lane = threadIdx.x % WARP;
+#ifdef HAS_WARP_GROUPS
+    // The same for a whole stage, by four warps at once.
+    __device__ __forceinline__ void attend_together(const half_t* keys, const half_t* values, float scale) {
+        float scores[KEYS / 8][4];
+        begin_products();
 #pragma unroll
-        for (int s = 0; s < STRIPS; ++s) {
+        for (int d = 0; d < HEAD / 16; ++d) group_multiply<false>(scores, q[d], describe<2 * HEAD>(keys) + 2 * d, d > 0);
+        finish_products();
+        hold(scores);
+        raise(scores, scale);
+
+        unsigned weights[KEYS / 16][4];
 #pragma unroll
-            for (int r = 0; r < 2; ++r) {
-                const float share = __fdividef(1.0f, row_sum(total[s][r]));
-                half_t* row = scratch + (s * 16 + r * 8 + lane / 4) * PITCH + lane % 4 * 2;
+        for (int k = 0; k < KEYS / 16; ++k) weigh(weights[k], scores, k, scale);
+        hold(weights);
+        hold(weighted);
+        begin_products();
 #pragma unroll
-                for (int d = 0; d < HEAD / 8; ++d)
-                    *reinterpret_cast<unsigned*>(row + d * 8) =
-                        pack_pair(weighted[s][d][2 * r] * share, weighted[s][d][2 * r + 1] * share);
-            }
+        for (int k = 0; k < KEYS / 16; ++k)
+            group_multiply<true>(weighted, weights[k], describe<2 * HEAD>(values) + 2 * HEAD * k, true);
+        finish_products();
+        hold(weighted);
+    }
+#endif
+
+    // Writes the first `present` rows, by way of shared memory so that each store is a whole vector.
+    __device__ __forceinline__ void write(half_t* scratch, out_t* out, int stride, int present, float out_scale) {
+        const unsigned lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            const float share = __fdividef(1.0f, row_sum(total[r]));
+#pragma unroll
+            for (int d = 0; d < HEAD / 8; ++d)
+                *reinterpret_cast<unsigned*>(scratch + place(r * 8 + lane / 4, d) + lane % 4 * 2) =
+                    pack_pair(weighted[d][2 * r] * share, weighted[d][2 * r + 1] * share);
         }
         __syncwarp();
-        const int column = lane % VECTORS_PER_ROW * VECTOR;
+        const int vector = lane % VECTORS_PER_ROW;
 #pragma unroll
-        for (int base = 0; base < STRIPS * 16; base += WARP / VECTORS_PER_ROW) {
+        for (int base = 0; base < 16; base += WARP / VECTORS_PER_ROW) {
             const int row = base + lane / VECTORS_PER_ROW;
-            if (row < present)
-                *reinterpret_cast<uint4*>(out + row * stride + column) =
-                    *reinterpret_cast<const uint4*>(scratch + row * PITCH + column);
+            if (row >= present) break;
+            const half_t* from = scratch + place(row, vector);
+            out_t* to = out + row * stride + vector * VECTOR;
+#if FP8
+            float values[VECTOR];
+            load_vector(from, values);
+            store_fp8(to, values, out_scale);
+#else
+            *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+#endif
         }
     }
 };
 
-// `scale` is the softmax's scale times log2(e). The grid is [heads, any number].
+// `scale` is the softmax's scale times log2(e). `out_scale` is for FP8 alone. The grid is
+// [heads, any number].
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-attention(const int4* tiles, const half_t* qkv, float scale, half_t* out) {
+attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float out_scale) {
     // Two stages, each of KEYS keys and then KEYS values: one is fetched while the other is used.
-    __shared__ __align__(16) half_t stages[2][2 * KEYS * PITCH];
+    __shared__ __align__(1024) half_t stages[2][2 * KEYS * HEAD];
 
     const int width = gridDim.x * HEAD, stride = 3 * width;
-    const int warp_row = threadIdx.x / WARP * STRIPS * 16;
+    const int warp_row = threadIdx.x / WARP * 16;
     const int tile_count = tiles[0].x;
 
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
@@ -183,30 +217,37 @@ attention(const int4* tiles, const half_t* qkv, float scale, half_t* out) {
         const auto fetch_stage = [&](int stage, int key) {
             const half_t* row = text + size_t(key) * stride;
             fetch<KEYS>(stages[stage], row + width, stride, length - key);
-            fetch<KEYS>(stages[stage] + KEYS * PITCH, row + 2 * width, stride, length - key);
+            fetch<KEYS>(stages[stage] + KEYS * HEAD, row + 2 * width, stride, length - key);
+        };
+        const auto wait_for_stage = [] {
+            wait_for_copies();
+            publish_copies();
+            __syncthreads();
         };
 
+        // The queries borrow the second stage on their way to the registers.
         fetch<ROWS>(stages[1], text + size_t(first) * stride, stride, length - first);
         fetch_stage(0, 0);
-        wait_for_copies();
-        __syncthreads();
-        Queries queries(stages[1] + warp_row * PITCH);
+        wait_for_stage();
+        Queries queries(stages[1] + warp_row * HEAD);
         __syncthreads();
 
-        for (int key = 0, stage = 0; key < length; key += KEYS, stage ^= 1) {
+        int key = 0, stage = 0;
+        for (; key + KEYS <= length; key += KEYS, stage ^= 1) {
             if (key + KEYS < length) fetch_stage(stage ^ 1, key + KEYS);
-            if (my_rows > 0) {
-                const half_t *keys = stages[stage], *values = keys + KEYS * PITCH;
-                if (key + KEYS <= length) queries.attend<false>(keys, values, KEYS, scale);
-                else queries.attend<true>(keys, values, length - key, scale);
-            }
-            wait_for_copies();
-            __syncthreads();
+            const half_t *keys = stages[stage], *values = keys + KEYS * HEAD;
+#ifdef HAS_WARP_GROUPS
+            queries.attend_together(keys, values, scale);
+#else
+            if (my_rows > 0) queries.attend<false>(keys, values, KEYS, scale);
+#endif
+            wait_for_stage();
         }
 
         if (my_rows > 0) {
-            half_t* to = out + size_t(start + first + warp_row) * width + blockIdx.x * HEAD;
-            queries.write(stages[0] + warp_row * PITCH, to, width, my_rows);
+            if (key < length) queries.attend<true>(stages[stage], stages[stage] + KEYS * HEAD, length - key, scale);
+            out_t* to = out + size_t(start + first + warp_row) * width + blockIdx.x * HEAD;
+            queries.write(stages[stage ^ 1] + warp_row * HEAD, to, width, my_rows, out_scale);
         }
         __syncthreads();
     }
