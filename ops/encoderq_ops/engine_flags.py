@@ -24,6 +24,23 @@ engine_flags = flags(
         type=COUNT,
         help="Tokens in a micro-batch.  [default: 16384 on a GPU; by measurement on the CPU]",
     ),
+    flag(
+        "--matmul",
+        type=click.Choice(["auto", "tensorrt", "cublaslt"]),
+        help="What does the matrix products on a GPU.  [default: auto, which is TensorRT unless "
+        "FP8 needs cuBLASLt]",
+    ),
+    flag(
+        "--precision",
+        type=click.Choice(["fp16", "fp8"]),
+        help="Of the matrix products on a GPU. fp8 is faster and less exact.  [default: fp16]",
+    ),
+    flag(
+        "--gpu-weights-percent",
+        type=click.FloatRange(0, 100),
+        metavar="0..100",
+        help="Weights kept on the GPU. The rest stream from host memory.  [default: 100]",
+    ),
     flag("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     flag(
         "--log-format",

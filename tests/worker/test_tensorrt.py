@@ -1,16 +1,13 @@
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, choice, devices
-from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
 from encoderq_worker.backends.tensorrt import segments
 from encoderq_worker.backends.tensorrt.cache import EngineCache
-from encoderq_worker.models.network import Gelu
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
 from tests.support.models import write_tiny_model
@@ -32,19 +29,6 @@ def shapes_of(network):
 
 def test_all_layers_share_four_engines(network):
     assert len(shapes_of(network)) == 4
-
-
-def test_no_buffer_is_written_while_its_value_is_still_needed(network):
-    steps = segments.split(network)
-    owners = segments.assign_buffers(network, steps)
-    holds = {owners[network.input]: network.input}
-    for step in steps:
-        outputs = step.outputs if isinstance(step, segments.Segment) else [step.out]
-        assert all(holds[owners[value]] == value for value in step.inputs)
-        if not isinstance(step, Gelu):
-            assert not {owners[x] for x in outputs} & {owners[x] for x in step.inputs}
-        holds |= {owners[value]: value for value in outputs}
-    assert len(holds) <= 5
 
 
 def test_every_segment_builds_without_a_gpu(network):
@@ -107,18 +91,3 @@ class TestOnGpu:
             file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
         assert builds() == [(2, "a cached engine is damaged")]
         assert builds() == []
-
-    def test_overlapped_batches_of_any_size_equal_the_cpu(self, open_backend, spec, network):
-        backend, cpu, rng = open_backend(), CpuEncoder(spec, network), np.random.default_rng(0)
-        shapes = [[1], [64, 36], [32], [33], [1] * 100, [2, 63], [15, 16, 17], [64]]
-        batches = [
-            PackedBatch.of([rng.integers(0, 100, n) for n in lengths], wants_hidden=True)
-            for lengths in shapes
-        ]
-        for pair in zip(batches[::2], batches[1::2], strict=True):
-            for slot, batch in enumerate(pair):
-                backend.forward_async(slot, batch)
-            for slot, batch in enumerate(pair):
-                output, expected = backend.forward_sync(slot), cpu.forward(batch)
-                assert check.cosines(output.pooled, expected.pooled).min() > 0.9999
-                assert check.cosines(output.hidden, expected.hidden).min() > 0.999

@@ -24,4 +24,8 @@ def command(model: str, **settings: Any) -> None:
         gpu = find_gpu(config)
         spec = load_spec(model)
         backend = open_backend(spec, Tokenizer(spec), config, gpu)
-    click.echo(f"The engines of {spec.name} for the {backend.device} are in {config.engine_cache}")
+    if backend.name == "tensorrt":
+        where = config.engine_cache
+        click.echo(f"The engines of {spec.name} for the {backend.device} are in {where}")
+    else:
+        click.echo(f"{spec.name} runs on the {backend.device}. cuBLASLt has no engines to keep")

@@ -13,8 +13,12 @@ from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.errors import StartupError
 from encoderq_worker.request import TokenIds
 
-# FP16 stays above 0.9999. A wrong engine or an overflow lands far below this.
-MIN_COSINE = 0.999
+# FP16 stays above 0.9999, and FP8 above 0.98. A wrong engine or an overflow lands far below.
+MIN_COSINE = {"fp16": 0.999, "fp8": 0.97}
+_ADVICE = {
+    "fp16": "The model may overflow FP16; --backend cpu runs it",
+    "fp8": "FP8 may be too coarse for this model; use --precision fp16",
+}
 
 PROBE_TEXTS = [
     "yes",
@@ -24,7 +28,11 @@ PROBE_TEXTS = [
 
 
 def check_buckets(
-    backend: Backend, buckets: list[int], reference: CpuEncoder, probes: list[TokenIds]
+    backend: Backend,
+    buckets: list[int],
+    reference: CpuEncoder,
+    probes: list[TokenIds],
+    precision: str = "fp16",
 ) -> dict[int, float]:
     """Fill each bucket with copies of `probes` and compare every one. Gives each bucket's seconds.
 
@@ -40,10 +48,10 @@ def check_buckets(
             backend.forward_async(slot, batch)
         for slot in range(SLOTS):
             worst = cosines(backend.forward_sync(slot).pooled, expected[chosen]).min()
-            if not worst >= MIN_COSINE:
+            if not worst >= MIN_COSINE[precision]:
                 raise StartupError(
                     f"the {tokens}-token engines disagree with the CPU path (cosine {worst:.5f}), "
-                    "so they will not serve. The model may overflow FP16; --backend cpu runs it"
+                    f"so they will not serve. {_ADVICE[precision]}"
                 )
         seconds[tokens] = min(_time(backend, batch) for _ in range(3))
     return seconds

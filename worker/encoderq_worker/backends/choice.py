@@ -19,21 +19,38 @@ log = structlog.get_logger()
 
 # A live request waits behind two batches, so while live work arrives each lasts about this long.
 _BRIEF_BATCH_S = 0.003
+# Where even the smallest batch takes longer, as with streamed weights, this much more is allowed.
+_BRIEF_OVER_SMALLEST = 1.25
+
+_LIBRARIES = {
+    "tensorrt": ("TensorRT", ["tensorrt_rtx", "tensorrt"]),
+    "cublaslt": ("nvmath-python", ["nvmath"]),
+}
 
 
 def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
     """The GPU, with the process pinned to it, or why none is used."""
+    if config.precision == "fp8" and config.matmul == "tensorrt":
+        raise StartupError("--precision fp8 runs through cuBLASLt; leave out --matmul tensorrt")
+    if not 0 <= config.gpu_weights_percent <= 100:
+        raise StartupError("--gpu-weights-percent must be from 0 to 100")
     if config.backend == "cpu":
-        if config.gpu is not None:
-            raise StartupError("--gpu and --backend cpu contradict each other")
+        if asked := _gpu_flag(config):
+            raise StartupError(f"{asked} and --backend cpu contradict each other")
         return "--backend cpu was asked for"
     if not (gpus := devices.visible_gpus()):
         return _fall_back(config, "no NVIDIA GPU is visible")
     gpu = devices.choose(gpus, config.gpu)
-    if not (find_spec("cupy") and (find_spec("tensorrt_rtx") or find_spec("tensorrt"))):
-        return _fall_back(config, "CuPy or TensorRT is missing; install encoderq's gpu extra")
+    library, modules = _LIBRARIES[_matmul(config)]
+    if not (find_spec("cupy") and any(map(find_spec, modules))):
+        return _fall_back(config, f"CuPy or {library} is missing; install encoderq's gpu extra")
     if gpu.compute_capability < sources.MIN_COMPUTE_CAPABILITY:
         return _fall_back(config, f"the {gpu.name} is older than compute capability 8.0")
+    if config.precision == "fp8" and gpu.compute_capability < sources.FP8_COMPUTE_CAPABILITY:
+        raise StartupError(
+            f"the {gpu.name} has no FP8, which came with compute capability 8.9 (Ada and Hopper); "
+            "use --precision fp16"
+        )
     devices.pin(gpu)
     return gpu
 
@@ -50,19 +67,48 @@ def open_backend(
         why = _fall_back(config, obstacle)
     else:
         why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
-        log.info("chose a back end", model=spec.name, backend="tensorrt", why=why)
-        return _open_tensorrt(spec, network, tokenizer, config)
+        log.info(
+            "chose a back end",
+            model=spec.name,
+            backend=_matmul(config),
+            precision=config.precision,
+            why=why,
+        )
+        return _open_gpu(spec, network, tokenizer, config)
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
     return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
 
 
+def _matmul(config: WorkerConfig) -> str:
+    if config.matmul == "auto":
+        return "cublaslt" if config.precision == "fp8" else "tensorrt"
+    return config.matmul
+
+
+def _gpu_flag(config: WorkerConfig) -> str | None:
+    """A flag that was given, and that only a GPU can honour."""
+    given = {
+        "--gpu": config.gpu is not None,
+        f"--matmul {config.matmul}": config.matmul != "auto",
+        "--precision fp8": config.precision == "fp8",
+        "--gpu-weights-percent": config.gpu_weights_percent < 100,
+    }
+    return next((flag for flag, is_given in given.items() if is_given), None)
+
+
 def _fall_back(config: WorkerConfig, why: str) -> str:
-    if config.backend == "tensorrt" or config.gpu is not None:
+    if asked := _gpu_flag(config):
+        raise StartupError(
+            f"the GPU path cannot be used: {why}. Without {asked}, --backend cpu needs no GPU"
+        )
+    if config.backend == "tensorrt":
         raise StartupError(f"the GPU path cannot be used: {why}. --backend cpu needs no GPU")
     return why
 
 
 def _obstacle(network: Network) -> str | None:
+    if network.cpu_only:
+        return network.cpu_only
     for op in network.ops:
         if (
             isinstance(op, Attention)
@@ -75,16 +121,19 @@ def _obstacle(network: Network) -> str | None:
     return None
 
 
-def _open_tensorrt(
+def _open_gpu(
     spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig
 ) -> Backend:
-    from encoderq_worker.backends.tensorrt.backend import open_tensorrt
+    from encoderq_worker.backends.gpu.backend import open_gpu
 
     with ThreadPoolExecutor(1) as thread:
         reference = thread.submit(CpuEncoder, spec, network)
-        backend = open_tensorrt(spec, network, config)
+        backend = open_gpu(spec, network, config, _matmul(config))
     probes, _ = tokenizer.encode(check.PROBE_TEXTS)
-    seconds = check.check_buckets(backend, backend.buckets, reference.result(), probes)
-    brief = [tokens for tokens in backend.buckets if seconds[tokens] <= _BRIEF_BATCH_S]
+    seconds = check.check_buckets(
+        backend, backend.buckets, reference.result(), probes, config.precision
+    )
+    limit = max(_BRIEF_BATCH_S, _BRIEF_OVER_SMALLEST * min(seconds.values()))
+    brief = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
     backend.brief_num_tokens = max([spec.max_tokens, *brief])
     return backend

@@ -1,1 +1,1 @@
-"""The GPU path: TensorRT engines for the token-wise segments, and CuPy kernels around them."""
+"""The default way to run the token-wise segments: a TensorRT engine for each."""

@@ -4,16 +4,20 @@ import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import cupy
 import structlog
 
 from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.backends.tensorrt import builder, library
 from encoderq_worker.backends.tensorrt.cache import EngineCache
-from encoderq_worker.backends.tensorrt.segments import Shape
+from encoderq_worker.backends.tensorrt.segments import Segment, Shape, split
 from encoderq_worker.errors import StartupError
+from encoderq_worker.models.network import Network
 
 log = structlog.get_logger()
 
@@ -28,15 +32,43 @@ class Engine:
         self.scratch_bytes: int = self.loader.engine.device_memory_size_v2
         self._contexts = [self.loader.new_context() for _ in range(SLOTS)]
 
-    def launch(self, slot: int, scratch: cupy.ndarray, **tensors: Sequence[cupy.ndarray]) -> None:
-        """Enqueue on the current stream. `tensors` are the builder's `x`, `w` and `y`."""
-        context = self._contexts[slot]
-        context.set_device_memory(scratch.data.ptr, scratch.nbytes)
-        for prefix, arrays in tensors.items():
-            for number, array in enumerate(arrays):
-                context.set_tensor_address(f"{prefix}{number}", array.data.ptr)
-        if not context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
-            raise StartupError("TensorRT could not run an engine; its reason is in the log above")
+    def launch(self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+        _run(self._contexts[buffers.slot], step, buffers, weights)
+
+
+class Engines:
+    """A network's segments, with an engine for each shape and bucket."""
+
+    def __init__(self, network: Network, buckets: list[int], folder: Path, device: str) -> None:
+        self.steps = split(network)
+        shapes = {step.shape for step in self.steps if isinstance(step, Segment)}
+        self._engines = load_engines(product(shapes, buckets), folder, device)
+        self.scratch_bytes = max((each.scratch_bytes for each in self._engines.values()), default=0)
+
+    def launch(self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+        self._engines[step.shape, buffers.tokens].launch(step, buffers, weights)
+
+    def profile(
+        self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]
+    ) -> dict[str, float]:
+        # A profiler cannot be taken off again, so it gets a context of its own.
+        context = self._engines[step.shape, buffers.tokens].loader.new_context()
+        context.profiler = profiler = library.Profiler()
+        # The first run loads the kernels.
+        for _ in range(2):
+            _run(context, step, buffers, weights)
+        cupy.cuda.get_current_stream().synchronize()
+        return profiler.microseconds
+
+
+def _run(context: Any, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+    context.set_device_memory(buffers.scratch.data.ptr, buffers.scratch.nbytes)
+    x, y = ([buffers.values[tensor] for tensor in side] for side in (step.inputs, step.outputs))
+    for prefix, arrays in (("x", x), ("w", weights), ("y", y)):
+        for number, array in enumerate(arrays):
+            context.set_tensor_address(f"{prefix}{number}", array.data.ptr)
+    if not context.execute_async_v3(cupy.cuda.get_current_stream().ptr):
+        raise StartupError("TensorRT could not run an engine; its reason is in the log above")
 
 
 def load_engines(keys: Iterable[EngineKey], folder: Path, device: str) -> dict[EngineKey, Engine]:

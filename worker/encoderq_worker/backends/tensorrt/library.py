@@ -13,7 +13,7 @@ except ImportError:
 
     IS_RTX = True
 
-__all__ = ["LOGGER", "VERSION", "Loader", "aim", "trt"]
+__all__ = ["LOGGER", "VERSION", "Loader", "Profiler", "aim", "trt"]
 
 VERSION = f"{trt.__name__} {trt.__version__}"
 
@@ -25,6 +25,17 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 
 
 LOGGER = _Logger()
+
+
+class Profiler(trt.IProfiler):  # type: ignore[misc]
+    """Keeps the latest time of each layer."""
+
+    def __init__(self) -> None:
+        trt.IProfiler.__init__(self)
+        self.microseconds: dict[str, float] = {}
+
+    def report_layer_time(self, layer_name: str, ms: float) -> None:
+        self.microseconds[layer_name] = 1000 * ms
 
 
 def aim(config: Any, target: str) -> None:

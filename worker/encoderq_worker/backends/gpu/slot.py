@@ -1,18 +1,16 @@
 """One micro-batch's own stream and buffers, and a CUDA graph of the whole pass for each bucket."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import runtime
-from numpy.typing import NDArray
 
 from encoderq_kernels import launch
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
+from encoderq_worker.backends.gpu import pinned
+from encoderq_worker.backends.gpu.steps import Fp8, Tensor
 from encoderq_worker.models.network import Value
 
 
@@ -27,7 +25,7 @@ class Buffers:
     ids: cupy.ndarray
     tiles: cupy.ndarray
     scratch: cupy.ndarray
-    values: dict[Value, cupy.ndarray]
+    values: dict[Tensor, cupy.ndarray]
     pooled: cupy.ndarray
 
 
@@ -38,15 +36,14 @@ class Slot:
         *,
         max_texts: int,
         max_tokens: int,
-        owners: dict[Value, Value],
+        owners: dict[Tensor, Tensor],
         output: Value,
         scratch_bytes: int,
     ) -> None:
         self._number = number
         self._owners = owners
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._buckets: list[int] = []
-        self._graphs: list[cupy.cuda.Graph] = []
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._graphs: dict[int, cupy.cuda.Graph] = {}
         self._batch: PackedBatch | None = None
 
         # All input is one array, so that one copy brings it: count, offsets, flags, ids.
@@ -58,12 +55,14 @@ class Slot:
         self._host_pooled = cupyx.empty_pinned((max_texts, output.width), np.float32)
         self._host_hidden = cupyx.empty_pinned((max_tokens, output.width), np.float16)
 
-        with self._stream:
+        with self.stream:
             self._input = cupy.zeros(len(self._host_input), np.int32)
             self._tiles = launch.allocate_tiles(max_tokens, max_texts)
             self._scratch = cupy.zeros(max(scratch_bytes, 1), np.uint8)
             self._arrays = {
-                owner: cupy.zeros((max_tokens, owner.width), np.float16)
+                owner: cupy.zeros(
+                    (max_tokens, owner.width), np.uint8 if isinstance(owner, Fp8) else np.float16
+                )
                 for owner in set(owners.values())
             }
         self._hidden = self._arrays[owners[output]]
@@ -71,17 +70,20 @@ class Slot:
     def capture(self, tokens: int, forward: Callable[[Buffers], None]) -> None:
         """Record `forward` as the graph for a bucket. Buckets must come smallest first."""
         buffers = self.buffers(tokens)
-        with self._stream:
+        with self.stream:
             # Run once first: loading a kernel is not allowed during a capture.
             forward(buffers)
-            self._stream.synchronize()
-            self._stream.begin_capture()
-            self._copy(self._input.data.ptr, self._host_input[: self._cuts[-1] + tokens], up=True)
+            self.stream.synchronize()
+            self.stream.begin_capture()
+            used = self._host_input[: self._cuts[-1] + tokens]
+            pinned.copy(self._input.data.ptr, used, self.stream, up=True)
             forward(buffers)
-            graph = self._stream.end_capture()
-        graph.upload(self._stream)
-        self._buckets.append(tokens)
-        self._graphs.append(graph)
+            graph = self.stream.end_capture()
+        graph.upload(self.stream)
+        self._graphs[tokens] = graph
+
+    def bucket_of(self, batch: PackedBatch) -> int:
+        return next(tokens for tokens in self._graphs if tokens >= len(batch.ids))
 
     def buffers(self, tokens: int) -> Buffers:
         count, offsets, normalize, ids = cupy.split(self._input, self._cuts)
@@ -96,7 +98,7 @@ class Slot:
             values={value: self._arrays[owner][:tokens] for value, owner in self._owners.items()},
             # The pooling kernel writes to the host itself. A copy in the graph would have to be of
             # the most texts that there can be.
-            pooled=_seen_from_device(self._host_pooled[:tokens]),
+            pooled=pinned.seen_from_device(self._host_pooled[:tokens]),
         )
 
     def start(self, batch: PackedBatch) -> None:
@@ -106,23 +108,14 @@ class Slot:
         self._normalize[:texts] = batch.normalize
         self._ids[:tokens] = batch.ids
         self._batch = batch
-        self._graphs[bisect_left(self._buckets, tokens)].launch(self._stream)
+        self._graphs[self.bucket_of(batch)].launch(self.stream)
         if batch.wants_hidden:
-            self._copy(self._hidden.data.ptr, self._host_hidden[:tokens], up=False)
+            pinned.copy(self._hidden.data.ptr, self._host_hidden[:tokens], self.stream, up=False)
 
     def finish(self) -> BatchOutput:
         batch, self._batch = self._batch, None
         if batch is None:
             raise RuntimeError("no batch was started in this slot")
-        self._stream.synchronize()
+        self.stream.synchronize()
         hidden = self._host_hidden[: len(batch.ids)].copy() if batch.wants_hidden else None
         return BatchOutput(self._host_pooled[: len(batch.normalize)].copy(), hidden)
-
-    def _copy(self, device: int, pinned: NDArray[Any], up: bool) -> None:
-        ends = (device, pinned.ctypes.data) if up else (pinned.ctypes.data, device)
-        runtime.memcpyAsync(*ends, pinned.nbytes, runtime.memcpyDefault, self._stream.ptr)
-
-
-def _seen_from_device(pinned: NDArray[Any]) -> cupy.ndarray:
-    memory = cupy.cuda.UnownedMemory(pinned.ctypes.data, pinned.nbytes, pinned, device_id=0)
-    return cupy.ndarray(pinned.shape, pinned.dtype, cupy.cuda.MemoryPointer(memory, 0))

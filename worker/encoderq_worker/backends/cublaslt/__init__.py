@@ -1,0 +1,1 @@
+"""The other way to run the token-wise segments: cuBLASLt products between our own kernels."""

@@ -1,0 +1,31 @@
+"""Launches the steps that are kernels of ours."""
+
+from collections.abc import Sequence
+
+import cupy
+
+from encoderq_kernels import launch
+from encoderq_worker.backends.gpu.slot import Buffers
+from encoderq_worker.backends.gpu.steps import Fp8, Kernel
+from encoderq_worker.models.network import AddNorm, Attention, Gelu
+
+
+def launch_kernel(step: Kernel, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+    x, *others = (buffers.values[tensor] for tensor in step.inputs)
+    out, *copies = (buffers.values[tensor] for tensor in step.outputs)
+    scale = next((tensor.scale for tensor in step.outputs if isinstance(tensor, Fp8)), 1.0)
+    match step.op:
+        case None:
+            launch.quantise(x, out, scale)
+        case Gelu():
+            launch.gelu(x)
+        case Attention(heads=heads):
+            launch.attention(buffers.tiles, x, out, heads, scale)
+        case AddNorm(eps=eps):
+            gain, bias = weights
+            residual, fp8_out = next(iter(others), None), next(iter(copies), None)
+            launch.norm(
+                x, out, gain, bias, eps, residual=residual, fp8_out=fp8_out, fp8_scale=scale
+            )
+        case _:
+            raise NotImplementedError(f"there is no kernel for {step.name}")

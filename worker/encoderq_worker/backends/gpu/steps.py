@@ -1,0 +1,72 @@
+"""What a pass on the GPU is made of, and which memory its values share. It needs no GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from encoderq_worker.models.network import AddNorm, Attention, Gelu, Op, Value
+
+
+class Fp8(NamedTuple):
+    """The value of this number and width, times `scale`, in FP8. A plain `Value` is in FP16."""
+
+    number: int
+    width: int
+    scale: float
+
+
+Tensor = Value | Fp8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step:
+    """One launch. The steps that do the same work in different layers have the same `name`."""
+
+    name: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    #: FP32 arrays go to the GPU as FP16, and bytes as they are.
+    weights: tuple[NDArray[Any], ...] = ()
+    #: An input whose memory the first output takes, unless a later step reads it.
+    overwrites: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel(Step):
+    """An op of the network, run by a kernel of ours. With no op, it makes an FP8 copy."""
+
+    op: Op | None
+
+
+def kernel_of(op: Op) -> Kernel:
+    step = partial(Kernel, op=op, inputs=op.inputs, outputs=(op.out,))
+    match op:
+        case Attention():
+            return step(name="attention")
+        case Gelu():
+            return step(name="gelu", overwrites=op.inputs[0])
+        case AddNorm():
+            return step(name="residual + norm", weights=(op.gain, op.bias), overwrites=op.inputs[1])
+    raise NotImplementedError(f"there is no kernel for {type(op).__name__}")
+
+
+def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
+    """Maps each tensor to the one whose memory it uses, so that all layers share a few arrays."""
+    last_step = {tensor: step for step in steps for tensor in step.inputs}
+    owners: dict[Tensor, Tensor] = {first: first}
+    free: list[Tensor] = []
+    for step in steps:
+        ended = [tensor for tensor in dict.fromkeys(step.inputs) if last_step[tensor] is step]
+        if step.overwrites in ended:
+            ended.remove(step.overwrites)
+            free.insert(0, owners[step.overwrites])
+        for tensor in step.outputs:
+            fitting = (x for x in free if (type(x), x.width) == (type(tensor), tensor.width))
+            owners[tensor] = next(fitting, tensor)
+            if owners[tensor] in free:
+                free.remove(owners[tensor])
+        free += [owners[tensor] for tensor in ended]
+    return owners
