@@ -124,14 +124,14 @@ class LocalWorker(Child):
         program: Sequence[str] = (sys.executable, "-m", "encoderq_ops"),
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        self._url = url
+        self.url = url
         self.name = f"{log.stem}-{os.urandom(3).hex()}@local"
         command = [*program, "worker", "--redis", url, "--name", self.name, *arguments]
         super().__init__(command, log, environment)
 
     def is_ready(self) -> bool:
         try:
-            with connect(self._url) as connection:
+            with connect(self.url) as connection:
                 return self.name in live_workers(connection)
         except redis.ConnectionError:
             return False

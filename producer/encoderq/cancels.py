@@ -1,7 +1,7 @@
 """Stores cancels in Redis, where workers find them whenever they next run."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from encoderq import keys
@@ -20,3 +20,13 @@ def cancel_job(redis: Any, job: str) -> None:
     store(redis, "job", [job])
     # The cancel covers all of its own millisecond. Once that is over, the name can be used again.
     time.sleep(0.002)
+
+
+def store_and_describe(redis: Any, ids: Sequence[str], job: str | None) -> Iterator[str]:
+    """For the commands that cancel."""
+    if ids:
+        store(redis, "id", ids)
+        yield f"Stored a cancel for {len(ids)} request(s)."
+    if job:
+        cancel_job(redis, job)
+        yield f"Stored a cancel for the job {job!r}."

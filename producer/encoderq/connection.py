@@ -1,6 +1,7 @@
 """Opens Redis the same way for clients, workers and commands."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from importlib.resources import files
@@ -24,12 +25,12 @@ def default_url() -> str:
     return os.environ.get("ENCODERQ_REDIS") or DEFAULT_URL
 
 
-def connect(url: str) -> Any:
-    """A client that never repeats a command by itself: only the caller knows if that is safe."""
+def connect(url: str, retry: Retry | None = None) -> Any:
+    """By default a client that repeats no command: only the caller knows if that is safe."""
     return redis.Redis.from_url(
         url,
         protocol=2,
-        retry=Retry(NoBackoff(), 0),
+        retry=retry or Retry(NoBackoff(), 0),
         socket_timeout=SOCKET_TIMEOUT_S,
         socket_connect_timeout=SOCKET_TIMEOUT_S,
         max_connections=1 << 16,
@@ -40,6 +41,12 @@ def without_secrets(url: str) -> str:
     """The URL as it may be shown. A password can stand before the host, or in the query."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "a malformed URL"
+
+
+def with_database(url: str, database: int) -> str:
+    """The first `db` in the query overrides the path, whatever the scheme."""
+    address, _, query = url.partition("?")
+    return f"{address}?db={database}&{query}".removesuffix("&")
 
 
 def ride_out(call: Callable[[], T], seconds: float) -> T:
@@ -58,9 +65,15 @@ def ride_out(call: Callable[[], T], seconds: float) -> T:
             pause = min(2 * pause, 0.5)
 
 
-def lua(package: str, *names: str) -> str:
-    """The files `lua/NAME.lua` of a package as one script, after the helpers that all share."""
-    parts = [("encoderq", "common"), *((package, name) for name in names)]
-    return "\n".join(
-        (files(owner) / "lua" / f"{name}.lua").read_text(encoding="utf-8") for owner, name in parts
-    )
+def lua(package: str, name: str) -> str:
+    """A package's `lua/NAME.lua`, after the helpers that all scripts share.
+
+    A line `-- include OTHER` brings in that file, from the same package or else from this one.
+    """
+
+    def read(name: str) -> str:
+        paths = [files(owner) / "lua" / f"{name}.lua" for owner in (package, "encoderq")]
+        text = next(path for path in paths if path.is_file()).read_text(encoding="utf-8")
+        return re.sub(r"(?m)^-- include (\w+)$", lambda match: read(match[1]), text)
+
+    return read("common") + read(name)

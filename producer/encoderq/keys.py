@@ -10,6 +10,7 @@ CANCELS = "encoderq:cancels"
 DEAD = "encoderq:dead"
 MODELS = "encoderq:models"
 WORKERS = "encoderq:workers"
+WEIGHTS = "encoderq:weights"
 REPLIES = "encoderq:replies:"
 GROUP = "encoderq"
 
@@ -28,6 +29,26 @@ def check_model_name(name: str) -> str:
 
 def requests(model: str, lane: Lane) -> str:
     return f"encoderq:requests:{model}:{lane}"
+
+
+def celery_queue(model: str) -> str:
+    return f"encoderq.{model}"
+
+
+def celery_lists(model: str, lane: Lane) -> list[str]:
+    """The lists in which kombu keeps a queue's priorities, the most urgent first."""
+    steps = ("", "\x06\x163") if lane == "live" else ("\x06\x166", "\x06\x169")
+    return [celery_queue(model) + step for step in steps]
+
+
+def envelopes(model: str, lane: Lane) -> str:
+    """The stream that Celery's messages are moved to when a worker has room for them."""
+    return f"encoderq:envelopes:{model}:{lane}"
+
+
+def streams(model: str, lane: Lane) -> list[str]:
+    """One for each door."""
+    return [requests(model, lane), envelopes(model, lane)]
 
 
 def sent(request_id: str) -> str:

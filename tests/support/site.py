@@ -1,5 +1,6 @@
 """A Redis with workers on it, and the plain door as a program in any language would use it."""
 
+import http.client
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ import numpy as np
 
 from encoderq import Client
 from encoderq.connection import connect
+from encoderq.queues import depths
 from encoderq_ops.processes import LocalWorker, PrivateRedis
 from tests.support import faulty_worker
 
@@ -53,16 +55,35 @@ def vectors_in(reply):
     return np.frombuffer(tensor["data"], tensor["dtype"]).reshape(tensor["shape"])
 
 
+def http_get(port, path, **headers):
+    """The status and the text, from this machine's own port. The status is 0 if none listens."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+    try:
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except ConnectionError:
+        return 0, ""
+    finally:
+        connection.close()
+
+
 def log_of(worker):
     lines = worker.log.read_text().splitlines()
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
+def _is_claiming(client):
+    return client["cmd"] == "xreadgroup" and "b" in client["flags"]
+
+
 @contextmanager
 def frozen(worker):
-    """Whatever is sent meanwhile is still unread, or at least unanswered, at the end."""
+    """Whatever is sent meanwhile is still unread at the end. It must be its Redis's only worker."""
     worker.process.send_signal(signal.SIGSTOP)
     try:
+        with connect(worker.url) as redis:
+            eventually(lambda: not any(map(_is_claiming, redis.client_list())))
         yield
     finally:
         worker.process.send_signal(signal.SIGCONT)
@@ -80,17 +101,17 @@ class Site(ExitStack):
         self.client = self.enter_context(Client(self.url, model=self.model))
         self.workers = []
 
-    def new_worker(self, *arguments, faulty=False):
+    def new_worker(self, *arguments, faulty=False, model=None, **variables):
         options = {"program": faulty_worker.PROGRAM} if faulty else {}
         log = self.folder / f"worker{len(self.workers)}.log"
-        arguments = ("--model", str(self.model_folder), *map(str, arguments))
+        arguments = ("--model", str(model or self.model_folder), *map(str, arguments))
         self.workers.append(
-            LocalWorker(self.url, log, *arguments, environment=environment(), **options)
+            LocalWorker(self.url, log, *arguments, environment=environment(**variables), **options)
         )
         return self.workers[-1]
 
-    def start_worker(self, *arguments, faulty=False):
-        return self.enter_context(self.new_worker(*arguments, faulty=faulty))
+    def start_worker(self, *arguments, **options):
+        return self.enter_context(self.new_worker(*arguments, **options))
 
     def celery(self, *arguments):
         return run_module("celery", "-A", "encoderq.celery", *arguments, ENCODERQ_REDIS=self.url)
@@ -128,7 +149,12 @@ class Site(ExitStack):
         assert self.ask(lane=lane, texts=1)["status"] == "error"
 
     def wait_until_drained(self):
-        eventually(lambda: not any(self.redis.xlen(self.stream(x)) for x in ("live", "bulk")))
+        eventually(lambda: not any(map(any, depths(self.redis, [self.model]).values())))
+
+    def restart_redis(self, how=signal.SIGKILL):
+        self.server.stop(how)
+        self.server.start()
+        self.server.wait_until_ready()
 
     def now_ms(self):
         seconds, micros = self.redis.time()

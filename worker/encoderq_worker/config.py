@@ -20,6 +20,7 @@ class WorkerConfig:
 
     redis: str = field(default_factory=default_url, repr=False)
     name: str | None = None
+    replace: bool = False
 
     backend: Literal["auto", "tensorrt", "cpu"] = "auto"
     gpu: str | None = None
@@ -39,3 +40,12 @@ class WorkerConfig:
     lease_s: float = 7.0
     drain_s: float = 8.0
     engine_timeout_s: float = 120.0
+
+    result_backend: str | None = field(default=None, repr=False)
+    result_serializer: Literal["json", "msgpack"] = "json"
+    result_expires: float = 86400.0
+    default_queue: str = "celery"
+    event_rate: float = 500.0
+
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"

@@ -1,13 +1,15 @@
 """One model's way from Redis and back: intake, preparer, executor, finisher."""
 
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
+from encoderq_worker.celery.door import CeleryDoor
+from encoderq_worker.celery.workflows import Workflows
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.executor import Executor
+from encoderq_worker.executor.micro_batch import LiveTraffic
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.prepare import Preparer
@@ -15,6 +17,7 @@ from encoderq_worker.queue.door import Door
 from encoderq_worker.queue.finisher import Finisher
 from encoderq_worker.queue.host import Host
 from encoderq_worker.queue.intake import Intake
+from encoderq_worker.queue.plain_door import PlainDoor
 from encoderq_worker.queue.room import Room
 from encoderq_worker.request import Request
 from encoderq_worker.threads import start_thread
@@ -23,29 +26,34 @@ from encoderq_worker.threads import start_thread
 class LaneStages:
     """The stages that each lane has for itself, so that no live request queues behind bulk ones."""
 
-    def __init__(self, pipeline: "Pipeline", lane: Lane, doors: Sequence[Door]) -> None:
-        host, backend = pipeline.host, pipeline.backend
+    def __init__(self, pipeline: "Pipeline", lane: Lane, canvas_app: Any) -> None:
+        host, backend, spec = pipeline.host, pipeline.backend, pipeline.spec
         self._host = host
-        self._name = f"{pipeline.spec.name}.{lane}"
-        by_stream = {door.stream(lane): door for door in doors}
+        self._name = f"{spec.name}.{lane}"
+        both: list[Door] = [PlainDoor(spec, host.config), CeleryDoor(spec, host.config)]
+        doors = {door.stream(lane): door for door in both}
         self._room = Room(backend.max_batch_size, backend.max_num_tokens)
-        self.intake = Intake(host, pipeline.spec.name, lane, by_stream, self._room, self._accept)
+        self._intake = Intake(
+            host, spec.name, lane, doors, self._room, pipeline.stopping, self._accept
+        )
         self._preparer = Preparer(
             self._name, pipeline.tokenizer, pipeline.executor, host.config.max_reply_bytes
         )
-        self.finisher = Finisher(host, by_stream, self._release)
+        self._workflows = Workflows(canvas_app, host.link)
+        self.finisher = Finisher(host, doors, self._workflows, self._release)
 
     def start(self) -> threading.Thread:
         """Gives the thread that claims."""
+        start_thread(f"{self._name}.workflows", self._workflows.run)
         start_thread(f"{self._name}.finish", self.finisher.run)
-        return start_thread(f"{self._name}.intake", self.intake.run)
+        return start_thread(f"{self._name}.intake", self._intake.run)
 
     def _accept(self, to_run: list[Request], ended: list[Request]) -> None:
         if ended:
             self.finisher.put(ended)
         self._preparer.prepare(to_run)
 
-    def _release(self, done: list[Request], _answered: list[Request]) -> None:
+    def _release(self, done: list[Request]) -> None:
         self._host.holdings.remove(done)
         self._room.give_back(done)
 
@@ -57,29 +65,30 @@ class Pipeline:
         spec: ModelSpec,
         tokenizer: Tokenizer,
         backend: Backend,
-        doors: Sequence[Door],
+        live: LiveTraffic,
+        canvas_app: Any,
     ) -> None:
         self.host = host
         self.spec = spec
         self.tokenizer = tokenizer
         self.backend = backend
+        #: Set when nothing more is to be claimed.
+        self.stopping = threading.Event()
         capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * host.config.max_reply_bytes)
-        self.executor = Executor(backend, capacity, self._deliver)
-        self.lanes = {lane: LaneStages(self, lane, doors) for lane in LANES}
+        self.executor = Executor(backend, capacity, self._deliver, live=live)
+        self._lanes = {lane: LaneStages(self, lane, canvas_app) for lane in LANES}
 
     def start(self) -> list[threading.Thread]:
         """Gives the threads that claim."""
+        self.executor.turn(sleep_s=0)
         start_thread(f"{self.spec.name}.executor", self._execute)
-        return [stages.start() for stages in self.lanes.values()]
-
-    def report(self) -> dict[str, Any]:
-        return {"backend": self.backend.name, "device": self.backend.device}
+        return [stages.start() for stages in self._lanes.values()]
 
     def _execute(self) -> None:
         while not self.host.link.closed.is_set():
             self.executor.turn()
 
     def _deliver(self, requests: list[Request]) -> None:
-        for lane, stages in self.lanes.items():
+        for lane, stages in self._lanes.items():
             if ended := [request for request in requests if request.lane == lane]:
                 stages.finisher.put(ended)

@@ -72,6 +72,7 @@ class Request:
 
     # When it was claimed, first launched and ended, on the executor's clock. 0 is not yet.
     claimed_at: float = 0.0
+    prepared_at: float = 0.0
     started_at: float = 0.0
     ended_at: float = 0.0
     #: How many of its Celery events have been sent.

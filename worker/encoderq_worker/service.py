@@ -5,23 +5,31 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import redis
 import structlog
 
 from encoderq_worker.backends.choice import find_gpu, open_backend
+from encoderq_worker.celery.canvas_app import make_canvas_app
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError, cancelled
+from encoderq_worker.executor.micro_batch import LiveTraffic
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.monitoring.health import Health
+from encoderq_worker.monitoring.metrics import Metrics
+from encoderq_worker.monitoring.report import report
+from encoderq_worker.monitoring.server import serve_http
+from encoderq_worker.monitoring.stats import Stats
 from encoderq_worker.pipeline import Pipeline
 from encoderq_worker.queue.cancel_follower import CancelFollower
 from encoderq_worker.queue.heartbeat import Heartbeat
 from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.host import Host
+from encoderq_worker.queue.janitor import SWEEP_EVERY_S, Janitor
 from encoderq_worker.queue.leases import Leases
 from encoderq_worker.queue.link import Link
-from encoderq_worker.queue.plain_door import PlainDoor
 from encoderq_worker.request import Request
 from encoderq_worker.threads import die, start_thread
 
@@ -38,30 +46,45 @@ class Service:
             raise StartupError("each model needs a name of its own; give one with --model NAME=ID")
         link, holdings = Link(config.redis), Holdings()
         link.check_server()
-        follower = CancelFollower(link, holdings, self._cancel)
-        self.host = Host(config, name, link, holdings, follower)
+        results = (
+            link.database_at(config.result_backend) if config.result_backend else link.database
+        )
+        follower = CancelFollower(link, holdings, names, self._cancel)
+        self.host = Host(config, name, link, holdings, follower, results)
+        self.pipelines: dict[str, Pipeline] = {}
+        self.stats = Stats(link)
+        self._health = Health(self.host, self.stats, self.pipelines)
+        self._leases = Leases(self.host)
+        self._janitor = Janitor(link, holdings, names)
+        self._heartbeat = Heartbeat(self.host, specs)
+        self._heartbeat.check_may_join()
+        self._stopping = threading.Event()
+        self._claimers: list[threading.Thread] = []
 
         gpu = find_gpu(config)
-        self.pipelines: dict[str, Pipeline] = {}
+        self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
+        self._monitor()
+        live, canvas_app = LiveTraffic(), make_canvas_app(self.host)
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = open_backend(spec, tokenizer, config, gpu)
-            doors = [PlainDoor(spec, config)]
-            self.pipelines[spec.name] = Pipeline(self.host, spec, tokenizer, backend, doors)
+            pipeline = Pipeline(self.host, spec, tokenizer, backend, live, canvas_app)
+            self.pipelines[spec.name] = pipeline
 
-        self._leases = Leases(self.host)
-        self._heartbeat = Heartbeat(self.host, specs)
-        self._intakes: list[threading.Thread] = []
-
-    def start(self) -> None:
+    def start(self, on_idle: Callable[[], None]) -> None:
+        """`on_idle` is called when other workers have replaced all of our models."""
         host = self.host
+        host.link.persist(lambda: self._heartbeat.join(self.reports()))
         start_thread("cancels", host.cancels.run)
         for pipeline in self.pipelines.values():
-            self._intakes += pipeline.start()
-        renewal_s = host.config.lease_s / _RENEWALS_A_LEASE
-        self._every(renewal_s, "leases", self._leases.renew, host.link.closed)
-        self._every(renewal_s, "watchdog", self._watch_engines, host.link.closed)
-        self._intakes.append(self._every(renewal_s, "heartbeat", self._beat, host.stopping))
+            self._claimers += pipeline.start()
+        self._health.phase = "serving"
+        renewal_s, closed = host.config.lease_s / _RENEWALS_A_LEASE, host.link.closed
+        self._every(renewal_s, "leases", self._leases.renew, closed)
+        self._every(renewal_s, "watchdog", self._watch_engines, closed)
+        self._every(SWEEP_EVERY_S, "janitor", self._janitor.sweep, closed)
+        beats = self._every(min(renewal_s, 1), "beat", lambda: self._beat(on_idle), self._stopping)
+        self._claimers.append(beats)
         log.info("ready", worker=host.name, models=list(self.pipelines), redis=host.link.shown_url)
 
     def stop(self, drain: bool) -> None:
@@ -71,8 +94,10 @@ class Service:
         """
         host = self.host
         give_up = time.monotonic() + (host.config.drain_s if drain else 0)
-        host.stopping.set()
-        for thread in self._intakes:
+        self._health.phase = "stopping"
+        for stopping in (self._stopping, *(each.stopping for each in self.pipelines.values())):
+            stopping.set()
+        for thread in self._claimers:
             thread.join(timeout=1)
         host.holdings.wait_until_empty(give_up - time.monotonic())
         host.link.closed.set()
@@ -80,7 +105,35 @@ class Service:
         with suppress(redis.RedisError):
             self._leases.hand_back()
             self._heartbeat.leave()
-        log.info("stopped", handed_back=len(host.holdings.snapshot()))
+        if self._flush_traces:
+            self._flush_traces()
+        log.info("stopped", handed_back=len(host.holdings))
+
+    def reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
+        held, reports = self.host.holdings.snapshot(), {}
+        for name, pipeline in list(self.pipelines.items()):
+            reports[name] = report(pipeline, self.stats, held, self._gpu_uuid)
+            if iterations:
+                recent = pipeline.executor.iterations.recent.copy()
+                reports[name]["iterations"] = [each._asdict() for each in recent]
+        return reports
+
+    def _monitor(self) -> None:
+        """Comes before the models, so that a long build does not pass for a dead worker."""
+        host, health = self.host, self._health
+        host.observers.append(self.stats)
+        if (port := host.config.metrics_port) is not None:
+            checks = {"/live": health.why_not_alive, "/ready": health.why_not_ready}
+            metrics = Metrics(host.link, self.stats, self.reports)
+            serve_http(host.config.metrics_host, port, metrics, dict(checks))
+        self._flush_traces = None
+        with suppress(ModuleNotFoundError):
+            from encoderq_worker.monitoring import tracing
+
+            if provider := tracing.find_provider():
+                host.observers.append(traces := tracing.Tracing(provider, host.link))
+                self._flush_traces = traces.flush
+                self._every(tracing.FLUSH_EVERY_S, "traces", traces.flush, self._stopping)
 
     def _every(
         self, seconds: float, name: str, chore: Callable[[], None], stop: threading.Event
@@ -93,13 +146,17 @@ class Service:
 
         return start_thread(name, repeat)
 
-    def _beat(self) -> None:
-        self._heartbeat.beat({name: each.report() for name, each in self.pipelines.items()})
+    def _beat(self, on_idle: Callable[[], None]) -> None:
+        for name, rival in self._heartbeat.beat(self.reports()).items():
+            log.warning("a model has been replaced, and is served no more", model=name, by=rival)
+            self.pipelines[name].stopping.set()
+        if all(pipeline.stopping.is_set() for pipeline in self.pipelines.values()):
+            self._stopping.set()
+            on_idle()
 
     def _watch_engines(self) -> None:
-        for name, pipeline in self.pipelines.items():
-            if time.monotonic() - pipeline.executor.turned_at > self.host.config.engine_timeout_s:
-                die(f"the engine of {name} has hung (--engine-timeout-s)")
+        if hung := self._health.hung_engine(self.host.config.engine_timeout_s):
+            die(f"{hung} (--engine-timeout-s)")
 
     def _cancel(self, requests: list[Request]) -> None:
         by_model = defaultdict(list)

@@ -2,7 +2,8 @@
 
 import click
 
-from encoderq import Client
+from encoderq import cancels
+from encoderq.connection import connect
 from encoderq_ops.flags import flag, redis_flag
 
 
@@ -14,10 +15,6 @@ def command(ids: tuple[str, ...], job: str | None, redis: str) -> None:
     """Cancel requests. No worker needs to be up."""
     if not ids and not job:
         raise click.UsageError("give one or more ids, or --job NAME")
-    with Client(redis, reconnect_s=0) as client:
-        if ids:
-            client.cancel(*ids)
-            click.echo(f"Stored a cancel for {len(ids)} request(s).")
-        if job:
-            client.cancel_job(job)
-            click.echo(f"Stored a cancel for the job {job!r}.")
+    with connect(redis) as connection:
+        for line in cancels.store_and_describe(connection, ids, job):
+            click.echo(line)

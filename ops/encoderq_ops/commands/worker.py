@@ -26,11 +26,17 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
 )
 @engine_flags
 @flag("--name", help="The Celery node's name.  [default: encoderq-PID@HOST]")
+@flag("--replace", is_flag=True, help="Take a name over from workers that serve other weights.")
 @flag("--max-batch-size", type=COUNT, help="Texts in a micro-batch.  [default: 1024]")
 @flag("--max-request-bytes", type=COUNT, help="Largest request.  [default: 32 MiB]")
 @flag("--max-texts", type=COUNT, help="Texts in a request.  [default: 8192]")
 @flag("--max-text-chars", type=COUNT, help="Longest text.  [default: 4000000]")
-@flag("--max-reply-bytes", type=COUNT, help="Largest output, as FP32.  [default: 256 MiB]")
+@flag(
+    "--max-reply-bytes",
+    # Redis takes no value over 512 MiB.
+    type=click.IntRange(1, 480 << 20),
+    help="Largest output, as FP32.  [default: 256 MiB]",
+)
 @flag("--result-ttl", type=POSITIVE, help="Seconds that a reply is kept.  [default: 3600]")
 @flag("--lease-s", type=POSITIVE, help="Until a dead worker's work is taken over.  [default: 7]")
 @flag("--drain-s", type=click.FloatRange(0), help="To finish held work on SIGTERM.  [default: 8]")
@@ -39,10 +45,29 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
     type=click.FloatRange(1),
     help="Until a batch counts as hung.  [default: 120]",
 )
+@flag(
+    "--result-backend",
+    metavar="URL|N",
+    help="The database of the same Redis for Celery's results.  [default: that of --redis]",
+)
+@flag("--result-serializer", type=click.Choice(["json", "msgpack"]), help="[default: json]")
+@flag("--result-expires", type=POSITIVE, help="Seconds that a result is kept.  [default: 86400]")
+@flag("--default-queue", help="For workflow steps that name no queue.  [default: celery]")
+@flag(
+    "--event-rate",
+    type=click.FloatRange(0),
+    help="Quick successes a second that Flower is told of.  [default: 500]",
+)
+@flag("--metrics-port", type=click.IntRange(1, 65535), help="Serve /metrics, /live and /ready.")
+@flag("--metrics-host", help="The address to serve them on.  [default: 127.0.0.1]")
 def command(models: tuple[str, ...], **settings: Any) -> None:
-    """Serve models from Redis."""
+    """Serve models from Redis. With --gpu all or a list, start one worker for each GPU."""
     with worker_package():
         from encoderq_worker import serve
 
         config = configure(settings)
+        if config.gpu == "all" or "," in (config.gpu or ""):
+            from encoderq_ops.fleet import Fleet, one_for_each_gpu
+
+            sys.exit(Fleet(one_for_each_gpu(config, sys.argv[1:])).run())
         sys.exit(serve([load_spec(model) for model in models], config))

@@ -1,13 +1,20 @@
 """The Celery worker that hosts the service, and gives it remote control and signals."""
 
+import warnings
 from typing import Any
 
 from celery import bootsteps, signals
-from celery.worker import state
+from celery.exceptions import SecurityWarning
+from celery.worker import heartbeat, state
 
 from encoderq.celery import make_app
-from encoderq_worker.celery.control import install_commands
+from encoderq_worker.celery.control import install_control
+from encoderq_worker.celery.events import Events
+from encoderq_worker.celery.inspection import Inspection
+from encoderq_worker.errors import StartupError
+from encoderq_worker.request import Stage
 from encoderq_worker.service import Service
+from encoderq_worker.threads import start_thread
 
 
 class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -18,14 +25,38 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.control:Control",)
 
-    def __init__(self, consumer: Any, *, service: Service, **options: Any) -> None:
+    def __init__(self, consumer: Any, *, service: Service, events: Events, **options: Any) -> None:
         super().__init__(consumer, **options)
-        self._service: Service | None = service
+        self._service = service
+        self._events = events
+        self._has_started = False
 
-    def start(self, _consumer: Any) -> None:
-        if self._service:
-            service, self._service = self._service, None
-            service.start()
+    def start(self, consumer: Any) -> None:
+        if self._has_started:
+            return
+        self._has_started = True
+        # On from the start: Flower switches events on only every few seconds.
+        consumer.event_dispatcher.groups.add("task")
+        self._events.is_enabled = lambda: (
+            "task" in getattr(consumer.event_dispatcher, "groups", ["task"])
+        )
+        start_thread("events", self._events.run)
+        try:
+            self._service.start(on_idle=_shut_down)
+        except StartupError as error:
+            raise SystemExit(f"Error: {error}") from None
+
+
+class _Running:
+    """Stands in for the set whose size Celery's own heartbeat reports as `active`."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def __len__(self) -> int:
+        # The heartbeat reads this next, as `processed`.
+        state.all_total_count[0] = sum(self._service.stats.by_task().values())
+        return sum(each.stage is Stage.RUNNING for each in self._service.host.holdings.snapshot())
 
 
 def run_node(service: Service) -> int:
@@ -42,7 +73,13 @@ def run_node(service: Service) -> int:
     # leaves alone the `unacked` keys that it shares with other apps.
     app.amqp.TaskConsumer = lambda channel, **options: app.amqp.Consumer(channel, [], **options)
     app.steps["consumer"].add(_ServiceStep)
-    install_commands(service)
+    install_control(host.link)
+    Inspection(service).install()
+    heartbeat.active_requests = _Running(service)
+    events = Events(host, app)
+    host.observers.append(events)
+    # Its advice is for tasks that run code, and names a flag that we do not have.
+    warnings.simplefilter("ignore", SecurityWarning)
     signals.setup_logging.connect(_keep_our_logging)
 
     worker = app.Worker(
@@ -55,12 +92,19 @@ def run_node(service: Service) -> int:
         without_mingle=True,
         without_gossip=True,
         service=service,
+        events=events,
+        task_events=False,
     )
     try:
         worker.start()
     finally:
         service.stop(drain=state.should_terminate is None)
+        events.send()
     return int(worker.exitcode or 0)
+
+
+def _shut_down() -> None:
+    state.should_stop = 0
 
 
 def _keep_our_logging(**_options: Any) -> None:

@@ -14,7 +14,8 @@ from encoderq_worker.backends.base import SLOTS, Backend, EngineLost, PackedBatc
 from encoderq_worker.errors import Fault, timed_out
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.deadlines import Deadlines
-from encoderq_worker.executor.micro_batch import MicroBatchScheduler, Piece
+from encoderq_worker.executor.iterations import Iterations
+from encoderq_worker.executor.micro_batch import LiveTraffic, MicroBatchScheduler, Piece
 from encoderq_worker.executor.packing import pack, unpack
 from encoderq_worker.request import Request, Stage
 
@@ -27,6 +28,7 @@ class Flight(NamedTuple):
     slot: int
     pieces: list[Piece]
     batch: PackedBatch
+    launched_at: float
 
 
 class Executor:
@@ -38,19 +40,21 @@ class Executor:
         capacity: CapacityScheduler,
         deliver: Callable[[list[Request]], None],
         clock: Callable[[], float] = time.monotonic,
+        live: LiveTraffic | None = None,
     ) -> None:
         self._backend = backend
         self._capacity = capacity
         self._deliver = deliver
         self._clock = clock
         self._scheduler = MicroBatchScheduler(
-            backend.max_batch_size, backend.max_num_tokens, backend.brief_num_tokens, clock
+            backend.max_batch_size, backend.max_num_tokens, backend.brief_num_tokens, clock, live
         )
         self._deadlines = Deadlines()
         self._inbox: SimpleQueue[tuple[list[Request], Fault | None]] = SimpleQueue()
         self._flights: deque[Flight] = deque()
         self._free_slots = list(range(SLOTS))
         self._ended: list[Request] = []
+        self.iterations = Iterations()
         #: When the last turn began. A turn that never ends is a hung engine.
         self.turned_at = clock()
 
@@ -89,6 +93,7 @@ class Executor:
         self._scheduler.remove(request)
         self._deadlines.remove(request)
         request.end(reason)
+        request.ended_at = self._clock()
         self._ended.append(request)
 
     def _sleep(self, seconds: float) -> None:
@@ -102,19 +107,23 @@ class Executor:
             self.terminate_request_sync(request, timed_out())
 
     def _receive(self, requests: list[Request], reason: Fault | None) -> None:
+        now = self._clock()
         for request in requests:
             if reason or not request.lengths:
                 self.terminate_request_sync(request, reason)
             elif request.stage is Stage.PREPARING:
                 request.stage = Stage.WAITING
+                request.prepared_at = now
                 self._capacity.add(request)
                 if request.deadline < math.inf:
                     self._deadlines.add(request)
 
     def _forward_async(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            piece.request.stage = Stage.RUNNING
-        flight = Flight(self._free_slots.pop(), pieces, pack(pieces))
+        now = self._clock()
+        for request, _, _, _ in pieces:
+            if request.stage is not Stage.RUNNING:
+                request.stage, request.started_at = Stage.RUNNING, now
+        flight = Flight(self._free_slots.pop(), pieces, pack(pieces), now)
         try:
             self._backend.forward_async(flight.slot, flight.batch)
         except Exception as error:  # noqa: BLE001 (the batch may be at fault, and not the worker)
@@ -129,6 +138,8 @@ class Executor:
             self._fail(flight, error)
             return
         self._free_slots.append(flight.slot)
+        sizes = len(flight.pieces), len(flight.batch.offsets) - 1, len(flight.batch.ids)
+        self.iterations.record(*sizes, flight.launched_at, self._clock())
         # What came while we waited applies to this batch too.
         self._apply_news()
         for (request, first, end, _), rows, broken in unpack(flight.pieces, flight.batch, output):

@@ -28,8 +28,14 @@ class Piece(NamedTuple):
         return self.request.offsets[self.end] - self.request.offsets[self.first]
 
 
+class LiveTraffic:
+    """Shared by the models on one device, since a live request waits behind any model's batch."""
+
+    seen_at = -math.inf
+
+
 class MicroBatchScheduler:
-    """No text may be longer than `brief_num_tokens`."""
+    """No text may be longer than `max_num_tokens`. One longer than a brief batch runs alone."""
 
     def __init__(
         self,
@@ -37,6 +43,7 @@ class MicroBatchScheduler:
         max_num_tokens: int,
         brief_num_tokens: int,
         clock: Callable[[], float],
+        live: LiveTraffic | None = None,
     ) -> None:
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
@@ -44,7 +51,7 @@ class MicroBatchScheduler:
         self._clock = clock
         self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
         self._retries: deque[Piece] = deque()
-        self._live_seen = -math.inf
+        self._live = live or LiveTraffic()
         self._owed_to_bulk = 0.0
 
     @property
@@ -68,8 +75,8 @@ class MicroBatchScheduler:
                 return [piece]
 
         if self._queues["live"]:
-            self._live_seen = self._clock()
-        expects_live = self._clock() - self._live_seen < LIVE_MEMORY_S
+            self._live.seen_at = self._clock()
+        expects_live = self._clock() - self._live.seen_at < LIVE_MEMORY_S
         budget = self._brief_num_tokens if expects_live else self._max_num_tokens
 
         batch: list[Piece] = []
@@ -88,8 +95,10 @@ class MicroBatchScheduler:
             request = next(iter(queue))
             offsets, first = request.offsets, request.scheduled
             end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
-            if end == first:
-                break
+            if end <= first:
+                if batch:
+                    break
+                end = first + 1
             batch.append(Piece(request, first, end))
             request.scheduled = end
             free -= offsets[end] - offsets[first]

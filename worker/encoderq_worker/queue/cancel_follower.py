@@ -10,18 +10,29 @@ from encoderq_worker.queue.streams import entry_order
 from encoderq_worker.request import Request
 from encoderq_worker.tasks.fields import MAX_LABEL_CHARS
 
-_FIELDS = {b"id": "id", b"job": "job"}
+_FIELDS = {b"id": "id", b"job": "job", b"stamp": "stamp"}
 _BLOCK_MS = 500
 _AT_ONCE = 10_000
 
 
 class CancelFollower:
     def __init__(
-        self, link: Link, holdings: Holdings, cancel: Callable[[list[Request]], None]
+        self,
+        link: Link,
+        holdings: Holdings,
+        models: list[str],
+        cancel: Callable[[list[Request]], None],
     ) -> None:
         self._link = link
         self._holdings = holdings
         self._cancel = cancel
+        self._heard = link.script("heard")
+        self._celery_keys = [
+            key
+            for model in models
+            for lane in keys.LANES
+            for key in (keys.envelopes(model, lane), *keys.celery_lists(model, lane))
+        ]
         self._last = "0-0"
         self._empty_reads = 0
         self._moved = threading.Condition()
@@ -60,3 +71,7 @@ class CancelFollower:
             else:
                 self._empty_reads += 1
             self._moved.notify_all()
+        if cancels:
+            ids = [value for field, value, _ in cancels if field == "id"]
+            arguments = [int(len(ids) < len(cancels)), *ids]
+            self._link.persist(lambda: self._heard(self._celery_keys, arguments))

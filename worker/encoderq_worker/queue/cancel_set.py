@@ -1,6 +1,7 @@
 """The cancels that a worker has heard."""
 
 from collections import OrderedDict
+from itertools import islice
 
 from encoderq_worker.request import Request
 
@@ -18,10 +19,16 @@ class CancelSet:
         self._heard.move_to_end((field, value))
 
     def covers(self, request: Request) -> bool:
-        if ("id", request.id) in self._heard:
+        heard = self._heard
+        if ("id", request.id) in heard:
+            return True
+        if request.labels and not heard.keys().isdisjoint(request.labels):
             return True
         job = request.job
-        return job is not None and self._heard.get(("job", job), -1) >= request.enqueued_ms
+        return job is not None and heard.get(("job", job), -1) >= request.enqueued_ms
+
+    def latest_ids(self, most: int) -> list[str]:
+        return [value for field, value in islice(reversed(self._heard), most) if field == "id"]
 
     def forget_before(self, at_ms: int) -> None:
         while self._heard and next(iter(self._heard.values())) < at_ms:

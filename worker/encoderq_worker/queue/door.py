@@ -1,5 +1,6 @@
 """What the plain door and the Celery door have in common."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -16,12 +17,16 @@ PROTOCOL_VERSION = 1
 EntryFields = Mapping[bytes, bytes]
 
 
+# The code of a request that has not ended, but goes back to Redis to wait for its time.
+DELAYED = "delayed"
+
+
 class Outcome(NamedTuple):
     """What commit.lua is to write for a request."""
 
     kind: str
     key: str = ""
-    moment: float | str = ""
+    deadline_ms: float = 0
     body: bytes = b""
 
 
@@ -34,7 +39,13 @@ class Door(Protocol):
     def read(self, request: Request, entry: EntryFields) -> None:
         """Fill the request in, or raise `Fault`; by then its id is set, if it has one."""
 
-    def outcome(self, request: Request) -> Outcome: ...
+    def outcome(self, request: Request) -> Outcome:
+        """May raise `Fault`, if the result cannot be given."""
+
+
+def commit_deadline_ms(request: Request) -> float:
+    """No result is written after this, but an error is. 0 is no deadline."""
+    return 0 if request.fault or request.deadline_ms == math.inf else request.deadline_ms
 
 
 def read_work(
@@ -45,7 +56,7 @@ def read_work(
     if (fields.whole("v", 1 << 31) or PROTOCOL_VERSION) != PROTOCOL_VERSION:
         raise Fault("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
     request.job = fields.label("job")
-    request.traceparent = fields.label("traceparent")
+    request.traceparent = fields.label("traceparent") or request.traceparent
     if allotted_ms := fields.positive("allotted_ms"):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 

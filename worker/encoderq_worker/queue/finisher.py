@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
+import msgpack
 import structlog
 
 from encoderq import keys
-from encoderq_worker.errors import Fault, timed_out
+from encoderq_worker.errors import Fault, cancelled, timed_out
 from encoderq_worker.queue.door import Door, Outcome
 from encoderq_worker.queue.host import Host
 from encoderq_worker.request import Request
@@ -21,19 +22,28 @@ _OUTCOMES_A_CALL = 512
 _BYTES_A_CALL = 4 << 20
 
 
+class Sequel(Protocol):
+    def follow(self, request: Request, body: bytes | None, done: Callable[[], None]) -> None:
+        """Do what comes after a kept entry's result. `body` is None if one was stored before."""
+
+
 class Finisher:
     def __init__(
         self,
         host: Host,
         doors: Mapping[str, Door],
-        release: Callable[[list[Request], list[Request]], None],
+        sequel: Sequel,
+        release: Callable[[list[Request]], None],
     ) -> None:
-        """`release` gets the requests that we are done with, and those of them that we answered."""
-        self._link = host.link
+        """`release` gets the requests that we are done with, whoever answered them."""
+        self._host = host
         self._doors = doors
+        self._sequel = sequel
         self._release = release
         self._script = host.link.script("commit")
-        self._settings = [keys.GROUP, max(round(host.config.result_ttl * 1000), 1)]
+        ttls_s = (host.config.result_ttl, host.config.result_expires)
+        self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
+        self._settings += [str(host.link.database), str(host.result_database)]
         self._ended: SimpleQueue[list[Request]] = SimpleQueue()
 
     def put(self, requests: list[Request]) -> None:
@@ -41,11 +51,14 @@ class Finisher:
 
     def run(self) -> None:
         while True:
-            requests = self._ended.get()
-            for _ in range(self._ended.qsize()):
-                requests = requests + self._ended.get()
-            for call in self._calls(requests):
-                self._commit(call)
+            self._commit_what_has_ended()
+
+    def _commit_what_has_ended(self) -> None:
+        requests = self._ended.get()
+        for _ in range(self._ended.qsize()):
+            requests = requests + self._ended.get()
+        for call in self._calls(requests):
+            self._commit(call)
 
     def _calls(self, requests: list[Request]) -> Iterator[dict[Request, Outcome]]:
         call: dict[Request, Outcome] = {}
@@ -67,26 +80,53 @@ class Finisher:
         door = self._doors[request.origin.stream]
         try:
             return door.outcome(request)
+        except Fault as fault:
+            request.end(fault.with_traceback(None))
         except Exception:
             log.exception("a result could not be encoded", id=request.id)
             request.end(Fault("engine_error", "the worker failed to encode the result"))
-            return door.outcome(request)
+        return door.outcome(request)
 
     def _commit(self, call: dict[Request, Outcome]) -> None:
-        arguments: list[Any] = self._settings.copy()
-        for request, outcome in call.items():
-            arguments += (*request.origin, *outcome, request.set_aside)
-        verdicts = self._link.persist(lambda: self._script([keys.DEAD], arguments))
+        # One msgpack argument costs the client and Redis far less than six for each request.
+        heads: list[Any] = self._settings.copy()
+        for request, (kind, key, deadline_ms, _) in call.items():
+            heads += (*request.origin, kind, key, deadline_ms, request.set_aside)
+        packed = msgpack.packb(heads, use_bin_type=False)
+        arguments = [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]
+        verdicts = self._host.link.persist(lambda: self._script([keys.DEAD], arguments))
 
         done, answered, late = [], [], []
-        for request, verdict in zip(call, verdicts, strict=True):
+        for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):
             if verdict == LATE:
                 request.end(timed_out())
                 late.append(request)
                 continue
+            request.outputs = {}
+            if type(verdict) is bytes:
+                _adopt(request, verdict)
+            if verdict != LOST and outcome.kind == "keep":
+                self._follow(request, outcome.body if verdict == WRITTEN else None)
+                continue
             done.append(request)
-            if verdict == WRITTEN:
+            if verdict != LOST:
                 answered.append(request)
-        self._release(done, answered)
+        # In this order, so that a drained worker has nothing left to tell.
+        self._host.observers.answered(answered)
+        self._release(done)
         if late:
             self.put(late)
+
+    def _follow(self, request: Request, body: bytes | None) -> None:
+        request.set_aside = ""
+        self._sequel.follow(request, body, lambda: self.put([request]))
+
+
+def _adopt(request: Request, stored_state: bytes) -> None:
+    """The state that was stored first is the request's outcome, also for events and metrics."""
+    if stored_state == b"SUCCESS":
+        request.fault = None
+    elif stored_state == b"REVOKED":
+        request.fault = cancelled()
+    else:
+        request.fault = request.fault or Fault("engine_error", "a failure was stored before")

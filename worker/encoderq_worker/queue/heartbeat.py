@@ -1,14 +1,17 @@
 """Tells producers and other workers that this worker is alive, and what it serves."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 
 from encoderq import keys
+from encoderq_worker.errors import StartupError
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.queue.host import Host
 from encoderq_worker.tasks import tasks_of
+
+Action = Literal["look", "join", "replace", "stay"]
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
@@ -22,18 +25,44 @@ def describe(spec: ModelSpec) -> dict[str, Any]:
 
 
 class Heartbeat:
+    """Live workers never serve different weights under one name, since vectors would be mixed."""
+
     def __init__(self, host: Host, specs: Sequence[ModelSpec]) -> None:
         self._host = host
-        self._specs = specs
+        self._specs = {spec.name: spec for spec in specs}
         self._script = host.link.script("heartbeat")
 
-    def beat(self, reports: dict[str, Any]) -> None:
-        models = {spec.name: spec.fingerprint for spec in self._specs}
-        arguments = [self._host.name, msgpack.packb({"models": models, "reports": reports})]
-        arguments.append(self._host.config.lease_s * 1000)
-        for spec in self._specs:
-            arguments += [spec.name, msgpack.packb(describe(spec))]
-        self._script([keys.WORKERS, keys.MODELS], arguments)
+    def check_may_join(self) -> None:
+        """So that nothing is built for a worker that `join` would refuse."""
+        if not self._host.config.replace:
+            self._refuse(self._host.link.persist(lambda: self._send("look", {})))
+
+    def join(self, reports: dict[str, Any]) -> None:
+        self._refuse(self._send("replace" if self._host.config.replace else "join", reports))
+
+    def beat(self, reports: dict[str, Any]) -> dict[str, str]:
+        """Gives each model that has been replaced since, with a worker that has the new one."""
+        replaced = self._send("stay", reports)
+        for name in replaced:
+            del self._specs[name]
+        return replaced
 
     def leave(self) -> None:
         self._host.link.redis.hdel(keys.WORKERS, self._host.name)
+
+    def _send(self, action: Action, reports: dict[str, Any]) -> dict[str, str]:
+        models = {name: spec.fingerprint for name, spec in self._specs.items()}
+        arguments = [self._host.name, msgpack.packb({"models": models, "reports": reports})]
+        arguments += [self._host.config.lease_s * 1000, action]
+        for name, spec in self._specs.items():
+            arguments += [name, msgpack.packb(describe(spec))]
+        flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
+        return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
+
+    def _refuse(self, rivals: dict[str, str]) -> None:
+        for name, rival in rivals.items():
+            raise StartupError(
+                f"the live worker {rival} serves other weights or settings as {name}, and their "
+                "vectors would be mixed with ours. Choose another name with --model NAME=ID, or "
+                "take this one over with --replace"
+            )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from encoderq_worker.errors import cancelled
 from encoderq_worker.queue.cancel_set import CancelSet
+from encoderq_worker.queue.door import DELAYED
 from encoderq_worker.request import Origin, Request, Stage
 
 
@@ -24,7 +25,8 @@ class Holdings:
             for request in requests:
                 if self._requests.setdefault(request.origin, request) is not request:
                     continue
-                if request.stage is not Stage.ENDED and self._cancels.covers(request):
+                is_open = request.fault is None or request.fault.code == DELAYED
+                if is_open and self._cancels.covers(request):
                     request.end(cancelled())
                 (ended if request.stage is Stage.ENDED else to_run).append(request)
         return to_run, ended
@@ -36,20 +38,32 @@ class Holdings:
             if not self._requests:
                 self._changed.notify_all()
 
-    def hear(self, cancels: Iterable[tuple[str, str, int]]) -> list[Request]:
+    def hear(self, cancels: list[tuple[str, str, int]]) -> list[Request]:
         """Gives the requests that must now be terminated."""
         with self._changed:
             for cancel in cancels:
                 self._cancels.add(*cancel)
+            held: Iterable[Request] = self._requests.values()
+            if all(field == "id" for field, _, _ in cancels):
+                # A storm of these must not cost a full check of every held request each.
+                ids = {value for _, value, _ in cancels}
+                held = [request for request in held if request.id in ids]
             return [
                 request
-                for request in self._requests.values()
+                for request in held
                 if request.stage is not Stage.ENDED and self._cancels.covers(request)
             ]
 
     def forget_cancels_before(self, at_ms: int) -> None:
         with self._changed:
             self._cancels.forget_before(at_ms)
+
+    def cancelled_ids(self, most: int) -> list[str]:
+        with self._changed:
+            return self._cancels.latest_ids(most)
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     def snapshot(self) -> list[Request]:
         with self._changed:

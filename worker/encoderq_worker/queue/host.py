@@ -1,7 +1,6 @@
 """What all the models of one worker share."""
 
 import os
-import threading
 from dataclasses import dataclass, field
 
 from encoderq_worker.config import WorkerConfig
@@ -9,6 +8,7 @@ from encoderq_worker.queue.cancel_follower import CancelFollower
 from encoderq_worker.queue.gate import Gate
 from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.link import Link
+from encoderq_worker.queue.observers import Observers
 
 
 @dataclass
@@ -19,9 +19,10 @@ class Host:
     link: Link
     holdings: Holdings
     cancels: CancelFollower
+    #: Where Celery's results go.
+    result_database: int
     gate: Gate = field(default_factory=Gate)
-    #: Set when nothing more is to be claimed.
-    stopping: threading.Event = field(default_factory=threading.Event)
+    observers: Observers = field(default_factory=Observers)
     # A worker that starts again under the same name must not pass for the owner of its old leases.
     _life: str = field(default_factory=lambda: os.urandom(4).hex())
 

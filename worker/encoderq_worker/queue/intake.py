@@ -1,5 +1,6 @@
 """Claims one lane's entries, and turns them into requests."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ import structlog
 from encoderq.keys import Lane
 from encoderq_worker.errors import Fault, timed_out
 from encoderq_worker.queue.door import Door
+from encoderq_worker.queue.doorbell import Doorbell
 from encoderq_worker.queue.host import Host
 from encoderq_worker.queue.room import Room
 from encoderq_worker.queue.streams import (
@@ -39,6 +41,7 @@ class Intake:
         lane: Lane,
         doors: Mapping[str, Door],
         room: Room,
+        stopping: threading.Event,
         accept: Callable[[list[Request], list[Request]], None],
     ) -> None:
         """`doors` are by their streams. `accept` gets requests to run, and ended ones."""
@@ -48,20 +51,25 @@ class Intake:
         self._doors = doors
         self._room = room
         self._accept = accept
-        self.streams = Streams(host.link, list(doors), host.consumer, host.config.lease_s)
+        self._stopping = stopping
+        self._streams = Streams(host.link, model, lane, host.consumer, host.config.lease_s)
+        self._doorbell = Doorbell(host.link, model, lane, stopping)
         self._look_for_lapsed_at = 0.0
         self._try_suspects_at = 0.0
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def run(self) -> None:
         host = self._host
-        while not host.stopping.is_set():
+        self._doorbell.start()
+        while not self._stopping.is_set():
             if (allowance := self._room.wait(_PATIENCE_S)) is None:
                 continue
             mode = self._mode()
+            if self._streams.is_drained:
+                self._doorbell.arm()
             with host.gate.passing():
                 claim = self._claim(allowance, mode)
-            if mode == "lapsed" and all(entry.deliveries == 1 for entry in claim.entries):
+            if mode == "lapsed" and not any(entry.is_taken_over for entry in claim.entries):
                 self._look_for_lapsed_at = time.monotonic() + _LOOK_FOR_LAPSED_S
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
                 self._try_suspects()
@@ -84,7 +92,7 @@ class Intake:
         self._try_suspects_at = time.monotonic() + _SUSPECTS_TURN_S
 
     def _wait_until_alone(self) -> bool:
-        while not self._host.stopping.is_set():
+        while not self._stopping.is_set():
             if self._host.holdings.wait_until_empty(_PATIENCE_S):
                 return True
         return False
@@ -93,28 +101,37 @@ class Intake:
         host = self._host
         failed_at = host.link.failed_at
         claim = host.link.persist(
-            lambda: self.streams.claim(
+            lambda: self._streams.claim(
                 allowance, mode if host.link.failed_at == failed_at else "new"
             ),
-            host.stopping,
+            self._stopping,
         )
         # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
         # The lesser of two readings keeps one delayed answer from making them much later.
-        self._clock_offsets_s.append(time.monotonic() - claim.now_ms / 1000)
+        now = time.monotonic()
+        self._clock_offsets_s.append(now - claim.now_ms / 1000)
         if claim.entries:
-            clock_offset_s = min(self._clock_offsets_s)
-            requests = [self._read(entry, clock_offset_s) for entry in claim.entries]
+            host.link.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
+            requests = [self._read(entry, now, clock_offset_s) for entry in claim.entries]
             host.cancels.catch_up(claim.last_cancel)
             to_run, ended = host.holdings.add(requests)
             self._room.take(to_run + ended)
+            host.observers.resumed(
+                [
+                    request
+                    for request, entry in zip(requests, claim.entries, strict=True)
+                    if entry.is_taken_over or b"delayed" in entry.fields
+                ]
+            )
             self._accept(to_run, ended)
         return claim
 
-    def _read(self, entry: Entry, clock_offset_s: float) -> Request:
-        origin, fields, deliveries = entry
+    def _read(self, entry: Entry, now: float, clock_offset_s: float) -> Request:
+        origin, fields, deliveries, _ = entry
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms)
+        request.claimed_at = now
         door = self._doors[origin.stream]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
@@ -125,7 +142,7 @@ class Intake:
                 raise Fault("worker_lost", request.set_aside)
             door.read(request, fields)
             request.deadline = request.deadline_ms / 1000 + clock_offset_s
-            if request.deadline <= time.monotonic():
+            if request.deadline <= now:
                 raise timed_out()
         except Fault as fault:
             # A new one, since the traceback would keep the whole decoded request in memory.

@@ -1,6 +1,5 @@
 """The plain door: a msgpack map in a stream, and a msgpack map back in a list."""
 
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,13 @@ from encoderq.keys import Lane
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import Fault, invalid
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.queue.door import EntryFields, Outcome, check_size, read_work
+from encoderq_worker.queue.door import (
+    EntryFields,
+    Outcome,
+    check_size,
+    commit_deadline_ms,
+    read_work,
+)
 from encoderq_worker.queue.unpacking import salvage, unpack, with_text_keys
 from encoderq_worker.request import Request
 from encoderq_worker.tasks.fields import as_label, kind_of
@@ -51,16 +56,15 @@ class PlainDoor:
             "model": self._spec.name,
             "revision": self._spec.revision,
         }
-        deadline_ms: float | str = ""
         if fault := request.fault:
             reply["error"] = {"code": fault.code, "message": fault.message}
             if fault.index is not None:
                 reply["error"]["index"] = fault.index
         else:
             reply["result"] = request.result()
-            deadline_ms = request.deadline_ms if request.deadline_ms < math.inf else ""
         key = keys.REPLIES + (request.reply_to or request.id)
-        return Outcome("reply", key, deadline_ms, msgpack.packb(reply, default=wire.tensor))
+        body = msgpack.packb(reply, default=wire.tensor)
+        return Outcome("reply", key, commit_deadline_ms(request), body)
 
 
 def _address(request: Request, values: dict[Any, Any]) -> None:

@@ -13,7 +13,7 @@ MAX_VALUES = 1_000_000
 MAX_LIST_ITEMS = 65_536
 MAX_MAP_ITEMS = 1024
 _CONTAINER_COST = 8
-_UNCOUNTED_BYTES = 16_384
+UNCOUNTED_BYTES = 16_384
 
 
 class Budget:
@@ -31,7 +31,7 @@ class Budget:
 
 def unpack(payload: bytes, max_texts: int) -> Any:
     """Text that is not UTF-8 comes out with lone surrogates, so that its item can be named."""
-    budget = Budget() if len(payload) > _UNCOUNTED_BYTES else None
+    budget = Budget() if len(payload) > UNCOUNTED_BYTES else None
     longest = max(MAX_LIST_ITEMS, max_texts)
     try:
         return msgpack.unpackb(

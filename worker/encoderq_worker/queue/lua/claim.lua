@@ -1,15 +1,18 @@
--- Claims entries for one consumer, as many as it has room for.
+-- Claims one lane's entries for one consumer, as many as it has room for.
 --
--- KEYS[1]    encoderq:cancels  only its last id is read: the worker must have heard that much
---                              before it runs what it claims here
--- KEYS[2...] request streams   one for each door; a pending entry is a lease, and its idle time
---                              is the lease's age
+-- KEYS[1]     encoderq:requests:<model>:<lane>   in both streams, a pending entry is a lease, and
+-- KEYS[2]     encoderq:envelopes:<model>:<lane>  its idle time is the lease's age
+-- KEYS[3...]  Celery's lists, which feed the second stream
 --
--- Gives {time, last cancel, whether a suspect waits, {{stream's number, id, fields, deliveries}}}.
+-- Gives the time; the last cancel, which the worker must have heard before it runs any of this;
+-- whether a suspect waits; whether more may wait; and then for each entry its stream's number, id,
+-- deliveries (negative if it is taken over) and fields.
+-- include envelopes
 local group, consumer = ARGV[1], ARGV[2]
 local count, bytes, heaviest = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 -- 'new', 'lapsed' (lapsed leases, then new entries) or 'suspect' (one of those, and nothing else)
 local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
+local PLAIN, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
 
 local claimed, suspect_waits = {}, 0
 
@@ -21,7 +24,7 @@ local function take(key, entry, deliveries)
     local size = 0
     for i = 2, #entry[2], 2 do size = size + #entry[2][i] end
     count, bytes = count - 1, bytes - math.min(size, heaviest)
-    claimed[#claimed + 1] = {key - 2, entry[1], entry[2], deliveries}
+    claimed[#claimed + 1] = {key - 1, entry[1], deliveries, entry[2]}
 end
 
 local function take_lapsed(key)
@@ -32,34 +35,37 @@ local function take_lapsed(key)
         if is_suspect == (mode == 'suspect') and has_room() then
             -- Gives nothing, and drops the lease, if the entry has been deleted.
             local entry = redis.call('XCLAIM', KEYS[key], group, consumer, 0, id)[1]
-            if entry then take(key, entry, deliveries + 1) end
+            if entry then take(key, entry, -(deliveries + 1)) end
         end
     end
 end
 
+local is_read_out = {}
+
 -- A few entries at a time, because their sizes are known only once they are claimed.
 local function take_new(key, step)
-    local read = redis.call('XREADGROUP', 'GROUP', group, consumer,
-        'COUNT', math.min(step, count), 'STREAMS', KEYS[key], '>')
-    if not read then return false end
-    for _, entry in ipairs(read[1][2]) do take(key, entry, 1) end
+    if is_read_out[key] and (key == PLAIN or move_envelopes(KEYS[key], LISTS, step) == 0) then
+        return false
+    end
+    local read = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', KEYS[key], '>')
+    local entries = read and read[1][2] or {}
+    for _, entry in ipairs(entries) do take(key, entry, 1) end
+    is_read_out[key] = is_read_out[key] or #entries < step
     return true
 end
 
 if mode ~= 'new' then
-    for key = 2, #KEYS do take_lapsed(key) end
+    take_lapsed(PLAIN)
+    take_lapsed(CELERY)
 end
 if mode ~= 'suspect' then
-    local step, open, drained = 1, #KEYS - 1, {}
-    while open > 0 and has_room() do
-        for key = 2, #KEYS do
-            if not drained[key] and has_room() and not take_new(key, step) then
-                drained[key], open = true, open - 1
-            end
+    local step, is_open = 1, {true, true}
+    while (is_open[PLAIN] or is_open[CELERY]) and has_room() do
+        for key = PLAIN, CELERY do
+            if is_open[key] and has_room() then is_open[key] = take_new(key, math.min(step, count)) end
         end
         step = math.min(2 * step, 8)
     end
 end
 
-local last_cancel = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1]
-return {string.format('%.3f', now_ms()), last_cancel and last_cancel[1] or '0-0', suspect_waits, claimed}
+return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, has_room() and 0 or 1, claimed}

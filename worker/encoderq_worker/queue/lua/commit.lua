@@ -1,19 +1,27 @@
--- Writes outcomes. Only the call that deletes a request's entry writes its outcome, so there is one
+-- Writes outcomes. Only a call that finds a request's entry writes its outcome, so there is one
 -- however many workers ran the request, and this call is safe to repeat.
 --
 -- Lua has no rollback, so whatever could fail is looked at before the entry is deleted.
 --
 -- KEYS[1]  encoderq:dead  capped stream of entries that were set aside, with why
--- ARGV     the settings below, then for each outcome:
+-- ARGV[1]  the group
+-- ARGV[2]  msgpack: how long replies and results are kept, our database and the results', and then
+--          for each outcome:
 --            stream, id  the request's entry
---            kind, key   'reply' and encoderq:replies:<id>, a list that expires; or 'none'
---            moment      a deadline in ms, past which the outcome is refused; or ''
---            body        what to write
+--            kind, key   'reply'   encoderq:replies:<id>, a list that expires
+--                        'result'  celery-task-meta-<id>, in the results' database
+--                        'keep'    the same if there is a key, and the entry stays for its workflow
+--                        'delay'   the task's id; the body is its eta and when it was sent
+--                        'none'
+--            deadline    in ms, past which the outcome is refused; or 0
 --            why         if not empty, the entry is copied to the dead stream
+-- ARGV[3...]  each outcome's body
 --
--- Gives a verdict for each outcome.
-local group, reply_ttl_ms = ARGV[1], ARGV[2]
-local FIRST, FIELDS = 3, 7
+-- Gives a verdict for each outcome: a number, or the final state that was stored before.
+-- include results
+local group, outcomes = ARGV[1], cmsgpack.unpack(ARGV[2])
+local reply_ttl_ms, result_ttl_ms, database, result_database = unpack(outcomes, 1, 4)
+local FIRST, FIELDS = 5, 6
 local LOST, WRITTEN, LATE = 0, 1, 2
 local DEAD_ENTRIES, DEAD_TTL_S, DEAD_BYTES = 1000, 7 * 24 * 3600, 65536
 
@@ -26,33 +34,55 @@ local function can_be(key, wanted)
     return types[key] == wanted or types[key] == 'none'
 end
 
--- Only an entry that was answered can be replayed, so others keep no more than their start.
-local function set_aside(stream, id, why, is_whole)
-    local entry = redis.call('XRANGE', stream, id, id)[1]
-    if not entry or not can_be(KEYS[1], 'stream') then return end
-    local fields = {'why', why, 'stream', stream, 'entry', id, 'whole', is_whole and 1 or 0}
+-- An entry that could not even be answered is not worth replaying, so only its start is kept.
+local function set_aside(entry, stream, why, kind, key)
+    if not can_be(KEYS[1], 'stream') then return end
+    local fields = {'whole', #entry[2] <= 16 and 1 or 0, 'why', why, 'stream', stream, 'entry', entry[1]}
+    if kind == 'result' or kind == 'keep' then
+        for _, each in ipairs({'result', key, 'database', result_database}) do fields[#fields + 1] = each end
+    end
     for i = 1, math.min(#entry[2], 16), 2 do
-        local name, value = string.sub(entry[2][i], 1, 64), entry[2][i + 1]
-        fields[#fields + 1] = 'field:' .. name
-        fields[#fields + 1] = is_whole and value or string.sub(value, 1, DEAD_BYTES)
+        local value = entry[2][i + 1]
+        if kind == 'none' and #value > DEAD_BYTES then value, fields[2] = string.sub(value, 1, DEAD_BYTES), 0 end
+        fields[#fields + 1] = 'field:' .. string.sub(entry[2][i], 1, 64)
+        fields[#fields + 1] = value
     end
     redis.call('XADD', KEYS[1], 'MAXLEN', DEAD_ENTRIES, '*', unpack(fields))
     redis.call('EXPIRE', KEYS[1], DEAD_TTL_S)
 end
 
+local function delay(entry, stream, task_id, times)
+    local eta_ms, sent_ms = string.match(times, '(%d+) (%d+)')
+    redis.call('HSET', stream .. ':delayed', task_id, entry[2][2])
+    redis.call('ZADD', stream .. ':due', eta_ms, task_id)
+    redis.call('ZADD', stream .. ':sent', sent_ms, task_id)
+end
+
+local function store(key, body)
+    if key == '' then return WRITTEN end
+    if database ~= result_database then redis.call('SELECT', result_database) end
+    local earlier = write_result(key, body, result_ttl_ms)
+    if database ~= result_database then redis.call('SELECT', database) end
+    return earlier or WRITTEN
+end
+
 local deleted, replied = {}, {}
 
-local function commit(stream, id, kind, key, moment, body, why)
+local function commit(body, stream, id, kind, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
-    if moment ~= '' and now > tonumber(moment) then return LATE end
+    if deadline > 0 and now > deadline then return LATE end
     if kind == 'reply' and not can_be(key, 'list') then
         kind, why = 'none', 'its reply key holds something other than a list'
     end
-    if why ~= '' then set_aside(stream, id, why, kind ~= 'none') end
+    local entry = (why ~= '' or kind == 'keep' or kind == 'delay') and redis.call('XRANGE', stream, id, id)[1]
+    if entry and why ~= '' then set_aside(entry, stream, why, kind, key) end
+    if entry and kind == 'keep' then return store(key, body) end
+    if entry and kind == 'delay' then delay(entry, stream, key, body) end
 
     deleted[stream] = deleted[stream] or {}
     table.insert(deleted[stream], id)
     if redis.call('XDEL', stream, id) == 0 then return LOST end
+    if kind == 'result' then return store(key, body) end
     if kind == 'reply' then
         redis.call('RPUSH', key, body)
         replied[key] = true
@@ -61,8 +91,9 @@ local function commit(stream, id, kind, key, moment, body, why)
 end
 
 local verdicts = {}
-for i = FIRST, #ARGV, FIELDS do
-    verdicts[#verdicts + 1] = commit(unpack(ARGV, i, i + FIELDS - 1))
+for number = 1, #ARGV - 2 do
+    local i = FIRST + (number - 1) * FIELDS
+    verdicts[number] = commit(ARGV[number + 2], unpack(outcomes, i, i + FIELDS - 1))
 end
 -- XDEL alone would leave the entries pending.
 for stream, ids in pairs(deleted) do redis.call('XACK', stream, group, unpack(ids)) end

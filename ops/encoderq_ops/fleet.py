@@ -1,0 +1,81 @@
+"""Runs one worker process for each GPU. Importing this needs the worker's packages."""
+
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+import structlog
+
+from encoderq_worker import StartupError, WorkerConfig
+from encoderq_worker.backends import devices
+
+log = structlog.get_logger()
+
+_LOOK_EVERY_S = 0.2
+# Of a worker that refused its flags, its model or its Redis. It would do so again.
+_REFUSALS = (1, 2)
+
+
+def one_for_each_gpu(config: WorkerConfig, arguments: Sequence[str]) -> list[list[str]]:
+    """The same command for each, with later flags that override `--gpu`, the name and the port."""
+    gpus = devices.visible_gpus()
+    if config.gpu != "all":
+        gpus = [
+            devices.choose(gpus, word.strip()) for word in (config.gpu or "").split(",") if word
+        ]
+    if not gpus:
+        raise StartupError("no NVIDIA GPU is visible")
+    commands = []
+    for number, gpu in enumerate(dict.fromkeys(gpus)):
+        command = [sys.executable, "-m", "encoderq_ops", *arguments, "--gpu", gpu.uuid]
+        if config.name:
+            node, at, host = config.name.partition("@")
+            command += ["--name", f"{node}-gpu{gpu.index}{at}{host}"]
+        if config.metrics_port:
+            command += ["--metrics-port", str(config.metrics_port + number)]
+        commands.append(command)
+    return commands
+
+
+class Fleet:
+    """Starts again any worker that breaks, and passes signals on."""
+
+    def __init__(self, commands: list[list[str]]) -> None:
+        self._commands = commands
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._is_stopping = False
+
+    def run(self) -> int:
+        """Gives the exit status."""
+        for how in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(how, self._stop)
+        for number in range(len(self._commands)):
+            self._start(number)
+        status = 0
+        while self._running:
+            time.sleep(_LOOK_EVERY_S)
+            for number, child in list(self._running.items()):
+                if (code := child.poll()) is None:
+                    continue
+                del self._running[number]
+                if self._is_stopping or code == 0:
+                    continue
+                if code in _REFUSALS:
+                    status = code
+                    self._stop(signal.SIGTERM)
+                else:
+                    log.warning("a worker broke, and starts again", pid=child.pid, status=code)
+                    self._start(number)
+        return status
+
+    def _start(self, number: int) -> None:
+        if not self._is_stopping:
+            # In a session of its own, or Ctrl-C would reach it twice, which means "do not drain".
+            self._running[number] = subprocess.Popen(self._commands[number], start_new_session=True)
+
+    def _stop(self, how: int, _frame: object = None) -> None:
+        self._is_stopping = True
+        for child in self._running.values():
+            child.send_signal(signal.SIGTERM if how == signal.SIGHUP else how)

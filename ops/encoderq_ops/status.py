@@ -1,0 +1,93 @@
+"""What Redis knows of the queues and the workers, as data and as tables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+
+from encoderq import keys, queues
+from encoderq.presence import live_workers
+
+Status = dict[str, Any]
+
+
+def read(redis: Any) -> Status:
+    workers = live_workers(redis)
+    known = {name.decode(): msgpack.unpackb(d) for name, d in redis.hgetall(keys.MODELS).items()}
+    names = sorted(known.keys() | queues.queued_models(redis))
+    depths = queues.depths(redis, names)
+    return {
+        "models": {
+            name: {
+                **known.get(name, {}),
+                "workers": sorted(w for w, beat in workers.items() if name in beat["models"]),
+                "queues": {lane: depths[name, lane]._asdict() for lane in keys.LANES},
+            }
+            for name in names
+        },
+        "workers": {
+            worker: {
+                "expires_ms": beat["expires_ms"],
+                "models": {name: beat["reports"][name] for name in beat["models"]},
+            }
+            for worker, beat in sorted(workers.items())
+        },
+        "dead": redis.xlen(keys.DEAD),
+    }
+
+
+def render(now: Status, earlier: Status | None = None) -> str:
+    """With an `earlier` status, it also shows rates."""
+    lanes = [
+        [name, lane, len(model["workers"]), q["waiting"], q["held"], q["delayed"], _age(q["age_s"])]
+        for name, model in now["models"].items()
+        for lane, q in model["queues"].items()
+    ]
+    workers = [
+        [
+            worker,
+            name,
+            report["device"],
+            f"{report['memory_bytes'] / 1e9:.1f} GB",
+            *(report["outcomes"][status] for status in ("ok", "cancelled", "timed_out", "error")),
+            f"{report['tokens'] / report['batches']:,.0f}" if report["batches"] else "-",
+            *([_rate(worker, name, now, earlier)] if earlier else []),
+        ]
+        for worker, beat in now["workers"].items()
+        for name, report in beat["models"].items()
+    ]
+    heads = ["worker", "model", "device", "memory", "ok", "cancelled", "timed out", "errors"]
+    heads += ["tokens a batch", *(["texts/s"] if earlier else [])]
+    parts = [
+        table(["model", "lane", "workers", "waiting", "held", "delayed", "oldest"], lanes)
+        or "No model has been served or asked for.",
+        table(heads, workers) or "No worker is alive. Start one with: encoderq worker --model ID",
+    ]
+    if now["dead"]:
+        parts.append(f"{now['dead']} entries were set aside. See: encoderq dead list")
+    return "\n\n".join(parts)
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Empty if there are no rows."""
+    cells = [[head.upper() for head in heads], *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(lines) if rows else ""
+
+
+def _cell(value: object) -> str:
+    text = f"{value:,}" if isinstance(value, int) else str(value)
+    return text if text.isprintable() else ascii(text)
+
+
+def _age(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds else "-"
+
+
+def _rate(worker: str, model: str, now: Status, earlier: Status) -> str:
+    after, before = now["workers"][worker], earlier["workers"].get(worker)
+    if not before or model not in before["models"] or after["expires_ms"] <= before["expires_ms"]:
+        return "-"
+    texts = after["models"][model]["texts"] - before["models"][model]["texts"]
+    return f"{max(texts, 0) * 1000 / (after['expires_ms'] - before['expires_ms']):,.0f}"

@@ -1,0 +1,104 @@
+"""Several models in a worker, several workers for a name, and several GPUs."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from encoderq.presence import live_workers
+from encoderq_ops import fleet
+from encoderq_ops.processes import Child
+from encoderq_worker import StartupError, WorkerConfig
+from encoderq_worker.backends.devices import Gpu, visible_gpus
+from tests.support.models import assert_vectors_of, write_tiny_model
+from tests.support.site import encoderq, environment, eventually, vectors_in
+
+
+@pytest.fixture
+def other(tmp_path):
+    return write_tiny_model(tmp_path / "other", seed=1)
+
+
+def test_one_models_backlog_does_not_hold_up_another(site, other):
+    site.start_worker("--model", other, "--max-batch-size", 2, faulty=True)
+    backlog = [site.send(texts="hold"), *(site.send(texts="a") for _ in range(100))]
+    site.wait_until_launched("hold")
+    for lane in ("live", "bulk"):
+        result = site.client.embed("b", model="other", lane=lane, timeout=60)
+        assert_vectors_of(other, ["b"], result.vectors)
+    assert site.redis.xlen(site.stream()) > 90
+    site.release()
+    assert_vectors_of(site.model_folder, ["a"], vectors_in(site.reply(backlog[-1])))
+
+
+def test_other_weights_under_a_name_are_refused_unless_they_replace(site, other):
+    old = site.start_worker()
+    also_other = site.start_worker("--model", other)
+
+    refused = encoderq("worker", "--redis", site.url, "--model", f"tiny={other}")
+    assert refused.returncode == 1
+    assert "--replace" in refused.stderr
+    revision = site.ask(texts="a")["revision"]
+
+    new = site.start_worker("--replace", model=f"tiny={other}")
+    assert old.process.wait(60) == 0
+    eventually(lambda: list(live_workers(site.redis)[also_other.name]["models"]) == ["other"])
+    site.let_pass(500)
+    for reply in [site.ask(texts="a") for _ in range(10)]:
+        assert reply["revision"] != revision
+        assert_vectors_of(other, ["a"], vectors_in(reply))
+
+    new.stop()
+    site.start_worker()
+    assert site.ask(texts="a")["revision"] == revision
+
+
+def test_each_gpu_gets_a_worker_with_its_own_name_and_port(monkeypatch):
+    gpus = [Gpu(number, f"GPU-{number}{number}", "H100", 90) for number in range(3)]
+    monkeypatch.setattr(fleet.devices, "visible_gpus", lambda: gpus)
+
+    def tails(**settings):
+        return [each[4:] for each in fleet.one_for_each_gpu(WorkerConfig(**settings), ["worker"])]
+
+    assert tails(gpu="all") == [["--gpu", gpu.uuid] for gpu in gpus]
+    assert tails(gpu="2, GPU-0,2", name="w@h", metrics_port=9400) == [
+        ["--gpu", "GPU-22", "--name", "w-gpu2@h", "--metrics-port", "9400"],
+        ["--gpu", "GPU-00", "--name", "w-gpu0@h", "--metrics-port", "9401"],
+    ]
+    with pytest.raises(StartupError, match="--gpu 7"):
+        tails(gpu="0,7")
+
+
+def start_fleet(site, *models):
+    worker = [sys.executable, "-m", "encoderq_ops", "worker", "--redis", site.url]
+    commands = [[*worker, "--model", str(model)] for model in models]
+    code = f"from encoderq_ops.fleet import Fleet; raise SystemExit(Fleet({commands}).run())"
+    child = Child([sys.executable, "-c", code], site.folder / "fleet.log", environment())
+    return site.enter_context(child)
+
+
+def test_a_fleet_restarts_a_killed_worker_and_stops_whole(site):
+    parent = start_fleet(site, site.model_folder, site.model_folder)
+    eventually(lambda: len(live_workers(site.redis)) == 2)
+    first = set(live_workers(site.redis))
+    os.kill(psutil.Process(parent.process.pid).children()[0].pid, signal.SIGKILL)
+    eventually(lambda: set(live_workers(site.redis)) - first)
+    children = psutil.Process(parent.process.pid).children()
+    assert parent.stop() == 0
+    assert [child.is_running() for child in children] == [False, False]
+
+
+def test_a_fleet_stops_if_one_worker_refuses_to_start(site):
+    assert start_fleet(site, site.model_folder, site.folder / "missing").process.wait(60) == 1
+
+
+@pytest.mark.gpu
+def test_gpu_all(site):
+    command = [sys.executable, "-m", "encoderq_ops", "worker", "--redis", site.url, "--gpu", "all"]
+    command += ["--model", str(site.model_folder), "--max-num-tokens", "64"]
+    parent = site.enter_context(Child(command, site.folder / "all.log", environment()))
+    eventually(lambda: len(live_workers(site.redis)) == len(visible_gpus()))
+    assert_vectors_of(site.model_folder, ["a"], vectors_in(site.ask(texts="a")))
+    assert parent.stop() == 0

@@ -1,0 +1,1 @@
+"""Statistics, Prometheus metrics, health checks and traces."""

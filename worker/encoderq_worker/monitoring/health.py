@@ -1,0 +1,47 @@
+"""Whether a worker is alive, by its real progress, and whether it is ready for work."""
+
+import time
+from collections.abc import Mapping
+
+from encoderq_worker.monitoring.stats import Stats
+from encoderq_worker.pipeline import Pipeline
+from encoderq_worker.queue.host import Host
+
+_REDIS_SETTLES_S = 1.0
+
+
+class Health:
+    def __init__(self, host: Host, stats: Stats, pipelines: Mapping[str, Pipeline]) -> None:
+        self._host = host
+        self._stats = stats
+        self._pipelines = pipelines
+        self.phase = "loading its models"
+
+    def hung_engine(self, longer_than_s: float) -> str | None:
+        for name, pipeline in list(self._pipelines.items()):
+            if self.phase == "serving" and _since(pipeline.executor.turned_at) > longer_than_s:
+                return f"the engine of {name} has hung"
+        return None
+
+    def why_not_alive(self) -> str | None:
+        """A restart would not mend Redis, so waiting for Redis counts as alive."""
+        patience_s = self._host.config.engine_timeout_s / 2
+        if hung := self.hung_engine(patience_s):
+            return hung
+        if held := self._host.holdings.snapshot():
+            progress = [each.executor.iterations.ended_at for each in self._pipelines.values()]
+            progress += [held[0].claimed_at, self._stats.answered_at, self._host.link.failed_at]
+            if _since(max(progress)) > patience_s:
+                return f"{len(held)} requests are held, and none has moved for {patience_s:g} s"
+        return None
+
+    def why_not_ready(self) -> str | None:
+        if self.phase != "serving":
+            return f"the worker is {self.phase}"
+        if _since(self._host.link.failed_at) < _REDIS_SETTLES_S:
+            return "Redis does not answer"
+        return self.why_not_alive()
+
+
+def _since(moment: float) -> float:
+    return time.monotonic() - moment

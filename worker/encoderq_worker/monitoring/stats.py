@@ -1,0 +1,98 @@
+"""Counts what became of requests, and where their time went."""
+
+import threading
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+from encoderq_worker.queue.door import DELAYED
+from encoderq_worker.queue.link import Link
+from encoderq_worker.request import Request
+
+#: In Redis, being read and tokenised, waiting for a batch, in batches, and being answered.
+STAGES = ("queue", "prepare", "wait", "compute", "commit")
+BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
+
+
+class Ending(NamedTuple):
+    model: str
+    lane: str
+    task: str
+    status: str
+    code: str
+
+
+@dataclass
+class Times:
+    """Of one lane's successful requests."""
+
+    #: How many took, from enqueue to commit, up to each of `BOUNDS_S`, and longer.
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
+    stage_s: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+
+
+def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float, ...]:
+    """Where each of `STAGES` began, and where the last ended. One never reached takes no time."""
+    ended_at = request.ended_at or request.claimed_at
+    return (
+        min(request.enqueued_ms / 1000 + clock_offset_s, request.claimed_at),
+        request.claimed_at,
+        request.prepared_at or ended_at,
+        request.started_at or ended_at,
+        ended_at,
+        now,
+    )
+
+
+class Stats:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._lock = threading.Lock()
+        self._endings: Counter[Ending] = Counter()
+        self._times: defaultdict[tuple[str, str], Times] = defaultdict(Times)
+        self.taken_again: Counter[str] = Counter()
+        self.answered_at = monotonic()
+
+    def resumed(self, requests: list[Request]) -> None:
+        with self._lock:
+            self.taken_again[requests[0].model] += len(requests)
+
+    def answered(self, requests: list[Request]) -> None:
+        now = self.answered_at = monotonic()
+        model, lane, offset_s = requests[0].model, requests[0].lane, self._link.clock_offset_s
+        rows = [moments(request, offset_s, now) for request in requests if not request.fault]
+        with self._lock:
+            self._endings.update(dict(_endings(requests)))
+            times = self._times[model, lane]
+            for row in rows:
+                times.counts[bisect_left(BOUNDS_S, now - row[0])] += 1
+            sums = list(map(sum, zip(*rows, strict=True)))
+            for stage, start, end in zip(STAGES, sums, sums[1:], strict=False):
+                times.stage_s[stage] += end - start
+
+    def endings(self) -> dict[Ending, int]:
+        with self._lock:
+            return dict(self._endings)
+
+    def times(self) -> dict[tuple[str, str], Times]:
+        with self._lock:
+            return {k: Times(t.counts.copy(), t.stage_s.copy()) for k, t in self._times.items()}
+
+    def by_task(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for ending, count in self.endings().items():
+            counts[ending.task] += count
+        return counts
+
+
+def _endings(requests: list[Request]) -> Iterator[tuple[Ending, int]]:
+    kinds = Counter([(r.task, r.status, r.fault.code if r.fault else "") for r in requests])
+    for (task, status, code), count in kinds.items():
+        if code != DELAYED:
+            yield (
+                Ending(requests[0].model, requests[0].lane, task or "unknown", status, code),
+                count,
+            )
