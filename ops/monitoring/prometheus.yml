@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 5s
+
+scrape_configs:
+  - job_name: encoderq
+    # Every worker of the compose file answers to this name, however many there are.
+    dns_sd_configs:
+      - names: [workers]
+        type: A
+        port: 9400
