@@ -15,6 +15,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    help_text = "compare the large models with their recorded references too (4 GB of downloads)"
+    parser.addoption("--large-models", action="store_true", help=help_text)
+
+
 def pytest_collection_modifyitems(items):
     if not visible_gpus():
         for item in items:

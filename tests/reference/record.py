@@ -1,32 +1,48 @@
-"""Records what sentence-transformers gives in FP32, for the tests to compare with.
+"""Records what sentence-transformers and transformers give in FP32, for the tests to compare with.
 
-It needs an environment of its own, since transformers and encoderq want different tokenizers:
+They need an environment of their own, since transformers and encoderq want different tokenizers:
 
-    python -m venv /tmp/reference && /tmp/reference/bin/pip install sentence-transformers
-    /tmp/reference/bin/python tests/reference/record.py
+    python -m venv .reference && .reference/bin/pip install sentence-transformers
+    python -m tests.reference.record .reference/bin/python [MODEL...]
+
+A MODEL is one of `REAL_MODELS` or a tiny model's name. By default it records all.
 """
 
+import json
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
-import numpy as np
-from sentence_transformers import SentenceTransformer
-from texts import QUESTION, TEXTS
-
-MODELS = [
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
-    "intfloat/e5-small-v2",
-]
+from encoderq_ops.verify.answers import ask_reference
+from encoderq_ops.verify.cases import cases_for
+from encoderq_worker import ModelSpec
+from encoderq_worker.models.files import locate
+from tests import reference
+from tests.support.models import VOCABULARY, write_saved_model
 
 
-for model_id in MODELS:
-    model = SentenceTransformer(model_id, device="cpu")
-    ids = [model.preprocess([text])["input_ids"][0].numpy() for text in TEXTS]
-    np.savez_compressed(
-        Path(__file__).with_name(f"{model_id.rpartition('/')[2]}.npz"),
-        vectors=model.encode(TEXTS, batch_size=1),
-        prompted=model.encode([QUESTION], prompt="query: "),
-        hidden=model.encode(QUESTION, output_value="token_embeddings").numpy(),
-        ids=np.concatenate(ids).astype(np.int32),
-        lengths=np.array([len(each) for each in ids], np.int32),
-    )
+def record(python, name, folder):
+    cases = cases_for(ModelSpec.load(folder, "model"))
+    exact = json.dumps(ask_reference(python, folder, cases))
+    # Far within the tightest tolerance, at a third of the size.
+    answers = json.loads(exact, parse_float=lambda number: float(f"{float(number):.6g}"))
+    reference.write(f"answers/{name.rpartition('/')[2]}", {"cases": cases, "answers": answers})
+
+
+def main(python, *chosen):
+    with tempfile.TemporaryDirectory() as scratch:
+        if set(chosen) - set(reference.REAL_MODELS) or not chosen:
+            made = Path(scratch, "tiny.json")
+            script = reference.HERE / "save_tiny_models.py"
+            subprocess.run([python, script, made, *VOCABULARY], check=True)
+            reference.write("tiny", json.loads(made.read_text()))
+        for name in chosen or [*reference.read("tiny"), *reference.REAL_MODELS]:
+            if name in reference.REAL_MODELS:
+                record(python, name, locate(name, None)[0])
+            else:
+                record(python, name, write_saved_model(name, Path(scratch)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -3,10 +3,12 @@
 import json
 import os
 import string
+import zlib
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
 from encoderq_worker import ModelSpec
@@ -14,6 +16,8 @@ from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenizer_files import TOKENIZER_FILES
+from tests import reference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -32,6 +36,15 @@ def source(model_id):
     """On a machine with no network, ENCODERQ_TEST_MODELS names a folder of model folders."""
     folder = os.environ.get("ENCODERQ_TEST_MODELS")
     return f"{folder}/{model_id.rpartition('/')[2]}" if folder else model_id
+
+
+@cache
+def without_weights(model_id):
+    """Enough of a real model to tokenise with. Its weights are not downloaded."""
+    folder = source(model_id)
+    if folder == model_id:
+        folder = snapshot_download(model_id, allow_patterns=["config.json", *TOKENIZER_FILES])
+    return ModelSpec(name="model", folder=folder, tasks=("embed",), revision="none")
 
 
 def write_tiny_model(folder, layers=1, seed=0, **settings):
@@ -71,6 +84,26 @@ def write_tiny_model(folder, layers=1, seed=0, **settings):
     (folder / "config.json").write_text(json.dumps(config | settings))
     (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
     return folder
+
+
+def write_saved_model(name, parent):
+    """A tiny model that the reference libraries saved, with the same weights each time."""
+    for file, content in reference.read("tiny")[name].items():
+        path = parent / name / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".json":
+            path.write_text(json.dumps(content))
+        else:
+            tensors = {key: _seeded(key, shape) for key, shape in content.items()}
+            save_file(tensors, path, metadata={"format": "pt"})
+    return parent / name
+
+
+def _seeded(name, shape):
+    # Only RandomState promises the same numbers in every version of NumPy.
+    rng = np.random.RandomState(zlib.crc32(name.encode()))
+    is_gain = len(shape) == 1 and name.endswith("weight")
+    return rng.normal(is_gain, 1 if "attention_bias" in name else 0.15, shape).astype(np.float32)
 
 
 @cache

@@ -1,29 +1,29 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
 import ml_dtypes
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
+from structlog.testing import capture_logs
 
+from encoderq_ops.engine_flags import load_spec
 from encoderq_worker import ModelError, ModelSpec
-from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.check import cosines
-from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.models.tokenizer_files import load_tokenizer
-from tests.reference import recorded
-from tests.reference.texts import TEXTS
-from tests.support.models import MINILM, expected_vectors, source
+from tests.support.models import MINILM, expected_vectors, source, write_saved_model
 
 
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "copy")
+
+
+def load_all(folder):
+    spec = ModelSpec.load(folder)
+    return load_network(spec), Tokenizer(spec)
 
 
 def write(path, content):
@@ -42,22 +42,6 @@ def add_modules(folder, *kinds, **pooling):
     ]
     write(folder / "modules.json", modules)
     write(folder / "Pooling/config.json", pooling)
-
-
-@pytest.mark.parametrize(
-    "model_id",
-    [MINILM, "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", "intfloat/e5-small-v2"],
-)
-def test_ids_and_vectors_equal_the_reference(model_id):
-    spec, reference = ModelSpec.load(source(model_id)), recorded(model_id)
-    tokens, _ = Tokenizer(spec).encode(TEXTS)
-    assert list(map(len, tokens)) == reference["lengths"].tolist()
-    batch = PackedBatch.of(tokens)
-    assert batch.ids.tolist() == reference["ids"].tolist()
-
-    batch.normalize[:] = spec.normalize
-    vectors = CpuEncoder(spec, load_network(spec)).forward(batch).pooled
-    np.testing.assert_allclose(vectors, reference["vectors"], atol=2e-5)
 
 
 def test_a_spec_comes_from_the_models_own_files():
@@ -113,47 +97,68 @@ def test_sharded_bfloat16_weights_with_old_names_are_read(tiny, folder):
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_with_the_reason(folder, damage, message):
-    def load():
-        spec = ModelSpec.load(folder)
-        return load_network(spec), Tokenizer(spec)
-
     damage(folder)
     with pytest.raises(ModelError, match=message):
-        load()
+        load_all(folder)
 
 
-@pytest.fixture(scope="module")
-def short_limit():
-    spec = replace(ModelSpec.load(source(MINILM)), max_tokens=12)
-    return Tokenizer(spec), load_tokenizer(spec.folder, lowercase=False)
+@pytest.mark.parametrize(
+    ("name", "file", "settings", "message"),
+    [
+        (
+            "every-module",
+            "2_Dense/config.json",
+            {"activation_function": "torch.nn.Mish"},
+            "Mish.*Tanh",
+        ),
+        ("every-module", "2_Dense/config.json", {"activation_function": "mine.Tanh"}, "mine.Tanh"),
+        ("every-module", "2_Dense/config.json", {"in_features": 7}, "takes 7 dimensions"),
+        ("every-module", "sentence_bert_config.json", {"query_length": 32}, "sets query_length"),
+        ("every-module", "config_sentence_transformers.json", {"default_prompt_name": "x"}, "'x'"),
+        ("splade", "1_SpladePooling/config.json", {"pooling_strategy": "mean"}, "max, sum"),
+        ("bert-masked", "tokenizer_config.json", {"auto_map": {"a": "b"}}, "its own code"),
+        ("bert-masked", "tokenizer_config.json", {"tokenizer_class": "Other"}, "Other.*BertTok"),
+        ("bert-masked", "tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
+        ("bert-masked", "config.json", {"position_embedding_type": "alibi"}, "alibi"),
+        ("modernbert-masked", "config.json", {"hidden_activation": "silu"}, "only 'gelu'"),
+        (
+            "modernbert-masked",
+            "config.json",
+            {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}},
+            "yarn",
+        ),
+    ],
+)
+def test_a_setting_that_would_change_the_answers_is_refused(
+    tmp_path, name, file, settings, message
+):
+    folder = write_saved_model(name, tmp_path)
+    write(folder / file, json.loads((folder / file).read_text()) | settings)
+    with pytest.raises(ModelError, match=message):
+        load_all(folder)
 
 
-RUNS = st.tuples(st.sampled_from([*"a q!é東\x00\n", "the ", "[SEP]", "xz"]), st.integers(1, 130))
+def test_a_dense_layer_with_pickled_weights_is_refused(tmp_path):
+    dense = write_saved_model("every-module", tmp_path) / "2_Dense"
+    (dense / "model.safetensors").rename(dense / "pytorch_model.bin")
+    with pytest.raises(ModelError, match=r"2_Dense.*Pickled"):
+        ModelSpec.load(dense.parent)
 
 
-@given(runs=st.lists(RUNS, max_size=12))
-def test_tokenising_a_prefix_gives_what_tokenising_everything_would(short_limit, runs):
-    tokenizer, whole = short_limit
-    text = "".join(part * times for part, times in runs)
-    ids = whole.encode(text).ids
-    (tokens,), (truncated,) = tokenizer.encode([text])
-    assert truncated == (len(ids) > 12)
-    assert tokens.tolist() == (ids[:11] + ids[-1:] if truncated else ids)
+def test_a_plain_checkpoint_gets_mean_pooling_and_says_so(tiny):
+    with capture_logs() as logs:
+        assert ModelSpec.load(tiny).pooling == "mean"
+    assert ["mean pooling" in line["event"] for line in logs] == [True]
 
 
-def test_the_work_on_a_huge_text_is_bounded(tiny):
-    class Counting:
-        chars = 0
+@pytest.mark.skipif("ENCODERQ_TEST_MODELS" in os.environ, reason="it needs the hub")
+def test_a_revision_can_be_pinned():
+    commit = ModelSpec.load(MINILM).revision
+    assert load_spec(f"mine={MINILM}@{commit}").revision == commit
+    with pytest.raises(ModelError, match="did not give it"):
+        load_spec(f"{MINILM}@no-such-branch")
 
-        def encode_batch(self, texts):
-            self.chars += sum(map(len, texts))
-            return real.encode_batch(texts)
 
-        def encode(self, text, **options):
-            self.chars += len(text)
-            return real.encode(text, **options)
-
-    tokenizer = Tokenizer(ModelSpec.load(tiny))
-    real, tokenizer._compiled = tokenizer._compiled, Counting()
-    assert tokenizer.encode(["!" * 2_000_000])[1] == [True]
-    assert tokenizer._compiled.chars < 50_000
+def test_a_folder_has_no_revision_to_pin(tiny):
+    with pytest.raises(ModelError, match="no revision v1"):
+        ModelSpec.load(tiny, revision="v1")

@@ -1,5 +1,10 @@
 """What can go wrong in a worker, by who has to act on it."""
 
+from collections.abc import Iterable
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=str)
+
 
 class StartupError(Exception):
     """The worker cannot start. The message is for the operator, and names the way out."""
@@ -21,6 +26,14 @@ class Fault(Exception):
     @property
     def status(self) -> str:
         return self.code if self.code in ("cancelled", "timed_out") else "error"
+
+
+def one_of(supported: Iterable[Choice], value: object, setting: str) -> Choice:
+    """A model's setting, which is refused unless it is supported."""
+    for choice in supported:
+        if choice == value:
+            return choice
+    raise ModelError(f"{setting} is {value!r}; supported are {', '.join(supported)}")
 
 
 def invalid(message: str, index: int | None = None) -> Fault:

@@ -1,7 +1,6 @@
 """Tokenises requests for the executor."""
 
 import time
-from collections.abc import Iterator
 from queue import SimpleQueue
 
 import structlog
@@ -9,16 +8,15 @@ import structlog
 from encoderq_worker.errors import Fault, timed_out
 from encoderq_worker.executor.executor import Executor
 from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import Request, Stage, TokenIds, Work
+from encoderq_worker.request import Request, Stage, Work
+from encoderq_worker.tasks.sequences import of_texts
 from encoderq_worker.threads import start_thread
 
 log = structlog.get_logger()
 
 # Requests up to this size are tokenised together, and at once: a change of thread would cost more.
 _SMALL_BYTES = 16_384
-# A larger one goes to a thread, and is checked for its end after each chunk.
-_CHUNK_CHARS = 262_144
-_CHUNK_TEXTS = 1024
+# A larger one goes to a thread, and is checked for its end after each share of its texts.
 _THREADS = 3
 
 
@@ -39,8 +37,10 @@ class Preparer:
         small = []
         for request in requests:
             if work := request.work:
-                if request.size > _SMALL_BYTES or work.input_ids is not None:
+                if request.size > _SMALL_BYTES:
                     self._large.put((request, work))
+                elif work.tokenize:
+                    self._prepare_alone(request, work)
                 else:
                     small.append((request, work))
         try:
@@ -52,7 +52,8 @@ class Preparer:
         ready, first = [], 0
         for request, work in small:
             end = first + len(work.texts)
-            if self._accept(request, work, tokens[first:end], truncated[first:end]):
+            request.set_tokens(tokens[first:end], truncated[first:end])
+            if self._accept(request, work):
                 ready.append(request)
             first = end
         if ready:
@@ -63,34 +64,35 @@ class Preparer:
             self._prepare_alone(*self._large.get())
 
     def _prepare_alone(self, request: Request, work: Work) -> None:
-        cut = [self._tokenizer.cut(ids) for ids in work.input_ids or []]
-        tokens, truncated = [ids for ids, _ in cut], [flag for _, flag in cut]
+        # The texts are not kept for as long as the request is.
+        tokenize, work.tokenize = work.tokenize, None
+        parts = []
         try:
-            for chunk in _chunks(work.texts):
+            for part in (
+                tokenize(self._tokenizer) if tokenize else of_texts(work.texts, self._tokenizer)
+            ):
                 if request.stage is Stage.ENDED or time.monotonic() > request.deadline:
-                    self._executor.terminate([request], timed_out())
-                    return
-                more, flags = self._tokenizer.encode(chunk)
-                tokens += more
-                truncated += flags
+                    raise timed_out()
+                parts.append(part)
+        except Fault as fault:
+            self._executor.terminate([request], fault.with_traceback(None))
+            return
         except Exception as error:  # noqa: BLE001 (one request must not end the worker)
             # Only the type: the message could quote the text.
             log.error("the tokenizer failed", id=request.id, error=type(error).__name__)
             self._executor.terminate([request], Fault("engine_error", "the tokenizer failed"))
             return
-        if self._accept(request, work, tokens, truncated):
+        request.set_sequences(parts)
+        if self._accept(request, work):
             self._executor.submit([request])
 
-    def _accept(
-        self, request: Request, work: Work, tokens: list[TokenIds], truncated: list[bool]
-    ) -> bool:
-        request.set_tokens(tokens, truncated)
-        request.normalize, request.wants_hidden = work.normalize, work.wants_hidden
-        request.output_bytes = work.output_bytes(len(tokens), request.offsets[-1])
+    def _accept(self, request: Request, work: Work) -> bool:
+        request.normalize, request.wants = work.normalize, work.wants
+        request.output_bytes = work.output_bytes(len(request.lengths), request.offsets[-1])
         work.texts = []
-        if not work.may_truncate and any(truncated):
-            index = truncated.index(True)
-            message = f"item {index} is over the model's limit of {len(tokens[index])} tokens"
+        if not work.may_truncate and any(request.truncated):
+            index = request.truncated.index(True)
+            message = f"item {index} is over the model's limit of {self._tokenizer.limit} tokens"
             fault = Fault("too_large", message, index)
         elif request.output_bytes > self._max_reply_bytes:
             fault = Fault(
@@ -102,12 +104,3 @@ class Preparer:
             return True
         self._executor.terminate([request], fault)
         return False
-
-
-def _chunks(texts: list[str]) -> Iterator[list[str]]:
-    first = chars = 0
-    for end, text in enumerate(texts, 1):
-        chars += len(text)
-        if chars >= _CHUNK_CHARS or end - first == _CHUNK_TEXTS or end == len(texts):
-            yield texts[first:end]
-            first, chars = end, 0

@@ -1,10 +1,12 @@
 """A request, on its way from the queue through the executor and back."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import accumulate
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate, chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,14 @@ from numpy.typing import NDArray
 from encoderq.keys import Lane
 from encoderq_worker.errors import Fault
 
+if TYPE_CHECKING:
+    from encoderq_worker.models.tokenizer import Tokenizer
+
 TokenIds = NDArray[np.integer[Any]]
+
+# What a request needs of a batch besides a pooled row for each text. They are bits of a plain int,
+# since an IntFlag is slow.
+WANTS_HIDDEN, WANTS_HEAD, WANTS_SPLITS = 1, 2, 4
 
 
 class Stage(Enum):
@@ -30,18 +39,32 @@ class Origin(NamedTuple):
     entry_id: str
 
 
-class Work(Protocol):
+@dataclass(slots=True)
+class Sequences:
+    """What the model runs for some of a request's items. The executor calls each one a text."""
+
+    tokens: list[TokenIds]
+    truncated: list[bool]
+    #: As in `PackedBatch`, if the request wants them.
+    splits: list[int] = field(default_factory=list)
+    #: The item that each is a window of. Empty if each item is one sequence.
+    items: list[int] = field(default_factory=list)
+
+
+class Work(ABC):
     """A task's checked fields. `tasks/` has one kind for each task."""
 
-    #: Texts to tokenise, unless the producer gave `input_ids`.
-    texts: list[str]
-    input_ids: list[TokenIds] | None
+    #: Each is one sequence, unless there is a `tokenize` to make the sequences instead.
+    texts: Sequence[str] = ()
+    tokenize: "Callable[[Tokenizer], Iterator[Sequences]] | None" = None
     may_truncate: bool
-    normalize: bool
-    wants_hidden: bool
+    normalize = False
+    wants = 0
 
+    @abstractmethod
     def output_bytes(self, texts: int, tokens: int) -> int: ...
 
+    @abstractmethod
     def result(self, request: "Request") -> dict[str, Any]: ...
 
 
@@ -70,7 +93,7 @@ class Request:
     #: The same moment on the executor's clock.
     deadline: float = math.inf
 
-    # When it was claimed, first launched and ended, on the executor's clock. 0 is not yet.
+    # When it was claimed, submitted, first launched and ended, on the executor's clock, or 0.
     claimed_at: float = 0.0
     prepared_at: float = 0.0
     started_at: float = 0.0
@@ -85,7 +108,10 @@ class Request:
     offsets: list[int] = field(default_factory=list)
     truncated: list[bool] = field(default_factory=list)
     normalize: bool = False
-    wants_hidden: bool = False
+    wants: int = 0
+    #: As in `Sequences`.
+    splits: Sequence[int] = ()
+    items: Sequence[int] = ()
     output_bytes: int = 0
 
     # How far the executor has got.
@@ -103,6 +129,13 @@ class Request:
         self.truncated = truncated
         self.lengths = list(map(len, tokens))
         self.offsets = [0, *accumulate(self.lengths)]
+
+    def set_sequences(self, parts: list[Sequences]) -> None:
+        def joined(name: str) -> list[Any]:
+            return list(chain.from_iterable(getattr(part, name) for part in parts))
+
+        self.set_tokens(joined("tokens"), joined("truncated"))
+        self.splits, self.items = joined("splits"), joined("items")
 
     def end(self, fault: Fault | None = None) -> None:
         self.stage = Stage.ENDED

@@ -21,6 +21,11 @@ class PackedBatch:
     offsets: NDArray[np.int32]
     normalize: NDArray[np.int32]
     wants_hidden: bool = False
+    #: Whether the network's token head is to run.
+    wants_head: bool = False
+    #: For each text, where its second part starts: for a classifier the second segment of a pair,
+    #: and for a model that does not pool its prompt, what is pooled. 0 and None mean one part.
+    splits: NDArray[np.int32] | None = None
 
     @classmethod
     def of(cls, texts: list[TokenIds], wants_hidden: bool = False) -> Self:
@@ -35,6 +40,9 @@ class BatchOutput:
 
     pooled: NDArray[np.float32]
     hidden: NDArray[np.floating[Any]] | None
+    #: If the token head was wanted: logits, a row a token; or an array of `twins.TERM` a text.
+    logits: NDArray[np.float32] | None = None
+    terms: NDArray[np.object_] | None = None
 
 
 class EngineLost(Exception):

@@ -1,52 +1,84 @@
 """The CPU path, in FP32: ONNX Runtime, between the NumPy twins of the first and last kernels."""
 
-import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
-import onnxruntime
 import psutil
+from numpy.typing import NDArray
 
 from encoderq_kernels import twins
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
-from encoderq_worker.backends.onnx_graph import OnnxGraph
+from encoderq_worker.backends.onnx_graph import OnnxEncoder
+from encoderq_worker.backends.onnx_layers import OnnxLayers
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
 
 # A CPU gains little from batches longer than this, and live requests wait behind them.
 _BATCH_SECONDS = 0.1
-_MOST_TOKENS = 8192
+# A text that is longer than a batch runs alone.
+_LEAST_TOKENS, _MOST_TOKENS = 512, 8192
+# A token has a logit for each word of the vocabulary, so only this many tokens' are held at once.
+_SPARSE_TOKENS = 256
 
 
 class CpuEncoder:
     """Runs a batch in the caller's thread. It is also what a GPU's engines are checked against."""
 
     def __init__(self, spec: ModelSpec, network: Network) -> None:
-        self._pooling = spec.pooling
-        self._embeddings = network.embeddings
-        graph = OnnxGraph(network)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        if hasattr(os, "sched_getaffinity"):
-            # Left alone, it counts the machine's cores and not those that we may use.
-            cores = psutil.cpu_count(logical=False) or 1
-            options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), max(cores, 2))
-        # Between batches the cores are needed for tokenising.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        weights = [onnxruntime.OrtValue.ortvalue_from_numpy(w) for w in graph.weights.values()]
-        if weights:
-            options.add_external_initializers(list(graph.weights), weights)
-        self._session = onnxruntime.InferenceSession(
-            graph.serialized, options, providers=["CPUExecutionProvider"]
-        )
+        self._spec = spec
+        self._embeddings: dict[str, Any] = vars(network.embeddings) | {
+            "padding_id": network.padding_id,
+            "second_segment": network.second_segment,
+        }
+        self._encoder = OnnxEncoder(network)
+        self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
+        self._head = network.token_head
 
     def forward(self, batch: PackedBatch) -> BatchOutput:
-        tokens = twins.embed(batch.offsets, batch.ids, **vars(self._embeddings))
-        lengths = np.diff(batch.offsets).astype(np.int64)
-        hidden = self._session.run(None, {"tokens": tokens[None], "lengths": lengths})[0][0]
-        pooled = twins.pool(batch.offsets, batch.normalize, hidden, self._pooling)
-        return BatchOutput(np.asarray(pooled, np.float32), hidden if batch.wants_hidden else None)
+        tokens = twins.embed(batch.offsets, batch.ids, splits=batch.splits, **self._embeddings)
+        hidden = self._encoder.run(tokens, batch.offsets)
+        logits = terms = None
+        if batch.wants_head and self._head:
+            if self._head.sparse:
+                terms = self._terms(hidden, batch.offsets, self._head.sparse)
+            else:
+                logits = self._token_layers.run(hidden)
+        pooled = self._pool(hidden, batch)
+        return BatchOutput(pooled, hidden if batch.wants_hidden else None, logits, terms)
+
+    @cached_property
+    def _token_layers(self) -> OnnxLayers:
+        """Made at first use: a masked-language head is large, and many never ask for it."""
+        return OnnxLayers(self._head.layers if self._head else [])
+
+    def _pool(self, hidden: twins.Floats, batch: PackedBatch) -> NDArray[np.float32]:
+        skips = None if self._spec.include_prompt else batch.splits
+        as_it_is = np.zeros_like(batch.normalize)
+        pooled = np.hstack(
+            [
+                twins.pool(batch.offsets, as_it_is, hidden, mode, skips)
+                for mode in self._spec.pooling_modes
+            ]
+        )
+        if self._text_layers:
+            pooled = self._text_layers.run(pooled)
+        return np.asarray(twins.normalize_rows(batch.normalize, pooled), np.float32)
+
+    def _terms(
+        self, hidden: twins.Floats, offsets: twins.Ints, pooling: twins.SparsePooling
+    ) -> NDArray[np.object_]:
+        combine = np.maximum if pooling.reduce == "max" else np.add
+        weights = np.zeros((len(offsets) - 1, self._spec.config["vocab_size"]), np.float32)
+        for start, end in pairwise([*range(0, len(hidden), _SPARSE_TOKENS), len(hidden)]):
+            (texts,) = np.diff(within := offsets.clip(start, end)).nonzero()
+            logits = self._token_layers.run(hidden[start:end])
+            part = twins.pool_sparse(np.unique(within) - start, logits, pooling)
+            weights[texts] = combine(weights[texts], part)
+        return np.fromiter(map(twins.list_terms, weights), object)
 
 
 class CpuBackend:
@@ -59,7 +91,8 @@ class CpuBackend:
         self._encoder = CpuEncoder(spec, network)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.cpu")
         self._running: dict[int, Future[BatchOutput]] = {}
-        brief = min(max(self._tokens_within(_BATCH_SECONDS, spec), spec.max_tokens), _MOST_TOKENS)
+        least = min(spec.max_tokens, _LEAST_TOKENS)
+        brief = min(max(self._tokens_within(_BATCH_SECONDS, spec), least), _MOST_TOKENS)
         self.max_batch_size = max_batch_size
         self.max_num_tokens = max_num_tokens or brief
         self.brief_num_tokens = min(brief, self.max_num_tokens)

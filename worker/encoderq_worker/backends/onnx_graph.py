@@ -1,89 +1,104 @@
-"""Writes a network's ops as one ONNX graph, from embedded tokens to hidden states."""
+"""A network's ops as one ONNX graph, from embedded tokens to hidden states."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
-from encoderq_worker.models.network import AddNorm, Attention, Gelu, Linear, Network, Op, Value
+from encoderq_kernels import twins
+from encoderq_worker.backends import onnx_attention
+from encoderq_worker.backends.onnx_session import MICROSOFT, GraphBuilder
+from encoderq_worker.models.network import (
+    Add,
+    AddNorm,
+    Attention,
+    GatedGelu,
+    Gelu,
+    Linear,
+    Network,
+    Norm,
+    Op,
+    Rotate,
+)
+from encoderq_worker.models.weights import Weight
 
-_MICROSOFT = "com.microsoft"
 
-
-def _name(value: Value) -> str:
-    return f"v{value.number}"
-
-
-def _floats(name: str) -> Any:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, None, None])
-
-
-class OnnxGraph:
-    """Takes `tokens` `[1, tokens, width]` and `lengths`, and gives the last hidden state.
-
-    The weights stay outside the model, in `weights`: a protobuf cannot pass 2 GB.
-    """
+class OnnxEncoder:
+    """Within the graph, an activation is `[1, tokens, width]`."""
 
     def __init__(self, network: Network) -> None:
-        self.weights: dict[str, NDArray[np.float32]] = {}
-        self._initializers: list[TensorProto] = []
-        self._nodes = [helper.make_node("Identity", ["tokens"], [_name(network.input)])]
+        writer = _Writer(network)
+        values = {network.input: writer.graph.input("tokens")}
         for op in network.ops:
-            self._add(op)
-        lengths = helper.make_tensor_value_info("lengths", TensorProto.INT64, [None])
-        graph = helper.make_graph(
-            self._nodes,
-            "encoder",
-            [_floats("tokens"), lengths],
-            [_floats(_name(network.output))],
-            self._initializers,
-        )
-        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(_MICROSOFT, 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-        self.serialized: bytes = model.SerializeToString()
+            values[op.out] = writer.add(op, [values[value] for value in op.inputs])
+        self._windows = {op.window for op in network.ops if isinstance(op, Attention)}
+        self._needs = {each.name for each in writer.graph.inputs}
+        self._session = writer.graph.open(values[network.output], rank=3)
 
-    def _add(self, op: Op) -> None:
-        inputs, out = [_name(value) for value in op.inputs], _name(op.out)
+    def run(self, tokens: twins.Floats, offsets: twins.Ints) -> NDArray[np.float32]:
+        inputs: dict[str, Any] = {"tokens": tokens[None]}
+        if "lengths" in self._needs:
+            inputs["lengths"] = np.diff(offsets).astype(np.int64)
+        if "places" in self._needs:
+            inputs["places"] = twins.places(offsets).astype(np.int64)[:, None]
+        for window in self._windows:
+            if window is not None:
+                inputs |= onnx_attention.window_inputs(offsets, window)
+        return np.asarray(self._session.run(None, inputs)[0][0])
+
+
+class _Writer:
+    def __init__(self, network: Network) -> None:
+        self.graph = GraphBuilder()
+        positions = network.embeddings.positions
+        self._longest = 0 if positions is None else len(positions)
+        # Layers share these tables, so the graph holds each once. By the table's `id`.
+        self._tables: dict[int, list[str]] = {}
+
+    def add(self, op: Op, inputs: list[str]) -> str:
+        graph, x = self.graph, inputs[0]
         match op:
             case Linear():
-                self._node("MatMul", [*inputs, self._weight(op.weight.T)], f"{out}.product")
-                self._node("Add", [f"{out}.product", self._weight(op.bias)], out)
+                return graph.linear(x, op.weight, op.bias)
             case AddNorm():
-                self._node("Add", inputs, f"{out}.sum")
-                affine = [self._weight(op.gain), self._weight(op.bias)]
-                self._node("LayerNormalization", [f"{out}.sum", *affine], out, epsilon=op.eps)
+                return graph.layer_norm(graph.node("Add", *inputs), op.gain, op.bias, op.eps)
+            case Add():
+                return graph.node("Add", *inputs)
+            case Norm():
+                return graph.layer_norm(x, op.gain, op.bias, op.eps)
             case Gelu():
-                self._node("Gelu", inputs, out, domain=_MICROSOFT)
+                return graph.node("Gelu", x, domain=MICROSOFT)
+            case GatedGelu():
+                values, gates = graph.several(2, "Split", x, axis=2, num_outputs=2)
+                return graph.node("Mul", graph.node("Gelu", values, domain=MICROSOFT), gates)
+            case Rotate():
+                return self._rotate(x, op)
             case Attention():
-                self._attention(inputs[0], out, op.heads)
+                if op.window is not None:
+                    return onnx_attention.in_windows(graph, x, op.heads, op.window)
+                bias = None if op.bias is None else self._bias(op.bias)
+                return onnx_attention.by_text(graph, x, op.heads, bias)
 
-    def _attention(self, qkv: str, out: str, heads: int) -> None:
-        """ONNX Runtime's fused attention, on one text at a time, so that nothing is padded."""
-        parts = [f"{out}.{part}" for part in "qkv"]
-        text, attended = f"{out}.text", f"{out}.attended"
-        one_text = [
-            helper.make_node("Split", [text], parts, axis=2, num_outputs=3),
-            helper.make_node(
-                "MultiHeadAttention", parts, [attended], domain=_MICROSOFT, num_heads=heads
-            ),
-        ]
-        body = helper.make_graph(one_text, out, [_floats(text)], [_floats(attended)])
-        self._node("SplitToSequence", [qkv, "lengths"], f"{out}.texts", axis=1)
-        self._node("SequenceMap", [f"{out}.texts"], f"{out}.results", body=body)
-        self._node("ConcatFromSequence", [f"{out}.results"], out, axis=1)
+    def _bias(self, bias: Weight) -> str:
+        if id(bias) not in self._tables:
+            self._tables[id(bias)] = [
+                self.graph.constant(twins.spread_bias(bias, self._longest)[None])
+            ]
+        return self._tables[id(bias)][0]
 
-    def _node(self, kind: str, inputs: list[str], out: str, **attributes: Any) -> None:
-        self._nodes.append(helper.make_node(kind, inputs, [out], **attributes))
-
-    def _weight(self, array: NDArray[np.float32]) -> str:
-        name = f"w{len(self._initializers)}"
-        if array.ndim == 1:
-            self._initializers.append(numpy_helper.from_array(array, name))
-            return name
-        self.weights[name] = np.ascontiguousarray(array)
-        tensor = TensorProto(name=name, data_type=TensorProto.FLOAT, dims=array.shape)
-        tensor.data_location = TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value="memory")
-        self._initializers.append(tensor)
-        return name
+    def _rotate(self, qkv: str, op: Rotate) -> str:
+        """Each token goes as a batch of its own, since ONNX Runtime limits a sequence's length."""
+        graph, third = self.graph, op.out.width // 3
+        if id(op.turns) not in self._tables:
+            self._tables[id(op.turns)] = [graph.constant(op.turns[:, part]) for part in (0, 1)]
+        turning, values = graph.several(2, "Split", qkv, graph.ints(2 * third, third), axis=2)
+        turned = graph.node(
+            "RotaryEmbedding",
+            graph.node("Reshape", turning, graph.ints(-1, 1, 2 * third)),
+            graph.input("places", TensorProto.INT64, rank=2),
+            *self._tables[id(op.turns)],
+            domain=MICROSOFT,
+        )
+        turned = graph.node("Reshape", turned, graph.ints(1, -1, 2 * third))
+        return graph.node("Concat", turned, values, axis=2)

@@ -8,24 +8,28 @@ from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.executor.micro_batch import Piece
-from encoderq_worker.request import TokenIds
+from encoderq_worker.request import WANTS_HEAD, WANTS_HIDDEN, WANTS_SPLITS, TokenIds
+
+_OTHER_ROWS = WANTS_HIDDEN | WANTS_HEAD
 
 
 def pack(pieces: list[Piece]) -> PackedBatch:
     texts: list[TokenIds] = []
     lengths = [0]
     normalize: list[bool] = []
-    wants_hidden = False
+    wants = 0
     for request, first, end, _ in pieces:
         texts += request.tokens[first:end]
         lengths += request.lengths[first:end]
         normalize += [request.normalize] * (end - first)
-        wants_hidden |= request.wants_hidden
+        wants |= request.wants
     return PackedBatch(
         ids=np.concatenate(texts, dtype=np.int32),
         offsets=np.cumsum(lengths, dtype=np.int32),
         normalize=np.array(normalize, np.int32),
-        wants_hidden=wants_hidden,
+        wants_hidden=bool(wants & WANTS_HIDDEN),
+        wants_head=bool(wants & WANTS_HEAD),
+        splits=_splits(pieces) if wants & WANTS_SPLITS else None,
     )
 
 
@@ -33,22 +37,47 @@ def unpack(
     pieces: list[Piece], batch: PackedBatch, output: BatchOutput
 ) -> Iterator[tuple[Piece, NDArray[Any], int | None]]:
     """Each piece, its rows, and the index in its request of a text whose rows are not finite."""
-    finite = np.asarray(np.isfinite(output.pooled).all(axis=1))
-    if output.hidden is not None:
-        finite &= np.logical_and.reduceat(
-            np.isfinite(output.hidden).all(axis=1), batch.offsets[:-1]
-        )
+    finite = _finite(batch, output)
     all_finite = bool(finite.all())
 
     start = 0
     for piece in pieces:
         stop = start + piece.end - piece.first
-        if piece.request.wants_hidden and output.hidden is not None:
-            rows = output.hidden[batch.offsets[start] : batch.offsets[stop]]
+        if piece.request.wants & _OTHER_ROWS:
+            rows = _other_rows(piece.request.wants, batch, output, start, stop)
         else:
             rows = output.pooled[start:stop]
         broken = None
         if not all_finite and not finite[start:stop].all():
             broken = piece.first + int(finite[start:stop].argmin())
+            broken = piece.request.items[broken] if piece.request.items else broken
         yield piece, rows, broken
         start = stop
+
+
+def _splits(pieces: list[Piece]) -> NDArray[np.int32]:
+    splits: list[int] = []
+    for request, first, end, _ in pieces:
+        splits += request.splits[first:end] or [0] * (end - first)
+    return np.array(splits, np.int32)
+
+
+def _finite(batch: PackedBatch, output: BatchOutput) -> NDArray[np.bool_]:
+    finite = np.asarray(np.isfinite(output.pooled).all(axis=1))
+    for by_token in (output.hidden, output.logits):
+        if by_token is not None:
+            finite &= np.logical_and.reduceat(np.isfinite(by_token).all(axis=1), batch.offsets[:-1])
+    if output.terms is not None:
+        finite &= [np.isfinite(terms["value"]).all() for terms in output.terms]
+    return finite
+
+
+def _other_rows(
+    wants: int, batch: PackedBatch, output: BatchOutput, start: int, stop: int
+) -> NDArray[Any]:
+    if wants & WANTS_HEAD and output.terms is not None:
+        return output.terms[start:stop]
+    by_token = output.logits if wants & WANTS_HEAD else output.hidden
+    if by_token is None:
+        raise RuntimeError("the back end left out an output that the batch wanted")
+    return by_token[batch.offsets[start] : batch.offsets[stop]]

@@ -5,15 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (importing it teaches NumPy bfloat16)
-import numpy as np
 from huggingface_hub import snapshot_download
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from encoderq_worker.errors import ModelError
 
-_WANTED = ["*.json", "vocab.txt", "model.safetensors", "model-*.safetensors"]
+_WANTED = ["*.json", "*vocab.txt", "*merges.txt", "*model.safetensors", "*model-*.safetensors"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]
 
 
@@ -75,31 +71,3 @@ def digest(paths: list[Path]) -> str:
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error}") from error
     return whole.hexdigest()
-
-
-class Weights:
-    """A checkpoint's tensors in FP32, by their names within the encoder."""
-
-    def __init__(self, folder: Path, prefix: str) -> None:
-        self._folder = folder
-        self._tensors: dict[str, NDArray[Any]] = {}
-        for path in weight_files(folder):
-            try:
-                with safe_open(path, framework="numpy") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is no mapping)
-                        self._tensors[_current_name(name, prefix)] = file.get_tensor(name)
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot read {path}: {error}; download it again") from error
-
-    def get(self, name: str, *shape: int) -> NDArray[np.float32]:
-        if name not in self._tensors:
-            raise ModelError(f"the weights in {self._folder} lack the tensor {name}")
-        tensor = self._tensors[name]
-        if tensor.shape != shape:
-            raise ModelError(f"{name} has shape {tensor.shape}, but config.json implies {shape}")
-        return tensor.astype(np.float32, copy=False)
-
-
-def _current_name(name: str, prefix: str) -> str:
-    """A checkpoint with a head prefixes its encoder, and old ones name a norm's parts otherwise."""
-    return name.removeprefix(prefix).replace(".gamma", ".weight").replace(".beta", ".bias")

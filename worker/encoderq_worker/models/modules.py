@@ -1,18 +1,19 @@
 """Reads what a sentence-transformers folder adds to a transformers checkpoint."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import structlog
-
-from encoderq_kernels.twins import POOLING_MODES, PoolingMode
-from encoderq_worker.errors import ModelError
+from encoderq_kernels.twins import SparsePooling
+from encoderq_worker.errors import ModelError, one_of
 from encoderq_worker.models.files import read_json
+from encoderq_worker.models.layers import activation_of
 
-log = structlog.get_logger()
-
-_LAYOUTS = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+_LAYERS = ("Dense", "LayerNorm")
+_SUPPORTED = (
+    "supported are Transformer, Pooling, any of Dense, LayerNorm and Dropout, and optionally "
+    "Normalize; Transformer and SpladePooling; and a cross-encoder's Transformer alone"
+)
+# In the order in which their vectors are joined.
 _OLD_POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -21,29 +22,42 @@ _OLD_POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_SETTINGS_FILES = [
+    f"sentence_{x}_config.json" for x in ("bert", "roberta", "distilbert", "xlm-roberta")
+]
+# Any other setting of the Transformer module would change the answers, and must be unset.
+_KNOWN_SETTINGS = {
+    "max_seq_length",
+    "do_lower_case",
+    "transformer_task",
+    "modality_config",
+    "module_output_name",
+    "unpad_inputs",
+}
 
 
-@dataclass(frozen=True)
-class Modules:
-    encoder_folder: Path
-    pooling: PoolingMode
-    normalize: bool
-
-
-def read_modules(folder: Path) -> Modules:
-    modules = read_json(folder / "modules.json", [])
+def read_modules(root: Path) -> dict[str, Any]:
+    """The fields of `ModelSpec` that the folder sets. A plain checkpoint sets only `folder`."""
+    modules = read_json(root / "modules.json", [])
     if not modules:
-        log.info("no modules.json, so mean pooling is used", folder=str(folder))
-        return Modules(folder, "mean", normalize=False)
+        return {"folder": root}
+    # Dropout does nothing outside training.
+    listed = [(_kind(module["type"]), root / module["path"]) for module in modules]
+    listed = [(kind, folder) for kind, folder in listed if kind != "Dropout"]
+    extras = read_json(root / "config_sentence_transformers.json", {})
+    is_cross_encoder = extras.get("model_type") == "CrossEncoder"
 
-    kinds = [_kind(module["type"]) for module in modules]
-    if kinds not in _LAYOUTS:
-        raise ModelError(
-            f"modules.json lists {', '.join(kinds)}; supported is Transformer, Pooling and "
-            "optionally Normalize"
-        )
-    encoder, pooling = (folder / module["path"] for module in modules[:2])
-    return Modules(encoder, _pooling(read_json(pooling / "config.json")), "Normalize" in kinds)
+    match [kind for kind, _ in listed]:
+        case ["Transformer"] if is_cross_encoder:
+            fields = {}
+        case ["Transformer" | "MLMTransformer", "SpladePooling"]:
+            fields = _sparse(read_json(listed[1][1] / "config.json", {}))
+        case ["Transformer", "Pooling", *rest] if _are_layers(rest, is_cross_encoder):
+            fields = _pooling(read_json(listed[1][1] / "config.json")) | _layers(listed[2:])
+            fields["tasks"] = ("rerank" if is_cross_encoder else "embed", "encode")
+        case kinds:
+            raise ModelError(f"modules.json lists {', '.join(kinds)}; {_SUPPORTED}")
+    return fields | _transformer(listed[0][1]) | _extras(extras)
 
 
 def _kind(path: str) -> str:
@@ -51,13 +65,62 @@ def _kind(path: str) -> str:
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 
-def _pooling(config: dict[str, Any]) -> PoolingMode:
+def _are_layers(kinds: list[str], is_cross_encoder: bool) -> bool:
+    may_drop_last = kinds[-1:] == ["Normalize"] and not is_cross_encoder
+    return all(kind in _LAYERS for kind in (kinds[:-1] if may_drop_last else kinds))
+
+
+def _transformer(folder: Path) -> dict[str, Any]:
+    found = (read_json(folder / name, {}) for name in _SETTINGS_FILES)
+    settings: dict[str, Any] = next(filter(None, found), {})
+    for name, value in settings.items():
+        if value and name not in _KNOWN_SETTINGS:
+            raise ModelError(f"the Transformer module sets {name}, which is not supported")
+    for modality, way in settings.get("modality_config", {}).items():
+        one_of(["text"], modality, "the Transformer module's modality")
+        one_of(["last_hidden_state", "logits"], way["method_output_name"], "its output")
+    return {
+        "folder": folder,
+        "max_tokens": settings.get("max_seq_length"),
+        "lowercase": bool(settings.get("do_lower_case")),
+    }
+
+
+def _extras(extras: dict[str, Any]) -> dict[str, Any]:
+    activation = extras.get("activation_fn")
+    return {
+        "prompts": {name: text or "" for name, text in (extras.get("prompts") or {}).items()},
+        "default_prompt_name": extras.get("default_prompt_name"),
+        "truncate_dim": extras.get("truncate_dim"),
+        "score_activation": activation and activation_of(activation),
+    }
+
+
+def _pooling(config: dict[str, Any]) -> dict[str, Any]:
     flagged = [mode for flag, mode in _OLD_POOLING_FLAGS.items() if config.get(flag)]
     named = config.get("pooling_mode") or flagged or "mean"
     modes = [named] if isinstance(named, str) else named
-    if not config.get("include_prompt", True):
-        raise ModelError("pooling that leaves out the prompt (include_prompt) is not supported")
-    for mode in POOLING_MODES:
-        if modes == [mode]:
-            return mode
-    raise ModelError(f"pooling by {modes} is not supported; one of {', '.join(POOLING_MODES)} is")
+    return {
+        "pooling": modes[0] if len(modes) == 1 else tuple(modes),
+        "include_prompt": bool(config.get("include_prompt", True)),
+    }
+
+
+def _layers(listed: list[tuple[str, Path]]) -> dict[str, Any]:
+    for _, folder in listed:
+        config = read_json(folder / "config.json", {})
+        reads = config.get("module_input_name", "sentence_embedding")
+        one_of(["sentence_embedding"], reads, f"the input of {folder.name}")
+        writes = config.get("module_output_name") or reads
+        one_of([reads, "scores"], writes, f"the output of {folder.name}")
+    return {
+        "layers": tuple(folder for kind, folder in listed if kind in _LAYERS),
+        "normalize": any(kind == "Normalize" for kind, _ in listed),
+    }
+
+
+def _sparse(config: dict[str, Any]) -> dict[str, Any]:
+    pooling = SparsePooling(
+        config.get("pooling_strategy", "max"), config.get("activation_function", "relu")
+    )
+    return {"sparse_pooling": pooling, "tasks": ("embed_sparse", "encode")}

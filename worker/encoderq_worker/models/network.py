@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-Weight = NDArray[np.float32]
+from encoderq_worker.models.heads import Layer, TokenHead
+from encoderq_worker.models.weights import Weight as Weight  # noqa: PLC0414 (exported)
 
 
 class Value(NamedTuple):
@@ -38,6 +36,23 @@ class AddNorm:
 
 
 @dataclass(frozen=True, eq=False)
+class Add:
+    inputs: tuple[Value, Value]
+    out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A layer norm."""
+
+    inputs: tuple[Value]
+    out: Value
+    gain: Weight
+    bias: Weight
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
 class Gelu:
     """May overwrite its input, which no later op may read."""
 
@@ -46,15 +61,37 @@ class Gelu:
 
 
 @dataclass(frozen=True, eq=False)
+class GatedGelu:
+    """The GELU of a row's first half, times its second half."""
+
+    inputs: tuple[Value]
+    out: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Rotate:
+    """Rotary positions for queries and keys, as `twins.rotate`. May overwrite its input."""
+
+    inputs: tuple[Value]
+    out: Value
+    turns: Weight
+
+
+@dataclass(frozen=True, eq=False)
 class Attention:
-    """Self-attention within each text, over rows that hold queries, keys and values in turn."""
+    """Self-attention within each text, over rows that hold queries, keys and values in turn.
+
+    `twins.attention` defines `window` and `bias`. An op has at most one of them.
+    """
 
     inputs: tuple[Value]
     out: Value
     heads: int
+    window: int | None = None
+    bias: Weight | None = None
 
 
-Op = Linear | AddNorm | Gelu | Attention
+Op = Linear | AddNorm | Add | Norm | Gelu | GatedGelu | Rotate | Attention
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +99,7 @@ class Embeddings:
     """The layer norm of a word's row plus its position's."""
 
     words: Weight
-    positions: Weight
+    positions: Weight | None
     gain: Weight
     bias: Weight
     eps: float
@@ -74,6 +111,12 @@ class Network:
 
     embeddings: Embeddings
     ops: list[Op] = field(default_factory=list)
+    padding_id: int | None = None
+    second_segment: Weight | None = None
+    #: Applied to each text's pooled state. They end in its vector, or in a classifier's logits.
+    text_layers: list[Layer] = field(default_factory=list)
+    #: Runs only for a batch that wants it.
+    token_head: TokenHead | None = None
     #: Why the GPU path must refuse it, if it must.
     cpu_only: str | None = None
 
@@ -91,11 +134,25 @@ class Network:
     def add_norm(self, x: Value, residual: Value, gain: Weight, bias: Weight, eps: float) -> Value:
         return self._add(AddNorm((x, residual), self._value(x.width), gain, bias, eps))
 
+    def add(self, x: Value, residual: Value) -> Value:
+        return self._add(Add((x, residual), self._value(x.width)))
+
+    def norm(self, x: Value, gain: Weight, bias: Weight, eps: float) -> Value:
+        return self._add(Norm((x,), self._value(x.width), gain, bias, eps))
+
     def gelu(self, x: Value) -> Value:
         return self._add(Gelu((x,), self._value(x.width)))
 
-    def attention(self, qkv: Value, heads: int) -> Value:
-        return self._add(Attention((qkv,), self._value(qkv.width // 3), heads))
+    def gated_gelu(self, x: Value) -> Value:
+        return self._add(GatedGelu((x,), self._value(x.width // 2)))
+
+    def rotate(self, qkv: Value, turns: Weight) -> Value:
+        return self._add(Rotate((qkv,), self._value(qkv.width), turns))
+
+    def attention(
+        self, qkv: Value, heads: int, window: int | None = None, bias: Weight | None = None
+    ) -> Value:
+        return self._add(Attention((qkv,), self._value(qkv.width // 3), heads, window, bias))
 
     def _value(self, width: int) -> Value:
         return Value(len(self.ops) + 1, width)

@@ -1,18 +1,40 @@
 """`ModelSpec`: all that decides what a served model answers."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import structlog
+
 from encoderq.keys import check_model_name
-from encoderq_kernels.twins import POOLING_MODES, PoolingMode
-from encoderq_worker.errors import ModelError
-from encoderq_worker.models import architectures, files
+from encoderq_kernels.twins import (
+    ACTIVATIONS,
+    POOLING_MODES,
+    Activation,
+    PoolingMode,
+    SparsePooling,
+)
+from encoderq_worker.errors import ModelError, one_of
+from encoderq_worker.models import architectures, checkpoint, files
+from encoderq_worker.models.heads import Layer, TokenHead
+from encoderq_worker.models.layers import read_layers
 from encoderq_worker.models.modules import read_modules
 from encoderq_worker.models.network import Network
+from encoderq_worker.models.tokenizer_files import TOKENIZER_FILES
+
+log = structlog.get_logger()
+
+# The tasks that can share a model: it has one kind of output for a text, and one for a token.
+_FAMILIES = (
+    ("embed", "embed_sparse", "encode"),
+    ("rerank", "classify", "encode"),
+    ("embed", "tag", "encode"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +48,18 @@ class ModelSpec:
     Attributes:
         name: The name that requests are sent to.
         folder: Holds config.json, model.safetensors and the tokenizer's files.
+        tasks: What it serves. By default, what the checkpoint's head was trained for.
         max_tokens: Texts are cut to this many tokens, special ones included. By default, as many
             as the model has positions for.
-        pooling: How a text's tokens become one vector.
+        pooling: How a text's tokens become one vector. The vectors of several modes are joined.
+        include_prompt: Whether the prompt's tokens are pooled too.
+        layers: Folders of sentence-transformers' Dense and LayerNorm modules, applied in turn
+            after pooling.
         normalize: Whether vectors have unit length, unless a request says otherwise.
+        truncate_dim: Vectors are cut to this width at the very end.
+        sparse_pooling: For `embed_sparse`: `max` or `sum`, and `relu` or `log1p_relu`.
+        score_activation: Turns a one-label model's logit into its score. By default, the one that
+            config.json names, if any.
         lowercase: Whether texts are lower-cased even if the tokenizer keeps case.
         prompts: The prefixes that a request can choose by `prompt_name`.
         default_prompt_name: The one used when a request chooses none.
@@ -38,32 +68,37 @@ class ModelSpec:
 
     name: str
     folder: Path
+    tasks: tuple[str, ...] = ()
     max_tokens: int = 0
-    pooling: PoolingMode = "mean"
+    pooling: PoolingMode | tuple[PoolingMode, ...] = "mean"
+    include_prompt: bool = True
+    layers: tuple[Path, ...] = ()
     normalize: bool = False
+    truncate_dim: int | None = None
+    sparse_pooling: SparsePooling = SparsePooling()  # noqa: RUF009 (it is a tuple)
+    score_activation: Activation | None = None
     lowercase: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     revision: str = ""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "folder", Path(self.folder))
         try:
             check_model_name(self.name)
         except ValueError as error:
             raise ModelError(f"{error}; choose one with --model NAME=ID") from None
-        architectures.find(self.config.get("model_type"))
-        if self.config.get("auto_map"):
-            raise ModelError(f"{self.name} brings its own code (auto_map), which is never run")
-        positions = self.config.get("max_position_embeddings", 0)
-        object.__setattr__(self, "max_tokens", self.max_tokens or positions)
-        if not 2 < self.max_tokens <= positions:
-            raise ModelError(f"max_tokens is {self.max_tokens}, but must be 3 to {positions}")
-        if self.pooling not in POOLING_MODES:
-            raise ModelError(f"pooling must be one of {', '.join(POOLING_MODES)}")
-        if self.default_prompt_name not in (None, *self.prompts):
-            raise ModelError(f"the default prompt {self.default_prompt_name!r} is not in prompts")
-        object.__setattr__(self, "revision", self.revision or f"sha256:{self._weights_digest[:16]}")
+        with _reading(self.folder):
+            self._set(folder=Path(self.folder), layers=tuple(map(Path, self.layers)))
+            checkpoint.refuse_code(self.folder)
+            self._set(
+                tasks=tuple(self.tasks or checkpoint.tasks(self.architecture)),
+                max_tokens=self.max_tokens or self.architecture.positions,
+                sparse_pooling=SparsePooling(*self.sparse_pooling),
+                score_activation=self.score_activation or checkpoint.score_activation(self.config),
+                revision=self.revision or f"sha256:{self._weights_digest[:16]}",
+            )
+            self._check_settings()
+            self._check_tasks()
 
     @classmethod
     def load(cls, source: str | Path, name: str | None = None, revision: str | None = None) -> Self:
@@ -72,56 +107,144 @@ class ModelSpec:
         `name` defaults to the last part of `source`. `revision` is a branch, tag or commit.
         """
         root, commit = files.locate(str(source), revision)
-        try:
-            modules = read_modules(root)
-            folder = modules.encoder_folder
-            settings = files.read_json(folder / "sentence_bert_config.json", {})
-            extras = files.read_json(root / "config_sentence_transformers.json", {})
-            return cls(
-                name=name or (str(source).rpartition("/")[2] if commit else root.resolve().name),
-                folder=folder,
-                max_tokens=settings.get("max_seq_length") or _token_limit(folder),
-                pooling=modules.pooling,
-                normalize=modules.normalize,
-                lowercase=bool(settings.get("do_lower_case")),
-                prompts={"query": "", "document": "", **(extras.get("prompts") or {})},
-                default_prompt_name=extras.get("default_prompt_name"),
-                revision=commit or "",
-            )
-        except (KeyError, TypeError) as error:
-            raise ModelError(f"a setting of {source} is missing or malformed: {error!r}") from error
+        name = name or (str(source).rpartition("/")[2] if commit else root.resolve().name)
+        with _reading(source):
+            found = read_modules(root)
+            folder = found["folder"]
+            checkpoint.refuse_code(folder)
+            positions = _architecture(files.read_json(folder / "config.json"), folder).positions
+            limit = found.get("max_tokens") or checkpoint.token_limit(folder) or positions
+            found["max_tokens"] = min(limit, positions)
+            found["prompts"] = {"query": "", "document": "", **found.get("prompts", {})}
+        spec = cls(name=name, revision=commit or "", **found)
+        if "embed" in spec.tasks and "pooling" not in found:
+            log.info("no modules.json, so mean pooling is used", model=name)
+        return spec
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """The content of config.json."""
         return dict(files.read_json(self.folder / "config.json"))
 
-    @property
+    @cached_property
+    def architecture(self) -> architectures.Architecture:
+        return _architecture(self.config, self.folder)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """What a classifier's logits stand for."""
+        return checkpoint.labels(self.config)
+
+    @cached_property
+    def scores_texts(self) -> bool:
+        """Whether a text's output is logits, and not a vector. Such a model also takes pairs."""
+        return "rerank" in self.tasks or "classify" in self.tasks
+
+    @cached_property
+    def pooling_modes(self) -> tuple[PoolingMode, ...]:
+        if self.scores_texts and not self.layers:
+            return (self.architecture.classifier_pooling,)
+        return (self.pooling,) if isinstance(self.pooling, str) else tuple(self.pooling)
+
+    @cached_property
+    def pooled_width(self) -> int:
+        """The width of a text's output, before `truncate_dim`."""
+        if self._layers:
+            return len(self._layers[-1].bias)
+        if self.scores_texts:
+            return len(self.labels)
+        return self.architecture.width * len(self.pooling_modes)
+
+    @cached_property
     def dimensions(self) -> int:
-        return int(self.config["hidden_size"])
+        """The width of `embed`'s vectors or, for a model that has none, of a token's state."""
+        if "embed" not in self.tasks:
+            return self.architecture.width
+        return min(self.truncate_dim or self.pooled_width, self.pooled_width)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two specs with the same weights and settings, wherever their files lie."""
-        prompts = sorted(item for item in self.prompts.items() if item[1])
-        settings = (self.max_tokens, self.pooling, self.normalize, self.lowercase, prompts)
-        whole = (self._weights_digest, *settings, self.default_prompt_name)
-        return hashlib.sha256(repr(whole).encode()).hexdigest()[:32]
+        settings = {each.name: getattr(self, each.name) for each in fields(self)}
+        tokenizer = [self.folder / name for name in TOKENIZER_FILES]
+        settings |= {
+            "name": None,
+            "revision": self._weights_digest,
+            "folder": files.digest([path for path in tokenizer if path.exists()]),
+            "config": checkpoint.settings(self.config),
+            "tasks": sorted(self.tasks),
+            "pooling": self.pooling_modes,
+            "layers": [files.read_json(folder / "config.json") for folder in self.layers],
+            "prompts": {name: text for name, text in self.prompts.items() if text},
+        }
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
+
+    @cached_property
+    def _layers(self) -> list[Layer]:
+        return read_layers(self.layers, self.architecture.width * len(self.pooling_modes))
 
     @cached_property
     def _weights_digest(self) -> str:
-        return files.digest(files.weight_files(self.folder))
+        folders = (self.folder, *self.layers)
+        return files.digest([path for folder in folders for path in files.weight_files(folder)])
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _check_settings(self) -> None:
+        if not 2 < self.max_tokens <= (positions := self.architecture.positions):
+            raise ModelError(f"max_tokens is {self.max_tokens}, but must be 3 to {positions}")
+        for mode in self.pooling_modes or [None]:
+            one_of(POOLING_MODES, mode, "pooling")
+        one_of(("max", "sum"), self.sparse_pooling.reduce, "the sparse pooling")
+        one_of(("relu", "log1p_relu"), self.sparse_pooling.activation, "the sparse activation")
+        one_of(ACTIVATIONS, self.score_activation or "identity", "score_activation")
+        if self.default_prompt_name not in (None, *self.prompts):
+            raise ModelError(f"the default prompt {self.default_prompt_name!r} is not in prompts")
+        if self.dimensions < 1:
+            raise ModelError(f"truncate_dim is {self.truncate_dim}, but must be positive")
+
+    def _check_tasks(self) -> None:
+        if not any(set(self.tasks) <= set(family) for family in _FAMILIES):
+            families = "; ".join(map(", ".join, _FAMILIES))
+            raise ModelError(f"tasks are {self.tasks}, but must be within one of: {families}")
+        if "rerank" in self.tasks and self.pooled_width != 1:
+            raise ModelError(f"rerank needs one score, and this model gives {self.pooled_width}")
+        if "classify" in self.tasks and self.pooled_width != len(self.labels):
+            raise ModelError(f"config.json does not name {self.pooled_width} labels")
+        if self.scores_texts and not self.include_prompt:
+            raise ModelError("a classifier that leaves the prompt out of pooling is not supported")
 
 
 def load_network(spec: ModelSpec) -> Network:
+    """The encoder, with the heads that the spec's tasks need."""
+    architecture = spec.architecture
+    with _reading(spec.folder):
+        network = architecture.encoder(pairs=spec.scores_texts)
+        network.text_layers = spec._layers
+        if spec.scores_texts and not spec.layers:
+            network.text_layers = architecture.text_classifier(len(spec.labels))
+        if "tag" in spec.tasks:
+            network.token_head = TokenHead(architecture.token_classifier(len(spec.labels)))
+        if "embed_sparse" in spec.tasks:
+            layers = architecture.masked_lm(network.embeddings.words)
+            network.token_head = TokenHead(layers, spec.sparse_pooling)
+    is_plain = isinstance(spec.pooling, str) and spec.include_prompt and not spec.layers
+    if spec.config["model_type"] != "bert" or not is_plain or spec.tasks != ("embed", "encode"):
+        network.cpu_only = "the GPU path runs only BERT, for embed and encode, with plain pooling"
+    return network
+
+
+def _architecture(config: Mapping[str, Any], folder: Path) -> architectures.Architecture:
+    return architectures.find(config.get("model_type"))(config, folder)
+
+
+@contextmanager
+def _reading(source: object) -> Iterator[None]:
     try:
-        return architectures.find(spec.config["model_type"])(spec.config, spec.folder)
+        yield
     except KeyError as error:
-        raise ModelError(f"{spec.folder / 'config.json'} lacks the setting {error}") from error
-
-
-def _token_limit(folder: Path) -> int:
-    """The limit in tokenizer.json is never used: the reference overrides it on every call."""
-    positions = files.read_json(folder / "config.json").get("max_position_embeddings", 0)
-    tokenizer = files.read_json(folder / "tokenizer_config.json", {})
-    return int(min(tokenizer.get("model_max_length") or positions, positions))
+        raise ModelError(f"the model in {source} lacks the setting {error}") from error
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ModelError(f"a setting of the model in {source} is malformed: {error}") from error

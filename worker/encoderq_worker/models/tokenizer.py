@@ -1,10 +1,14 @@
 """Turns texts into token ids, with work that is bounded by the token limit where it can be."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from tokenizers import Truncation
 
 from encoderq_worker.errors import ModelError
+from encoderq_worker.models.spans import Spans
 from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.models.template import Template
 from encoderq_worker.models.tokenizer_files import load_tokenizer
 from encoderq_worker.request import TokenIds
 
@@ -22,52 +26,67 @@ _LONGEST_RUN_CHARS = 8192
 class Tokenizer:
     """Safe to share between threads. It gives up the GIL while it works."""
 
+    #: Only a model that can tag has it.
+    spans: Spans
+
     def __init__(self, spec: ModelSpec) -> None:
-        self._compiled = load_tokenizer(spec.folder, spec.lowercase)
-        self._limit = spec.max_tokens
-        self._prefix_chars = _CHARS_PER_TOKEN * (self._limit + _MARGIN_AT_SPACE)
-        self._enough = Truncation(self._limit + _MARGIN_IN_WORD + 1)
-        # The kernels do not check ids, and cannot pool a text of no tokens.
+        loaded = load_tokenizer(spec.folder, spec.architecture, spec.lowercase)
+        self._compiled = loaded.tokenizer.compile()
+        self.limit = spec.max_tokens
+        self._prefix_chars = _CHARS_PER_TOKEN * (self.limit + _MARGIN_AT_SPACE)
+        # The kernels do not check ids.
         if max(self._compiled.get_vocab().values()) >= spec.config["vocab_size"]:
             raise ModelError("the tokenizer has more tokens than the model's vocab_size")
-        special, whole = self._compiled.encode("").ids, self._compiled.encode("a").ids
-        if not special:
-            raise ModelError("a tokenizer that adds no special tokens is not supported")
-        self._closing = sum(a != b for a, b in zip(special, whole, strict=False))
+        self.template = Template(self._compiled, loaded.gives_segments)
+        self._closing = len(self.template.closing)
+        if spec.scores_texts:
+            self.template.check_pairs(self.limit)
+        if "tag" in spec.tasks:
+            self.spans = Spans(loaded.tokenizer, self._compiled)
 
-    def encode(self, texts: list[str]) -> tuple[list[TokenIds], list[bool]]:
+    def encode(self, texts: Sequence[str]) -> tuple[list[TokenIds], list[bool]]:
         """Each text's ids within the limit, and whether it was cut to fit."""
         chars = self._prefix_chars
         prefixes = [text if len(text) <= chars else _prefix(text, chars) for text in texts]
-        tokens: list[TokenIds] = [
-            np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
-            for encoding in self._compiled.encode_batch(prefixes)
-        ]
+        tokens = self.encode_whole(prefixes)
         truncated = [False] * len(texts)
         for index, ids in enumerate(tokens):
-            if len(ids) > self._limit or prefixes[index] is not texts[index]:
-                enough = self._grow(texts[index], prefixes[index], ids)
+            if len(ids) > self.limit or prefixes[index] is not texts[index]:
+                enough = self._grow(texts[index], prefixes[index], ids, self.limit)
                 tokens[index], truncated[index] = self.cut(enough)
         return tokens, truncated
 
+    def encode_whole(self, texts: Sequence[str]) -> list[TokenIds]:
+        """With no limit, on the ids or on the work."""
+        return [
+            np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
+            for encoding in self._compiled.encode_batch(texts)
+        ]
+
+    def count(self, text: str, most: int) -> int:
+        """The text's number of tokens, or `most + 1` if it has more than `most`."""
+        prefix = _prefix(text, _CHARS_PER_TOKEN * (most + _MARGIN_AT_SPACE))
+        return min(len(self._grow(text, prefix, self.encode_whole([prefix])[0], most)), most + 1)
+
     def cut(self, ids: TokenIds) -> tuple[TokenIds, bool]:
         """The ids within the limit, still ending in the closing special tokens."""
-        if len(ids) <= self._limit:
+        if len(ids) <= self.limit:
             return ids, False
-        kept = ids[: self._limit].copy()
-        kept[self._limit - self._closing :] = ids[len(ids) - self._closing :]
+        kept = ids[: self.limit].copy()
+        kept[self.limit - self._closing :] = ids[len(ids) - self._closing :]
         return kept, True
 
-    def _grow(self, text: str, prefix: str, ids: TokenIds) -> TokenIds:
+    def _grow(self, text: str, prefix: str, ids: TokenIds, limit: int) -> TokenIds:
         while len(prefix) < len(text):
             if text[len(prefix)] == " ":
-                if len(ids) > self._limit + _MARGIN_AT_SPACE:
+                if len(ids) > limit + _MARGIN_AT_SPACE:
                     break
-            elif len(ids) > self._limit + _MARGIN_IN_WORD and not _ends_in_short_run(prefix):
+            elif len(ids) > limit + _MARGIN_IN_WORD and not _ends_in_short_run(prefix):
                 break
             prefix = _prefix(text, _GROWTH * len(prefix))
             # Ids past these are never used, and there could be millions.
-            ids = np.array(self._compiled.encode(prefix, truncation=self._enough).ids)
+            enough = Truncation(limit + _MARGIN_IN_WORD + 1)
+            ids = np.array(self._compiled.encode(prefix, truncation=enough).ids)
         return ids
 
 

@@ -9,8 +9,8 @@ from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import Fault, invalid
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.request import Request
-from encoderq_worker.tasks import tasks_of
-from encoderq_worker.tasks.fields import Fields, quoted
+from encoderq_worker.tasks import refusal, tasks_of
+from encoderq_worker.tasks.fields import Fields
 
 PROTOCOL_VERSION = 1
 
@@ -64,8 +64,7 @@ def read_work(
     if task is None:
         raise invalid(f"task is required; {spec.name} can do {', '.join(tasks)}")
     if task not in tasks:
-        message = f"{spec.name} cannot do the task {quoted(task)}; it can do {', '.join(tasks)}"
-        raise Fault("unsupported", message)
+        raise Fault("unsupported", refusal(spec, task))
     request.task = task
     work = tasks[task](fields)
     fields.refuse_the_rest(task)

@@ -1,19 +1,51 @@
 """The tasks. Each checks its own fields, and shapes the model's output into its result."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.request import Work
+from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
+from encoderq_worker.tasks.embed_sparse import EmbedSparse
 from encoderq_worker.tasks.encode import Encode
-from encoderq_worker.tasks.fields import Fields
+from encoderq_worker.tasks.fields import Fields, quoted
+from encoderq_worker.tasks.rerank import Rerank
+from encoderq_worker.tasks.tag import Tag
 
-TASKS: dict[str, Callable[[Fields], Work]] = {
+Tasks = Mapping[str, Callable[[Fields], Work]]
+
+TASKS: Tasks = {
     "embed": Embed,
     "encode": Encode,
+    "rerank": Rerank,
+    "classify": Classify,
+    "tag": Tag,
+    "embed_sparse": EmbedSparse,
+}
+
+_NEEDS = {
+    "embed": "a model that was trained to give vectors",
+    "rerank": "a cross-encoder with one label",
+    "classify": "a head that classifies texts",
+    "tag": "a head that classifies tokens",
+    "embed_sparse": "a masked-language head, as SPLADE has",
 }
 
 
-def tasks_of(_spec: ModelSpec) -> Mapping[str, Callable[[Fields], Work]]:
+def tasks_of(spec: ModelSpec) -> Tasks:
     """The tasks that a model can do."""
-    return TASKS
+    return _named(spec.tasks)
+
+
+def refusal(spec: ModelSpec, task: str) -> str:
+    """Why a model cannot do a task, and what it can do."""
+    why = f", which needs {_NEEDS[task]}" if task in _NEEDS else ""
+    if task == "rerank" and "classify" in spec.tasks:
+        why += f", and this one has {len(spec.labels)}"
+    return f"{spec.name} cannot do the task {quoted(task)}{why}; it can do {', '.join(spec.tasks)}"
+
+
+@cache
+def _named(names: tuple[str, ...]) -> Tasks:
+    return {name: TASKS[name] for name in names}

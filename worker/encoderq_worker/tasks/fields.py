@@ -108,6 +108,26 @@ class Fields:
             raise invalid(f"{name} must be a positive number")
         return float(value)
 
+    def top_k(self) -> int | None:
+        return self.whole("top_k", 1 << 31)
+
+    def may_truncate(self) -> bool:
+        return self.choice("overflow", ("truncate", "error")) == "truncate"
+
+    def prompt(self) -> str:
+        """From `prompt`, `prompt_name` or the model's default."""
+        prompt, name = self.text("prompt"), self.text("prompt_name")
+        if prompt is not None:
+            if name is not None:
+                raise invalid("give prompt or prompt_name, not both")
+            return prompt
+        prompts = self.spec.prompts
+        if (name := name or self.spec.default_prompt_name) is None:
+            return ""
+        if name not in prompts:
+            raise invalid(f"prompt_name is {quoted(name)}, but this model has {list(prompts)}")
+        return prompts[name]
+
     def texts(self, name: str, prefix: str = "") -> list[str]:
         value = self._values.pop(name, None)
         texts = self._items([value] if isinstance(value, str | bytes) else value, name)
@@ -120,6 +140,23 @@ class Fields:
         if len(prefix) * len(texts) > self._config.max_request_bytes:
             raise Fault("too_large", "the prompt, once for each text, passes --max-request-bytes")
         return [prefix + text for text in texts]
+
+    def texts_or_pairs(self, name: str) -> tuple[list[str], list[str | None]]:
+        """Each item's first text, and its second if it has one."""
+        value = self._values.pop(name, None)
+        items = self._items([value] if isinstance(value, str | bytes) else value, name)
+        firsts: list[str] = []
+        seconds: list[str | None] = []
+        for index, item in enumerate(items):
+            if isinstance(item, list) and len(item) != 2:
+                raise invalid(f"{name}[{index}] must be a text or a list of two texts", index)
+            first, *rest = (
+                self._within_limit(as_text(text, name, index), name, index)
+                for text in (item if isinstance(item, list) else [item])
+            )
+            firsts.append(first)
+            seconds.append(rest[0] if rest else None)
+        return firsts, seconds
 
     def token_ids(self, name: str) -> list[TokenIds]:
         vocabulary = self.spec.config["vocab_size"]

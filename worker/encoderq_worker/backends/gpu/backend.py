@@ -66,7 +66,7 @@ class GpuBackend:
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
 
         self._model = spec.name
-        self._pooling = spec.pooling
+        self._pooling = spec.pooling_modes[0]
         self._input, self._output = network.input, network.output
         self.library = self._open_library(network, config)
         self.weights = Weights(network.embeddings, self.library.steps, config.gpu_weights_percent)

@@ -1,0 +1,1 @@
+"""`encoderq verify`: asks two ways of running a model the same things, and compares the answers."""

@@ -1,0 +1,77 @@
+"""Gets answers to cases: from a back end in this process, or from the reference library."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from encoderq_ops.verify.cases import Case
+from encoderq_worker import ModelSpec, StartupError, WorkerConfig
+from encoderq_worker.backends.base import Backend
+from encoderq_worker.executor.micro_batch import Piece
+from encoderq_worker.executor.packing import pack, unpack
+from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.request import Origin, Request
+from encoderq_worker.tasks import tasks_of
+from encoderq_worker.tasks.fields import Fields
+from encoderq_worker.tasks.sequences import of_texts
+
+#: A task's result, and in `ids` each text's token ids.
+Answer = dict[str, Any]
+
+_NO_LIMITS = WorkerConfig(max_texts=sys.maxsize, max_text_chars=sys.maxsize)
+
+
+def ask_backend(
+    spec: ModelSpec, tokenizer: Tokenizer, backend: Backend, case: Case, alone: bool = False
+) -> Answer:
+    """As a worker would answer, but with no queue. `alone` gives each text a batch of its own."""
+    values = deepcopy(case)
+    work = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
+    request = Request(Origin("", ""), spec.name, "live", 0, 0, work=work)
+    request.normalize, request.wants = work.normalize, work.wants
+    parts = work.tokenize(tokenizer) if work.tokenize else of_texts(work.texts, tokenizer)
+    request.set_sequences(list(parts))
+
+    for piece in _pieces(request, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
+        batch = pack([piece])
+        backend.forward_async(0, batch)
+        for _, rows, broken in unpack([piece], batch, backend.forward_sync(0)):
+            if broken is not None:
+                raise StartupError(f"the {backend.device} gave NaN or infinity for text {broken}")
+            request.outputs[piece.first] = rows
+    return {**work.result(request), "ids": [ids.tolist() for ids in request.tokens]}
+
+
+def _pieces(request: Request, most_texts: int, most_tokens: int) -> Iterator[Piece]:
+    first, count = 0, len(request.lengths)
+    for end in range(1, count + 1):
+        if (
+            end == count
+            or end - first == most_texts
+            or request.offsets[end + 1] - request.offsets[first] > most_tokens
+        ):
+            yield Piece(request, first, end)
+            first = end
+
+
+def ask_reference(python: str, root: Path, cases: list[Case]) -> list[Answer]:
+    """`python` has sentence-transformers, and `root` is the model's folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        asked, answered = Path(folder, "cases.json"), Path(folder, "answers.json")
+        asked.write_text(json.dumps(cases))
+        # -E: a PYTHONPATH that suits us would give it our tokenizers, which is too new for it.
+        paths = Path(__file__).with_name("reference.py"), root, asked, answered
+        command = [python, "-E", *map(str, paths)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+        except OSError as error:
+            raise StartupError(f"cannot run {python}: {error.strerror}") from error
+        if done.returncode:
+            cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+            raise StartupError(f"the reference failed; it needs sentence-transformers 6 ({cause})")
+        return list(json.loads(answered.read_text()))

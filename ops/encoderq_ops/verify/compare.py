@@ -1,0 +1,123 @@
+"""Measures how far two answers to a case are apart."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_ops.verify.answers import Answer
+from encoderq_ops.verify.cases import Case
+
+
+class Tolerance(NamedTuple):
+    cosine: float
+    #: For a score, and for the ratio of two vectors' lengths.
+    error: float
+
+
+FP32 = Tolerance(0.99999, 0.001)
+FP16 = Tolerance(0.999, 0.02)
+
+
+class Finding(NamedTuple):
+    """One measure of one text. `gap` is 0 where the answers are equal."""
+
+    task: str
+    measure: str
+    gap: float
+    allowed: float
+    text: str | list[str]
+
+    @property
+    def passes(self) -> bool:
+        return self.gap <= self.allowed
+
+
+def worst_findings(
+    cases: list[Case], ours: Iterable[Answer], theirs: Iterable[Answer], tolerance: Tolerance
+) -> list[Finding]:
+    """The worst text for each task and measure."""
+    allowed = {"cosine": 1 - tolerance.cosine, "length": tolerance.error, "score": tolerance.error}
+    worst: dict[tuple[str, str], Finding] = {}
+    for case, a, b in zip(cases, ours, theirs, strict=True):
+        for index, measure, gap in _gaps(case["task"], a, b):
+            key, text = (case["task"], measure), case["texts"][index]
+            finding = Finding(*key, np.inf if np.isnan(gap) else gap, allowed.get(measure, 0), text)
+            if key not in worst or finding.gap > worst[key].gap:
+                worst[key] = finding
+    return list(worst.values())
+
+
+def _gaps(task: str, a: Answer, b: Answer) -> Iterator[tuple[int, str, float]]:
+    for index, (x, y) in enumerate(zip(a["ids"], b["ids"], strict=True)):
+        yield index, "token ids", x != y
+    # With other ids, `encode` has other rows.
+    if task == "encode" and a["ids"] != b["ids"]:
+        return
+    measure = _MEASURES.get(task, _vectors)
+    for index, (x, y) in enumerate(zip(_by_text(task, a), _by_text(task, b), strict=True)):
+        for name, gap in measure(x, y):
+            yield index, name, float(gap)
+
+
+def _by_text(task: str, answer: Answer) -> list[Any]:
+    match task:
+        case "encode":
+            ends = np.cumsum([0, *map(len, answer["ids"])])
+            return [answer["hidden"][start:end] for start, end in pairwise(ends)]
+        case "rerank":
+            return sorted(answer["ranking"], key=lambda each: each["index"])
+        case "classify":
+            return list(answer["labels"])
+        case "tag":
+            return list(answer["entities"])
+    return list(answer["vectors"])
+
+
+def _vectors(a: Any, b: Any) -> Iterator[tuple[str, float]]:
+    """Takes a vector, a matrix of them, or a sparse one."""
+    if isinstance(a, dict):
+        width = 1 + max([0, *a["indices"], *b["indices"]])
+        a, b = _dense(a, width), _dense(b, width)
+    a, b = (np.atleast_2d(np.asarray(each, np.float64)) for each in (a, b))
+    if a.shape != b.shape:
+        yield "dimensions", 1
+    elif not a.any() and not b.any():
+        yield "cosine", 0
+    else:
+        lengths = np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1)
+        with np.errstate(all="ignore"):
+            yield "cosine", 1 - ((a * b).sum(axis=1) / lengths[0] / lengths[1]).min()
+            yield "length", abs(lengths[0] / lengths[1] - 1).max()
+
+
+def _dense(vector: dict[str, Any], width: int) -> NDArray[np.float64]:
+    dense = np.zeros(width)
+    dense[vector["indices"]] = vector["values"]
+    return dense
+
+
+def _scores(a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    yield "score", abs(a["score"] - b["score"])
+
+
+def _labels(a: list[dict[str, Any]], b: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
+    yield "best label", a[0]["label"] != b[0]["label"]
+    for pair in zip(*(sorted(each, key=lambda x: x["label"]) for each in (a, b)), strict=True):
+        yield from _scores(*pair)
+
+
+def _entities(a: list[dict[str, Any]], b: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
+    ours, theirs = ({(x["label"], x["start"], x["end"]): x for x in each} for each in (a, b))
+    yield "spans", list(ours) != list(theirs)
+    for span in ours.keys() & theirs.keys():
+        yield from _scores(ours[span], theirs[span])
+
+
+_MEASURES: dict[str, Callable[[Any, Any], Iterator[tuple[str, float]]]] = {
+    "rerank": _scores,
+    "classify": _labels,
+    "tag": _entities,
+}

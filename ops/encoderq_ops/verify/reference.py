@@ -1,0 +1,119 @@
+"""Answers cases with sentence-transformers and transformers, in FP32 on the CPU.
+
+    python reference.py MODEL_FOLDER CASES.json ANSWERS.json
+
+It runs in an environment of its own, and imports nothing of ours. Each text goes alone, so that
+padding has no part in the answers.
+"""
+
+import json
+import sys
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class Reference:
+    """Each task is a method, which takes the task's fields."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._library = import_module("sentence_transformers")
+        self._transformers = import_module("transformers")
+
+    def embed(self, texts: list[str], **prompt: str) -> Json:
+        vectors = self._embedder.encode(texts, batch_size=1, **prompt)
+        return {"vectors": vectors.tolist(), "ids": _ids(self._embedder, texts, **prompt)}
+
+    def embed_sparse(self, texts: list[str]) -> Json:
+        model = self._open("SparseEncoder")
+        rows = model.encode(texts, batch_size=1, convert_to_sparse_tensor=False)
+        vectors = [
+            {"indices": row.nonzero()[:, 0].tolist(), "values": row[row != 0].tolist()}
+            for row in rows
+        ]
+        return {"vectors": vectors, "ids": _ids(model, texts)}
+
+    def encode(self, texts: list[str]) -> Json:
+        extras = self._root / "config_sentence_transformers.json"
+        kind = json.loads(extras.read_text()).get("model_type") if extras.exists() else None
+        module, hidden, ids = self._open(kind or "SentenceTransformer")[0], [], []
+        for text in texts:
+            inputs = module.tokenizer(text, truncation=True, return_tensors="pt")
+            hidden += module.model.base_model(**inputs)[0][0].tolist()
+            ids.append(inputs["input_ids"][0].tolist())
+        return {"hidden": hidden, "ids": ids}
+
+    def rerank(self, query: str, texts: list[str]) -> Json:
+        model, pairs = self._cross_encoder, [[query, text] for text in texts]
+        scores = model.predict(pairs, batch_size=1).tolist()
+        ranking = [{"index": index, "score": score} for index, score in enumerate(scores)]
+        return {"ranking": sorted(ranking, key=lambda x: -x["score"]), "ids": _ids(model, pairs)}
+
+    def classify(self, texts: list[str | list[str]]) -> Json:
+        pipeline = self._pipeline("text-classification")
+        options: Json = {"truncation": True, "max_length": self._cross_encoder.max_seq_length}
+        items = [
+            {"text": [item[0]], "text_pair": [item[1]]}
+            if isinstance(item, list)
+            else {"text": item}
+            for item in texts
+        ]
+        ids = [pipeline.preprocess(item, **options)["input_ids"][0].tolist() for item in items]
+        # The pipeline does not know that a cross-encoder was saved to give its bare logit.
+        is_bare = type(self._cross_encoder.activation_fn).__name__ == "Identity"
+        if is_bare and pipeline.model.config.num_labels == 1:
+            options["function_to_apply"] = "none"
+        return {"labels": pipeline(items, top_k=None, **options), "ids": ids}
+
+    def tag(self, texts: list[str]) -> Json:
+        pipeline = self._pipeline("token-classification")
+        entities = [
+            [
+                {
+                    "label": x["entity_group"],
+                    "start": x["start"],
+                    "end": x["end"],
+                    "score": float(x["score"]),
+                }
+                for x in pipeline(text, aggregation_strategy="simple")
+            ]
+            for text in texts
+        ]
+        return {
+            "entities": entities,
+            "ids": pipeline.tokenizer(texts, truncation=True)["input_ids"],
+        }
+
+    @cached_property
+    def _embedder(self) -> Any:
+        return self._open("SentenceTransformer")
+
+    @cached_property
+    def _cross_encoder(self) -> Any:
+        return self._open("CrossEncoder")
+
+    def _open(self, kind: str) -> Any:
+        options = {"device": "cpu", "model_kwargs": {"dtype": "float32"}}
+        return getattr(self._library, kind)(str(self._root), **options)
+
+    def _pipeline(self, task: str) -> Any:
+        return self._transformers.pipeline(task, str(self._root), device="cpu", dtype="float32")
+
+
+def _ids(model: Any, items: list[Any], prompt: str = "", prompt_name: str = "") -> list[list[int]]:
+    prompt = prompt or model.prompts.get(prompt_name or model.default_prompt_name)
+    return [model.preprocess([item], prompt=prompt)["input_ids"][0].tolist() for item in items]
+
+
+def main(root: Path, asked: Path, answered: Path) -> None:
+    reference = Reference(root)
+    cases = json.loads(asked.read_text())
+    answered.write_text(json.dumps([getattr(reference, c.pop("task"))(**c) for c in cases]))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

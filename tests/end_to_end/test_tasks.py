@@ -1,0 +1,154 @@
+"""Every task through Redis, on tiny models whose reference answers are recorded."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from encoderq import RequestError
+from encoderq_ops.verify.compare import FP32, worst_findings
+from encoderq_worker.backends.check import cosines
+from tests import reference
+from tests.support.celery_side import Theirs, value
+from tests.support.models import write_saved_model
+from tests.support.site import Site
+
+MODELS = ["cross-encoder", "bert-classifier", "bert-tagger", "bert-masked", "every-module"]
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zoo")
+    first, *others = (write_saved_model(name, folder) for name in MODELS)
+    with Site(folder, first) as site:
+        site.start_worker("--backend", "cpu", *(f"--model={other}" for other in others))
+        yield site
+
+
+def through_the_client(site, model, task, fields):
+    return asdict(getattr(site.client, task)(model=model, **fields))
+
+
+def through_celery(site, model, task, fields):
+    with Theirs(site) as theirs:
+        return value(
+            theirs.app.send_task(f"encoderq.{task}", kwargs=fields, queue=f"encoderq.{model}")
+        )
+
+
+@pytest.mark.parametrize("ask", [through_the_client, through_celery])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_task_gives_the_reference_answers(zoo, model, ask):
+    cases, expected = reference.answers_of(model)
+    ours = [
+        ask(zoo, model, case["task"], {k: v for k, v in case.items() if k != "task"})
+        | {"ids": answer["ids"]}
+        for case, answer in zip(cases, expected, strict=True)
+    ]
+    assert [x for x in worst_findings(cases, ours, expected, FP32) if not x.passes] == []
+
+
+def test_a_plain_reply_has_the_documented_form(zoo):
+    result = zoo.ask(task="rerank", query="a", texts=["b", "c " * 200, "d"], top_k=2)["result"]
+    assert result["truncated"] == [False, True, False]
+    assert [sorted(each) for each in result["ranking"]] == [["index", "score"]] * 2
+    assert result["ranking"][0]["score"] > result["ranking"][1]["score"]
+
+
+def test_no_texts_give_empty_results(zoo):
+    client = zoo.client
+    assert client.rerank("a", []).ranking == []
+    assert client.classify([], model="bert-classifier").labels == []
+    assert client.tag([], model="bert-tagger").entities == []
+    assert client.embed_sparse([], model="bert-masked").vectors == []
+    assert client.embed([], model="every-module", overflow="chunk").vectors.shape == (0, 30)
+
+
+def test_classify_keeps_the_best_labels(zoo):
+    every, best = (zoo.client.classify("a", model="bert-classifier", top_k=k) for k in (None, 1))
+    assert len(every.labels[0]) == 3
+    assert best.labels[0] == every.labels[0][:1]
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "message"),
+    [
+        ("bert-classifier", "rerank", "one label, and this one has 3; it can do classify, encode"),
+        ("cross-encoder", "embed", "it can do rerank, classify, encode"),
+        ("every-module", "embed_sparse", "masked-language head.*it can do embed, encode"),
+        ("bert-tagger", "paint", "'paint'; it can do tag, encode"),
+    ],
+)
+def test_a_task_that_the_model_cannot_do_names_those_that_it_can(zoo, model, task, message):
+    with pytest.raises(RequestError, match=message) as raised:
+        zoo.client.submit(task, model=model, texts=["a"]).get(60)
+    assert raised.value.code == "unsupported"
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "index"),
+    [
+        ({"task": "rerank", "texts": ["a"]}, "invalid_request", None),
+        ({"task": "rerank", "query": "a", "texts": ["b", "\ud800"]}, "invalid_request", 1),
+        ({"task": "rerank", "query": "a", "texts": ["b"], "top_k": 0}, "invalid_request", None),
+        ({"task": "classify", "texts": ["a", ["b", "c", "d"]]}, "invalid_request", 1),
+        ({"task": "classify", "texts": [["a", 1]]}, "invalid_request", 0),
+        (
+            {"task": "classify", "texts": ["a", ["b " * 90, "c " * 90]], "overflow": "error"},
+            "too_large",
+            1,
+        ),
+        ({"task": "classify", "texts": ["a"], "overflow": "chunk"}, "invalid_request", None),
+    ],
+)
+def test_a_bad_item_is_named(zoo, fields, code, index):
+    error = zoo.ask(**fields)["error"]
+    assert (error["code"], error.get("index")) == (code, index)
+
+
+def test_a_prompt_is_applied_once_as_query_and_as_document(zoo):
+    def embed(text, **fields):
+        return zoo.client.embed(text, model="every-module", **fields)
+
+    query, document = embed("abc"), embed("abc", prompt_name="document")
+    assert query.tokens == document.tokens == embed("ask: abc", prompt="").tokens
+    np.testing.assert_array_equal(query.vectors, embed("abc", prompt="ask: ").vectors)
+    assert cosines(query.vectors, document.vectors) < 0.99999
+
+
+@pytest.mark.parametrize("prompt", ["", "q: "])
+def test_chunk_gives_the_length_weighted_mean_of_windows(zoo, prompt):
+    def embed(texts, **fields):
+        return zoo.client.embed(texts, model="bert-masked", prompt=prompt, **fields)
+
+    room = 160 - 2 - len(prompt.strip())
+    windows = ["a " * room, "b " * room, "c " * 20]
+    apart = embed([*windows, "d"], overflow="error")
+    whole = embed(["d", "".join(windows)], overflow="chunk")
+    assert (whole.tokens, whole.truncated) == (
+        [apart.tokens[3], sum(apart.tokens[:3])],
+        [False] * 2,
+    )
+    mean = np.average(apart.vectors[:3], axis=0, weights=apart.tokens[:3])
+    np.testing.assert_allclose(whole.vectors, [apart.vectors[3], mean], atol=1e-5)
+    unit = embed("".join(windows), overflow="chunk", normalize=True).vectors
+    assert np.linalg.norm(unit) == pytest.approx(1)
+
+
+def test_a_burst_of_mixed_tasks_gives_each_its_own_answer(zoo):
+    asks = [
+        ("embed", {"texts": ["abc"]}),
+        ("embed_sparse", {"texts": ["de", "f"]}),
+        ("encode", {"texts": ["ghij"]}),
+        ("embed", {"texts": ["k " * 400], "overflow": "chunk"}),
+    ]
+
+    def numbers(handle):
+        result = handle.get(60)
+        rows = result.hidden if hasattr(result, "hidden") else result.vectors
+        return np.concatenate([getattr(row, "values", row) for row in rows])
+
+    alone = [numbers(zoo.client.submit(task, model="bert-masked", **x)) for task, x in asks]
+    handles = [zoo.client.submit(task, model="bert-masked", **x) for task, x in asks * 50]
+    for handle, expected in zip(handles, alone * 50, strict=True):
+        np.testing.assert_allclose(numbers(handle), expected, atol=1e-4)

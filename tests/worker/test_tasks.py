@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from encoderq_worker import ModelSpec, WorkerConfig
+from encoderq_worker.backends.base import BatchOutput
+from encoderq_worker.backends.cpu import CpuEncoder
+from encoderq_worker.executor.micro_batch import Piece
+from encoderq_worker.executor.packing import pack, unpack
+from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.request import Origin, Request
+from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks.fields import Fields
+from encoderq_worker.tasks.sequences import of_texts
+from tests.support.models import write_saved_model
+
+
+def prepared(spec, task, **fields):
+    work, tokenizer = TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec)
+    request = Request(Origin("", ""), spec.name, "live", 0, 0, work=work, wants=work.wants)
+    parts = work.tokenize(tokenizer) if work.tokenize else of_texts(work.texts, tokenizer)
+    request.set_sequences(list(parts))
+    return Piece(request, 0, len(request.lengths))
+
+
+def test_high_logits_in_fp16_keep_their_order(tmp_path):
+    spec = ModelSpec.load(write_saved_model("one-label", tmp_path))
+    request = prepared(spec, "rerank", query="q", texts=list("abcde")).request
+    request.outputs[0] = np.float16([[9], [11], [10], [50], [60]])
+    ranking = request.result()["ranking"]
+    assert [each["index"] for each in ranking] == [4, 3, 1, 2, 0]
+    assert ranking[2]["score"] > ranking[3]["score"] > ranking[4]["score"]
+
+
+@pytest.mark.parametrize(
+    ("model", "asks"),
+    [
+        ("cross-encoder", {"rerank": {"query": "q"}, "classify": {}, "encode": {}}),
+        ("bert-tagger", {"encode": {}, "tag": {}}),
+        ("every-module", {"embed": {}, "encode": {}}),
+    ],
+)
+def test_the_tasks_of_one_model_share_a_batch(tmp_path, model, asks):
+    spec = ModelSpec.load(write_saved_model(model, tmp_path))
+    encoder = CpuEncoder(spec, load_network(spec))
+
+    def run(pieces):
+        batch = pack(pieces)
+        return [rows for _, rows, _ in unpack(pieces, batch, encoder.forward(batch))]
+
+    pieces = [prepared(spec, task, texts=[task, "x y"], **more) for task, more in asks.items()]
+    for piece, rows in zip(pieces, run(pieces), strict=True):
+        np.testing.assert_allclose(rows, run([piece])[0], atol=1e-4)
+
+
+def test_a_nan_in_a_window_names_its_text_and_spares_other_requests(tiny):
+    spec = ModelSpec.load(tiny)
+    chunked = prepared(spec, "embed", texts=["a " * 100, "b " * 100], overflow="chunk")
+    pieces = [chunked, prepared(spec, "embed", texts=["c"])]
+    pooled = np.ones((5, spec.dimensions), np.float32)
+    pooled[3, 0] = np.nan
+    assert [x for *_, x in unpack(pieces, pack(pieces), BatchOutput(pooled, None))] == [1, None]

@@ -1,0 +1,29 @@
+"""The architectures, by the `model_type` in a model's config.json."""
+
+from encoderq_worker.errors import ModelError
+from encoderq_worker.models.architectures.base import Architecture
+from encoderq_worker.models.architectures.bert import Bert
+from encoderq_worker.models.architectures.distilbert import DistilBert
+from encoderq_worker.models.architectures.modernbert import ModernBert
+from encoderq_worker.models.architectures.mpnet import MpNet
+from encoderq_worker.models.architectures.roberta import Roberta, XlmRoberta
+
+__all__ = ["ARCHITECTURES", "Architecture", "find"]
+
+ARCHITECTURES: dict[str, type[Architecture]] = {
+    "bert": Bert,
+    "distilbert": DistilBert,
+    "roberta": Roberta,
+    "xlm-roberta": XlmRoberta,
+    "mpnet": MpNet,
+    "modernbert": ModernBert,
+}
+
+
+def find(model_type: object) -> type[Architecture]:
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        raise ModelError(
+            f"the architecture {model_type!r} is not supported; these are: "
+            + ", ".join(ARCHITECTURES)
+        )
+    return ARCHITECTURES[model_type]

@@ -1,0 +1,75 @@
+"""What an architecture must say about a checkpoint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from encoderq_kernels.twins import PoolingMode
+from encoderq_worker.errors import ModelError
+from encoderq_worker.models.heads import Dense, Layer
+from encoderq_worker.models.network import Network
+from encoderq_worker.models.weights import Weight, Weights
+
+
+class Architecture(ABC):
+    """Reads one checkpoint. No tensor is read before a method needs it."""
+
+    #: Comes before the names of the encoder's tensors in a checkpoint that has a head.
+    prefix: ClassVar[str]
+    #: The tokenizer class that transformers takes where the model's files name none.
+    tokenizer: ClassVar[str]
+    #: Settings in config.json that change the answers, and the one value that each may have.
+    fixed: ClassVar[Mapping[str, object]]
+    #: Only a checkpoint with a masked-language head has a tensor of this name, plus `.weight`.
+    masked_lm_dense: ClassVar[str]
+
+    def __init__(self, config: Mapping[str, Any], folder: Path) -> None:
+        for setting, supported in self.fixed.items():
+            if config.get(setting, supported) != supported:
+                raise ModelError(
+                    f"{setting} is {config[setting]!r}; {config['model_type']} supports only "
+                    f"{supported!r}"
+                )
+        self.config = config
+        self._folder = folder
+
+    @cached_property
+    def weights(self) -> Weights:
+        return Weights(self._folder, self.prefix)
+
+    @property
+    def width(self) -> int:
+        return int(self.config["hidden_size"])
+
+    @property
+    def positions(self) -> int:
+        """The most tokens that a text can have."""
+        return int(self.config["max_position_embeddings"])
+
+    @property
+    def classifier_pooling(self) -> PoolingMode:
+        return "cls"
+
+    @abstractmethod
+    def encoder(self, pairs: bool) -> Network:
+        """`pairs` says whether a text may be a pair of texts."""
+
+    @abstractmethod
+    def text_classifier(self, labels: int) -> list[Layer]:
+        """From a text's pooled state to its logits."""
+
+    def token_classifier(self, labels: int) -> list[Layer]:
+        """From a token's state to its logits."""
+        return [Dense(*self.weights.affine("classifier", labels, self.width))]
+
+    @abstractmethod
+    def masked_lm(self, words: Weight) -> list[Layer]:
+        """From a token's state to a logit for each word. `words` are the input embeddings."""
+
+    def decoder(self, name: str, words: Weight) -> Weight:
+        """A masked-language head's last matrix, which is mostly not stored a second time."""
+        if self.config.get("tie_word_embeddings", True) and not self.weights.has(name):
+            return words
+        return self.weights.get(name, *words.shape)

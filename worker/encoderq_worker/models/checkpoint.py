@@ -1,0 +1,61 @@
+"""What a transformers checkpoint implies, where nothing else is said."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from encoderq_kernels.twins import Activation
+from encoderq_worker.errors import ModelError
+from encoderq_worker.models.architectures import Architecture
+from encoderq_worker.models.files import read_json
+from encoderq_worker.models.layers import activation_of
+
+# Settings that only say where and by what a file was written.
+_INCIDENTAL = ("_name_or_path", "transformers_version")
+
+
+def refuse_code(folder: Path) -> None:
+    for name in ("config.json", "tokenizer_config.json"):
+        if read_json(folder / name, {}).get("auto_map"):
+            raise ModelError(
+                f"the model brings its own code (auto_map in {name}), which is never run. If "
+                "transformers knows its architecture by now, save it again without that code"
+            )
+
+
+def tasks(architecture: Architecture) -> tuple[str, ...]:
+    """A classifier does not embed: its states were never trained to be compared."""
+    kind = (architecture.config.get("architectures") or [""])[0]
+    if kind.endswith("ForSequenceClassification"):
+        has_one_label = len(labels(architecture.config)) == 1
+        return ("rerank", "classify", "encode") if has_one_label else ("classify", "encode")
+    if kind.endswith("ForTokenClassification"):
+        return ("tag", "encode")
+    # Many checkpoints keep the name of a head that they were saved without.
+    has_head = architecture.weights.has(f"{architecture.masked_lm_dense}.weight")
+    if kind.endswith("ForMaskedLM") and has_head:
+        return ("embed", "encode", "embed_sparse")
+    return ("embed", "encode")
+
+
+def labels(config: Mapping[str, Any]) -> tuple[str, ...]:
+    if names := config.get("id2label"):
+        return tuple(str(names[str(number)]) for number in range(len(names)))
+    return tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
+
+
+def score_activation(config: Mapping[str, Any]) -> Activation | None:
+    """Where older cross-encoders keep it."""
+    named = (config.get("sentence_transformers") or {}).get("activation_fn")
+    named = named or config.get("sbert_ce_default_activation_function")
+    return activation_of(named) if named else None
+
+
+def token_limit(folder: Path) -> int | None:
+    """The limit in tokenizer.json is never used: the reference overrides it on every call."""
+    tokenizer = read_json(folder / "tokenizer_config.json", {})
+    return int(tokenizer.get("model_max_length") or tokenizer.get("max_len") or 0) or None
+
+
+def settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in _INCIDENTAL}

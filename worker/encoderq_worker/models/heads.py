@@ -1,0 +1,34 @@
+"""What comes after the encoder: a few layers on each text's pooled state, or on each token's."""
+
+from dataclasses import dataclass
+
+from encoderq_kernels.twins import Activation, SparsePooling
+from encoderq_worker.models.weights import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    """`activation(x @ weight.T + bias)`, plus `x @ shortcut.T` if there is a shortcut."""
+
+    weight: Weight
+    bias: Weight
+    activation: Activation = "identity"
+    shortcut: Weight | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    gain: Weight
+    bias: Weight
+    eps: float
+
+
+Layer = Dense | LayerNorm
+
+
+@dataclass(frozen=True, eq=False)
+class TokenHead:
+    """Gives each token its logits. With `sparse`, a text's are then pooled into its terms."""
+
+    layers: list[Layer]
+    sparse: SparsePooling | None = None

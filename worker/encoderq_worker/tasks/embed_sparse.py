@@ -1,0 +1,26 @@
+"""`embed_sparse`: for each text, SPLADE's weights of the words in the model's vocabulary."""
+
+from typing import Any
+
+from encoderq_worker.request import WANTS_HEAD, Request, Work
+from encoderq_worker.tasks.fields import Fields
+
+
+class EmbedSparse(Work):
+    wants = WANTS_HEAD
+
+    def __init__(self, fields: Fields) -> None:
+        self._words: int = fields.spec.config["vocab_size"]
+        self.texts = fields.texts("texts", fields.prompt())
+        self.may_truncate = fields.may_truncate()
+
+    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
+        """As if dense: how sparse the vectors are is not known before they are made."""
+        return texts * self._words * 4
+
+    def result(self, request: Request) -> dict[str, Any]:
+        vectors = [
+            {"indices": terms["index"].tolist(), "values": terms["value"].tolist()}
+            for terms in request.output(self._words)
+        ]
+        return {"vectors": vectors, "truncated": request.truncated}

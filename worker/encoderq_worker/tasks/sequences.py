@@ -1,0 +1,81 @@
+"""The ways from a request's texts to the sequences that the model runs.
+
+Each gives them a share at a time, so that a large request can be ended between two shares.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from encoderq_worker.errors import invalid
+from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.request import Sequences, TokenIds
+
+_SHARE_CHARS = 262_144
+_SHARE_TEXTS = 1024
+
+
+def shares(sizes: list[int]) -> Iterator[slice]:
+    """`sizes` are the items' numbers of characters."""
+    first = chars = 0
+    for end, size in enumerate(sizes, 1):
+        chars += size
+        if chars >= _SHARE_CHARS or end - first == _SHARE_TEXTS or end == len(sizes):
+            yield slice(first, end)
+            first, chars = end, 0
+
+
+def of_texts(texts: Sequence[str], tokenizer: Tokenizer) -> Iterator[Sequences]:
+    for share in shares(list(map(len, texts))):
+        yield Sequences(*tokenizer.encode(texts[share]))
+
+
+def of_ids(rows: list[TokenIds], tokenizer: Tokenizer) -> Iterator[Sequences]:
+    cut = list(map(tokenizer.cut, rows))
+    yield Sequences([ids for ids, _ in cut], [flag for _, flag in cut])
+
+
+def after_prompt(texts: Sequence[str], prompt: str, tokenizer: Tokenizer) -> Iterator[Sequences]:
+    """For a model that does not pool its prompt. `texts` begin with it."""
+    skip = _unpooled(prompt, tokenizer)
+    for part in of_texts(texts, tokenizer):
+        part.splits = [min(skip, len(ids) - 1) for ids in part.tokens]
+        yield part
+
+
+def of_windows(
+    texts: Sequence[str], prompt: str, include_prompt: bool, tokenizer: Tokenizer
+) -> Iterator[Sequences]:
+    """Covers each text with windows, end to end. Texts begin with the prompt, and so do windows."""
+    template = tokenizer.template
+    prompt_ids = template.body(tokenizer.encode([prompt])[0][0])
+    skip = 0 if include_prompt else _unpooled(prompt, tokenizer)
+    if 2 * len(prompt_ids) > tokenizer.limit - len(template.opening) - len(template.closing):
+        raise invalid("with overflow chunk, the prompt may take at most half of the token limit")
+    for share in shares(list(map(len, texts))):
+        part = Sequences([], [])
+        for item, ids in enumerate(tokenizer.encode_whole(texts[share]), share.start):
+            windows = [ids] if len(ids) <= tokenizer.limit else _windows(ids, prompt_ids, tokenizer)
+            part.tokens += windows
+            part.items += [item] * len(windows)
+        part.truncated = [False] * len(part.tokens)
+        part.splits = [min(skip, len(ids) - 1) for ids in part.tokens]
+        yield part
+
+
+def _windows(ids: TokenIds, prompt_ids: TokenIds, tokenizer: Tokenizer) -> list[TokenIds]:
+    template = tokenizer.template
+    body = template.body(ids)
+    # The end of a prompt may have merged with the start of its text: "query: " ends in a space.
+    shared = int(np.cumprod(body[: len(prompt_ids)] == prompt_ids).sum())
+    opening = ids[: len(template.opening) + shared]
+    room = tokenizer.limit - len(opening) - len(template.closing)
+    return [
+        np.concatenate([opening, body[start : start + room], template.closing], dtype=np.int32)
+        for start in range(shared, len(body), room)
+    ]
+
+
+def _unpooled(prompt: str, tokenizer: Tokenizer) -> int:
+    """As sentence-transformers counts: the opening special tokens belong to the prompt."""
+    return len(tokenizer.encode([prompt])[0][0]) - len(tokenizer.template.closing) if prompt else 0

@@ -1,0 +1,96 @@
+"""`tag`: the entities in each text, grouped as transformers' `simple` aggregation groups them."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.request import WANTS_HEAD, Request, Sequences, TokenIds, Work
+from encoderq_worker.tasks.fields import Fields
+from encoderq_worker.tasks.scores import scores_of
+from encoderq_worker.tasks.sequences import of_texts
+
+_OUTSIDE = "O"
+
+
+class Tag(Work):
+    wants = WANTS_HEAD
+
+    def __init__(self, fields: Fields) -> None:
+        self._labels = fields.spec.labels
+        self._source = _Source(fields.texts("texts"))
+        self.tokenize = self._source.tokenize
+        self.may_truncate = fields.may_truncate()
+
+    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
+        return tokens * len(self._labels) * 4
+
+    def result(self, request: Request) -> dict[str, Any]:
+        logits = request.output(len(self._labels))
+        entities = [
+            self._entities(index, logits[start:end])
+            for index, (start, end) in enumerate(pairwise(request.offsets))
+        ]
+        return {"entities": entities, "truncated": request.truncated}
+
+    def _entities(self, index: int, logits: NDArray[Any]) -> list[dict[str, Any]]:
+        logits = self._source.tokenizer.template.body(logits)
+        if not (groups := group(logits.argmax(axis=1), self._labels)):
+            return []
+        scores = scores_of(logits, None).max(axis=1).tolist()
+        starts, ends = self._source.spans(index, groups[-1][2])
+        return [
+            {
+                "label": label,
+                "start": starts[first],
+                "end": ends[end - 1],
+                "score": sum(scores[first:end]) / (end - first),
+            }
+            for label, first, end in groups
+        ]
+
+
+def group(chosen: NDArray[np.intp], labels: tuple[str, ...]) -> list[tuple[str, int, int]]:
+    """Each entity's label, first token and end. A token joins one of its kind unless it is `B-`."""
+    kinds, begins, names = _scheme(labels)
+    is_first = begins[chosen] | (np.diff(kinds[chosen], prepend=-1) != 0)
+    bounds = [*is_first.nonzero()[0].tolist(), len(chosen)]
+    groups = [(names[chosen[first]], first, end) for first, end in pairwise(bounds)]
+    return [each for each in groups if each[0] != _OUTSIDE]
+
+
+@cache
+def _scheme(labels: tuple[str, ...]) -> tuple[NDArray[np.intp], NDArray[np.bool_], list[str]]:
+    kinds = [label[2:] if label.startswith(("B-", "I-")) else label for label in labels]
+    return (
+        np.unique(kinds, return_inverse=True)[1],
+        np.array([label.startswith("B-") for label in labels]),
+        [label.split("-", 1)[-1] for label in labels],
+    )
+
+
+class _Source:
+    """Keeps the texts and their ids until the result, so that only entities need be located."""
+
+    tokenizer: Tokenizer
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = texts
+        self._tokens: list[TokenIds] = []
+
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        self.tokenizer = tokenizer
+        for part in of_texts(self._texts, tokenizer):
+            self._tokens += part.tokens
+            yield part
+
+    def spans(self, index: int, tokens: int) -> tuple[list[int], list[int]]:
+        """The starts and ends of at least the first `tokens` of a text."""
+        # One more, since where an unknown word ends can depend on the token after it.
+        body = self.tokenizer.template.body(self._tokens[index])[: tokens + 1]
+        starts, ends = self.tokenizer.spans.find(self._texts[index], body)
+        return starts.tolist(), ends.tolist()
