@@ -72,7 +72,9 @@ class Matmul:
         if out_scale is not None:
             self._set(_Attribute.D_SCALE_POINTER, out_scale.data.ptr)
         alpha, beta = np.array([[factor], [residual is not None]], np.float32)
-        added = 0 if residual is None else residual.data.ptr
+        # With no residual it is not read. An FP8 result cannot stand in for it, being narrower.
+        unread = 0 if self._problem.fp8_out else out.data.ptr
+        added = unread if residual is None else residual.data.ptr
 
         def run(kernel: lt.MatmulHeuristicResult) -> None:
             lt.matmul(

@@ -10,6 +10,8 @@ _ROUNDS = 3
 
 def fastest(launches: Sequence[Callable[[], None]]) -> int:
     """Its index. Each runs in a graph on the current stream, so that Python's time is left out."""
+    if len(launches) == 1:
+        return 0
     stream = cupy.cuda.get_current_stream()
     graphs = []
     for launch in launches:
