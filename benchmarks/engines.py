@@ -3,7 +3,8 @@
     python benchmarks/engines.py MODEL TEXTS.jsonl --peer-python /path/to/python
 
 MODEL is an id or a folder. The peer's Python needs PyTorch and transformers. They take turns, each
-in a process of its own, and nothing else may use the GPU meanwhile.
+in a process of its own, and nothing else may use the GPU meanwhile. The peer runs at its best of
+three batch sizes. Ours is the default, unless ENCODERQ_MAX_NUM_TOKENS gives another.
 """
 
 import argparse

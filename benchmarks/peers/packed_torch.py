@@ -4,6 +4,7 @@ It times what `encoderq profile` times: from token ids on the host to mean-poole
 host, with two batches in flight. Each setting is checked against transformers in FP32.
 """
 
+import sys
 import time
 from itertools import accumulate, product
 from typing import Any
@@ -130,7 +131,8 @@ def main() -> None:
         slots = [Slot(encoder, batches[0][0], size) for _ in range(SLOTS)]
         # A GPU is faster until it meets its power limit, so the start is not timed.
         tokens_per_s(slots, batches, given.seconds / 3)
-        rates[f"{size} tokens, {gelu} GELU"] = tokens_per_s(slots, batches, given.seconds)
+        setting = f"{size} tokens, {gelu} GELU"
+        rates[setting] = tokens_per_s(slots, batches, given.seconds)
 
         slots[0].start(batches[0][0])
         torch.cuda.synchronize()
@@ -138,6 +140,7 @@ def main() -> None:
         cosines.append(functional.cosine_similarity(vectors, expected).min().item())
         if not cosines[-1] >= MIN_COSINE:
             raise SystemExit(f"the vectors disagree with transformers: cosine {cosines[-1]}")
+        sys.stderr.write(f"{setting}: {rates[setting]:,.0f} tokens/s\n")
     best = max(rates.values())
     report(
         tokens_per_s=best,

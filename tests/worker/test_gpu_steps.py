@@ -8,9 +8,9 @@ from encoderq_worker import ModelSpec
 from encoderq_worker.backends import check
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
-from encoderq_worker.backends.cublaslt import plan
 from encoderq_worker.backends.cublaslt.bounds import bounds
 from encoderq_worker.backends.cublaslt.fp8 import narrow
+from encoderq_worker.backends.gpu import plan
 from encoderq_worker.backends.gpu.buckets import token_buckets
 from encoderq_worker.backends.gpu.placement import device_bytes, place
 from encoderq_worker.backends.gpu.steps import Fp8, Kernel, assign_buffers
@@ -53,6 +53,8 @@ def run_step(step, inputs, offsets):
             return twins.layer_norm(sum(inputs), *step.weights, eps)
         case Kernel(op=Attention(heads=heads)):
             return twins.attention(offsets, inputs[0], heads)
+        case Kernel(op=Gelu()):
+            return twins.gelu(inputs[0])
         case Kernel(op=None):
             return inputs[0]
 
@@ -69,7 +71,9 @@ def run(network, steps, batch):
     return twins.pool(batch.offsets, batch.normalize, memory[owners[network.output]], "mean")
 
 
-@pytest.mark.parametrize(("way", "least"), [("cublaslt", 0.999999), ("fp8", 0.98)])
+@pytest.mark.parametrize(
+    ("way", "least"), [("tensorrt", 0.999999), ("cublaslt", 0.999999), ("fp8", 0.98)]
+)
 def test_the_steps_compute_the_network(spec, network, batch, way, least):
     expected = CpuEncoder(spec, network).forward(batch).pooled
     assert check.cosines(run(network, PLANS[way](network), batch), expected).min() > least

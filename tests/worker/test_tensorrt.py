@@ -6,6 +6,7 @@ from structlog.testing import capture_logs
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, choice, devices
 from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
+from encoderq_worker.backends.gpu.plan import Product
 from encoderq_worker.backends.tensorrt import segments
 from encoderq_worker.backends.tensorrt.cache import EngineCache
 from encoderq_worker.models.spec import load_network
@@ -24,7 +25,7 @@ def network(spec):
 
 
 def shapes_of(network):
-    return {step.shape for step in segments.split(network) if isinstance(step, segments.Segment)}
+    return {segments.shape_of(x) for x in segments.split(network) if isinstance(x, Product)}
 
 
 def test_all_layers_share_four_engines(network):

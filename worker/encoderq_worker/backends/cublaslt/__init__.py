@@ -1,1 +1,1 @@
-"""The other way to run the token-wise segments: cuBLASLt products between our own kernels."""
+"""The other way to run the matrix products: through cuBLASLt, in FP16 or FP8."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from encoderq_kernels import fp8
-from encoderq_worker.backends.cublaslt.plan import Product
+from encoderq_worker.backends.gpu.plan import Product
 from encoderq_worker.backends.gpu.steps import Fp8, Kernel, Step, Tensor
 from encoderq_worker.models.network import AddNorm, Attention, Value
 

@@ -8,10 +8,10 @@ import cupy
 import numpy as np
 from nvmath.bindings import cublasLt
 
-from encoderq_worker.backends.cublaslt import plan
 from encoderq_worker.backends.cublaslt.bounds import bounds
 from encoderq_worker.backends.cublaslt.fp8 import narrow
 from encoderq_worker.backends.cublaslt.matmul import SCRATCH_BYTES, Matmul, Problem
+from encoderq_worker.backends.gpu import plan
 from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.backends.gpu.steps import Fp8
 from encoderq_worker.errors import StartupError

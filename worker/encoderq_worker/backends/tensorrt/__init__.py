@@ -1,1 +1,1 @@
-"""The default way to run the token-wise segments: a TensorRT engine for each."""
+"""The default way to run the matrix products: a TensorRT engine for each shape."""

@@ -12,10 +12,11 @@ import cupy
 import structlog
 
 from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.gpu.plan import Product
 from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.backends.tensorrt import builder, library
 from encoderq_worker.backends.tensorrt.cache import EngineCache
-from encoderq_worker.backends.tensorrt.segments import Segment, Shape, split
+from encoderq_worker.backends.tensorrt.segments import Shape, shape_of, split
 from encoderq_worker.errors import StartupError
 from encoderq_worker.models.network import Network
 
@@ -25,34 +26,34 @@ EngineKey = tuple[Shape, int]
 
 
 class Engine:
-    """One segment at one bucket, with a context for each slot because slots run at once."""
+    """One product at one bucket, with a context for each slot because slots run at once."""
 
     def __init__(self, plan: bytes, compiled: bytes = b"") -> None:
         self.loader = library.Loader(plan, compiled)
         self.scratch_bytes: int = self.loader.engine.device_memory_size_v2
         self._contexts = [self.loader.new_context() for _ in range(SLOTS)]
 
-    def launch(self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+    def launch(self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
         _run(self._contexts[buffers.slot], step, buffers, weights)
 
 
 class Engines:
-    """A network's segments, with an engine for each shape and bucket."""
+    """A network's steps, with an engine for each shape and bucket."""
 
     def __init__(self, network: Network, buckets: list[int], folder: Path, device: str) -> None:
         self.steps = split(network)
-        shapes = {step.shape for step in self.steps if isinstance(step, Segment)}
+        shapes = {shape_of(step) for step in self.steps if isinstance(step, Product)}
         self._engines = load_engines(product(shapes, buckets), folder, device)
         self.scratch_bytes = max((each.scratch_bytes for each in self._engines.values()), default=0)
 
-    def launch(self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
-        self._engines[step.shape, buffers.tokens].launch(step, buffers, weights)
+    def launch(self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+        self._engines[shape_of(step), buffers.tokens].launch(step, buffers, weights)
 
     def profile(
-        self, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]
+        self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
     ) -> dict[str, float]:
         # A profiler cannot be taken off again, so it gets a context of its own.
-        context = self._engines[step.shape, buffers.tokens].loader.new_context()
+        context = self._engines[shape_of(step), buffers.tokens].loader.new_context()
         context.profiler = profiler = library.Profiler()
         # The first run loads the kernels.
         for _ in range(2):
@@ -61,7 +62,7 @@ class Engines:
         return profiler.microseconds
 
 
-def _run(context: Any, step: Segment, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+def _run(context: Any, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
     context.set_device_memory(buffers.scratch.data.ptr, buffers.scratch.nbytes)
     x, y = ([buffers.values[tensor] for tensor in side] for side in (step.inputs, step.outputs))
     for prefix, arrays in (("x", x), ("w", weights), ("y", y)):

@@ -16,7 +16,7 @@ class Product(Step):
     factor: float = 1.0
 
 
-def split(network: Network) -> list[Step]:
+def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
     readers = Counter(value for op in network.ops for value in op.inputs)
     steps: list[Step] = []
 
@@ -36,7 +36,7 @@ def split(network: Network) -> list[Step]:
                 steps.append(
                     Product(name=name, inputs=op.inputs, outputs=(op.out,), weights=weights)
                 )
-            case Gelu() if product:
+            case Gelu() if product and fuse_gelu:
                 name = f"{product.name} + gelu"
                 steps[-1] = replace(product, name=name, outputs=(op.out,), gelu=True)
             case AddNorm(inputs=(summed, residual)) if product and residual not in product.inputs:
