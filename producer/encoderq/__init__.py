@@ -9,6 +9,7 @@ from encoderq.errors import (
     NoDefaultModel,
     QueueFull,
     RequestError,
+    RequestLost,
     TimedOut,
 )
 from encoderq.handle import AsyncHandle, Handle
@@ -43,6 +44,7 @@ __all__ = [
     "QueueFull",
     "Ranked",
     "RequestError",
+    "RequestLost",
     "RerankResult",
     "SparseVector",
     "TagResult",

@@ -15,7 +15,7 @@ import redis
 
 from encoderq import cancels, keys, wire
 from encoderq.connection import OUTAGES, REFUSALS, SOCKET_TIMEOUT_S, lua
-from encoderq.errors import NoDefaultModel, QueueFull, TimedOut
+from encoderq.errors import NoDefaultModel, QueueFull, RequestLost, TimedOut
 from encoderq.keys import Lane
 from encoderq.links import Link, T
 from encoderq.presence import served_models
@@ -23,6 +23,10 @@ from encoderq.results import read_reply
 
 _SUBMIT = lua("encoderq", "submit")
 _SUBMIT_SHA = hashlib.sha1(_SUBMIT.encode(), usedforsecurity=False).hexdigest()
+_HOLDS = lua("encoderq", "holds")
+# How often a wait makes sure that Redis has not lost the request.
+CHECK_S = 5.0
+_LONGEST_REPEATS_S = 24 * 3600
 _FULL_POLL_S = 0.02
 _LONGEST_PAUSE_S = 0.5
 
@@ -36,6 +40,8 @@ class Ticket:
     model: str
     stream: str
     entry: bytes = b""
+    #: Whether an attempt to send it went unanswered, and so may still be on its way.
+    was_repeated: bool = False
     deadline: float = math.inf
     reply: dict[str, Any] | None = None
 
@@ -60,62 +66,62 @@ class Courier:
         self._max_queued = max_queued
         self._queue_timeout_s = queue_timeout_s
         self._reconnect_s = reconnect_s
-        self._repeats_ms = round((reconnect_s + 3 * SOCKET_TIMEOUT_S) * 1000)
+        self._repeats_ms = round(min(reconnect_s + 3 * SOCKET_TIMEOUT_S, _LONGEST_REPEATS_S) * 1000)
 
     async def call(self, task: str, timeout: float | None, fields: dict[str, Any]) -> Any:
         give_up = moment(timeout)
-        ticket = await self.send(task, fields, give_up)
+        ticket, packed = await self._prepare(task, fields)
+        await self._post(ticket, packed, fields, give_up)
         try:
-            return await self.receive(ticket, give_up)
+            while True:
+                try:
+                    return await self.receive(ticket, give_up)
+                except RequestLost:
+                    ticket.entry = await self._enqueue(ticket, packed, give_up)
         except BaseException as error:
             # The caller never sees the ticket, so nobody could read a reply that came later.
             if isinstance(error, TimeoutError) or _is_interruption(error):
                 self.abandon([ticket])
             raise
 
-    async def send(self, task: str, fields: dict[str, Any], give_up: float = math.inf) -> Ticket:
+    async def send(self, task: str, fields: dict[str, Any]) -> Ticket:
         """`fields` may also hold `model` and `lane`."""
-        if "id" in fields or "reply_to" in fields:
-            raise TypeError("the client sets id and reply_to itself")
-        request = {"id": os.urandom(16).hex(), "task": task}
-        request.update({name: value for name, value in fields.items() if value is not None})
-        model = request.pop("model", None)
-        model = await self._default_model() if model is None else keys.check_model_name(model)
-        stream = keys.requests(model, _check_lane(request.pop("lane", "live")))
-        ticket, packed = Ticket(request["id"], task, model, stream), wire.pack_request(request)
-        try:
-            ticket.entry = await self._enqueue(ticket, packed, give_up)
-        except BaseException as error:
-            if _is_interruption(error):
-                self.abandon([ticket])  # it may have got through
-            raise
-        # This starts after Redis's own count did, so when it ends no `ok` can be written any more.
-        allotted_ms = fields.get("allotted_ms")
-        if allotted_ms is not None and isinstance(allotted_ms, Real) and float(allotted_ms) > 0:
-            ticket.deadline = moment(float(allotted_ms) / 1000)
+        ticket, packed = await self._prepare(task, fields)
+        await self._post(ticket, packed, fields, math.inf)
         return ticket
 
     async def receive(self, ticket: Ticket, give_up: float) -> Any:
-        until = min(give_up, ticket.deadline)
+        until, check_at = min(give_up, ticket.deadline), moment(CHECK_S)
         # Another thread or task may be the one that fills the ticket.
         while ticket.reply is None:
             is_last = time.monotonic() >= until
             await self._ride_out(lambda: self._look(ticket, until - time.monotonic()), give_up)
-            if is_last and ticket.reply is None:
+            if ticket.reply is not None:
+                break
+            if is_last and until == ticket.deadline:
                 hint = await self._hint(ticket.model)
-                if until == ticket.deadline:
-                    raise TimedOut(f"the request's allotted time ran out{hint}")
+                raise TimedOut(f"the request's allotted time ran out{hint}")
+            if is_last or time.monotonic() >= check_at:
+                check_at = moment(CHECK_S)
+                if await self.is_lost(ticket, give_up):
+                    raise RequestLost(
+                        f"Redis holds neither request {ticket.id} nor its reply: it lost its data, "
+                        "or the reply expired unread"
+                    )
+            if is_last:
+                hint = await self._hint(ticket.model)
                 raise TimeoutError(f"request {ticket.id} has no reply yet{hint}")
         return read_reply(ticket.task, ticket.reply)
 
-    async def is_lost(self, ticket: Ticket) -> bool:
+    async def is_lost(self, ticket: Ticket, give_up: float = math.inf) -> bool:
         """Whether Redis holds neither the request nor its reply, as after a restart."""
-        # In this order, since a worker turns the one into the other at a stroke.
-        where = (ticket.stream, ticket.entry, ticket.entry)
-        if await self._ride_out(lambda: self._link.ask("XRANGE", *where)):
-            return False
-        await self._ride_out(lambda: self._look(ticket, 0))
-        return ticket.reply is None
+        call = ("EVAL", _HOLDS, 2, ticket.stream, keys.REPLIES + ticket.id, ticket.entry)
+        is_held = await self._ride_out(lambda: self._link.ask(*call), give_up)
+        return not is_held and ticket.reply is None
+
+    async def wait_for_redis(self, give_up: float) -> None:
+        """Short waits, one after another, would never find that `reconnect_s` has run out."""
+        await self._ride_out(lambda: self._link.ask("PING"), give_up)
 
     async def cancel(self, ids: Sequence[str]) -> None:
         await self._aside(lambda connection: cancels.store(connection, "id", ids))
@@ -141,6 +147,30 @@ class Courier:
     async def close(self) -> None:
         await self._link.close()
 
+    async def _prepare(self, task: str, fields: dict[str, Any]) -> tuple[Ticket, bytes]:
+        if "id" in fields or "reply_to" in fields:
+            raise TypeError("the client sets id and reply_to itself")
+        request = {"id": os.urandom(16).hex(), "task": task}
+        request.update({name: value for name, value in fields.items() if value is not None})
+        model = request.pop("model", None)
+        model = await self._default_model() if model is None else keys.check_model_name(model)
+        stream = keys.requests(model, _check_lane(request.pop("lane", "live")))
+        return Ticket(request["id"], task, model, stream), wire.pack_request(request)
+
+    async def _post(
+        self, ticket: Ticket, packed: bytes, fields: dict[str, Any], give_up: float
+    ) -> None:
+        try:
+            ticket.entry = await self._enqueue(ticket, packed, give_up)
+        except BaseException as error:
+            if _is_interruption(error):
+                self.abandon([ticket])  # it may have got through
+            raise
+        # This starts after Redis's own count did, so when it ends no `ok` can be written any more.
+        allotted_ms = fields.get("allotted_ms")
+        if allotted_ms is not None and isinstance(allotted_ms, Real) and float(allotted_ms) > 0:
+            ticket.deadline = moment(float(allotted_ms) / 1000)
+
     async def _default_model(self) -> str:
         if self._model is None:
             served = await self.models()
@@ -157,18 +187,20 @@ class Courier:
     async def _enqueue(self, ticket: Ticket, packed: bytes, give_up: float) -> bytes:
         call = (2, ticket.stream, keys.sent(ticket.id), packed, self._max_queued, self._repeats_ms)
 
-        async def submit() -> bytes | None:
+        async def submit() -> Any:
             try:
-                entry: bytes | None = await self._link.ask("EVALSHA", _SUBMIT_SHA, *call)
-            except redis.exceptions.NoScriptError:
-                entry = await self._link.ask("EVAL", _SUBMIT, *call)
-            return entry
+                with suppress(redis.exceptions.NoScriptError):
+                    return await self._link.ask("EVALSHA", _SUBMIT_SHA, *call)
+                return await self._link.ask("EVAL", _SUBMIT, *call)
+            except OUTAGES:
+                ticket.was_repeated = True
+                raise
 
         until = min(give_up, moment(self._queue_timeout_s))
         while True:
             try:
                 if entry := await self._ride_out(submit, give_up):
-                    return entry
+                    return bytes(entry)
                 cause = f"{ticket.stream} holds {self._max_queued} requests or more (max_queued)"
             except redis.OutOfMemoryError:
                 cause = "Redis is at its memory limit (maxmemory)"
@@ -189,7 +221,8 @@ class Courier:
         if packed is not None:
             ticket.reply = msgpack.unpackb(packed)
             # Only now, so that a lost connection cannot lose the reply. Both keys also expire.
-            await self._link.tell("DEL", key, keys.sent(ticket.id))
+            marks = [] if ticket.was_repeated else [keys.sent(ticket.id)]
+            await self._link.tell("DEL", key, *marks)
 
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):

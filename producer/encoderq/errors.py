@@ -31,6 +31,10 @@ class RequestError(EncoderqError):
         return f"{self.message} ({self.code})"
 
 
+class RequestLost(EncoderqError):
+    """Redis holds neither the request nor its reply: it lost its data, or the reply expired."""
+
+
 class NoDefaultModel(EncoderqError):
     """No model was named, and live workers serve none, or more than one."""
 

@@ -27,7 +27,7 @@ class Handle(_Handle, Generic[Result]):
         """Wait for the result, for `timeout` seconds at most. Later calls give the same outcome.
 
         Raises:
-            Cancelled, TimedOut, RequestError: The request has ended without a result.
+            Cancelled, TimedOut, RequestError, RequestLost: The request has ended without a result.
             TimeoutError: The wait is over, but the request lives on.
         """
         result: Result = finish(self._courier.receive(self._ticket, moment(timeout)))

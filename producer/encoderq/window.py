@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from encoderq.courier import Courier, Ticket, moment
-from encoderq.errors import ModelChanged, RequestError
+from encoderq.courier import CHECK_S, Courier, Ticket, moment
+from encoderq.errors import ModelChanged, RequestError, RequestLost
 from encoderq.results import EmbedResult
 
 BATCH_SIZE = 256
@@ -18,7 +18,6 @@ BATCH_CHARS = 1 << 18
 # The vectors of some texts in a row, or the failure of one.
 Piece = EmbedResult | RequestError
 
-_CHECK_S = 5.0
 _FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported")
 
 
@@ -106,14 +105,15 @@ class Window:
         give_up = moment(self._timeout)
         while True:
             try:
-                until = min(give_up, moment(_CHECK_S))
+                until = min(give_up, moment(CHECK_S))
                 result: EmbedResult = await self._courier.receive(batch.ticket, until)
                 break
             except TimeoutError as error:
                 if time.monotonic() >= give_up:
                     raise
                 self._on_wait(str(error))
-            if await self._courier.is_lost(batch.ticket):
+                await self._courier.wait_for_redis(give_up)
+            except RequestLost:
                 batch.ticket = await self._send(texts)
                 await self._send_lost_ones_again()
         self._revision = self._revision or result.revision

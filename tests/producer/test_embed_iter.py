@@ -3,8 +3,9 @@ from itertools import count
 
 import msgpack
 import pytest
+import redis
 
-from encoderq import ModelChanged, RequestError, window
+from encoderq import Client, ModelChanged, RequestError, window
 from tests.support.models import assert_vectors_of, write_tiny_model
 from tests.support.site import eventually
 
@@ -61,7 +62,7 @@ def test_a_fault_of_no_text_is_raised_and_not_blamed_on_all(served, options):
 
 
 def test_batches_that_redis_lost_are_sent_again(site, tiny, monkeypatch):
-    monkeypatch.setattr(window, "_CHECK_S", 0.05)
+    monkeypatch.setattr(window, "CHECK_S", 0.05)
     with ThreadPoolExecutor() as thread:
         vectors = thread.submit(
             list, site.client.embed_iter(["a", "b", "c"], batch_size=1, timeout=60)
@@ -70,6 +71,18 @@ def test_batches_that_redis_lost_are_sent_again(site, tiny, monkeypatch):
         site.redis.flushall()
         site.start_worker()
         assert_vectors_of(tiny, "abc", vectors.result())
+
+
+def test_it_ends_if_redis_stays_away(site, monkeypatch):
+    monkeypatch.setattr(window, "CHECK_S", 0.01)
+
+    def texts():
+        yield "a"
+        site.server.stop()
+
+    client = Client(site.url, model="tiny", reconnect_s=0.2)
+    with pytest.raises(redis.ConnectionError):
+        next(client.embed_iter(texts(), batch_size=1))
 
 
 def test_vectors_of_two_revisions_are_never_mixed(site, tmp_path):

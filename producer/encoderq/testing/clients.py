@@ -36,9 +36,6 @@ class _FakeCourier(Courier):
     def abandon(self, tickets: Sequence[Ticket], *, keep_replies: bool = False) -> None:  # noqa: ARG002
         self._cancel([ticket.id for ticket in tickets])
 
-    async def is_lost(self, ticket: Ticket) -> bool:  # noqa: ARG002
-        return False
-
     async def models(self) -> list[str]:
         return [self._name]
 
