@@ -230,6 +230,13 @@ def test_it_keeps_a_window_in_the_bulk_lane_and_cancels_it_when_stopped(served, 
     served.wait_until_drained()
 
 
+def test_a_guess_about_the_file_is_told_before_the_work_starts(idle, tmp_path):
+    (tmp_path / "in.txt").write_bytes("café\n".encode("cp1252"))
+    said = embed(idle, tmp_path / "in.txt", tmp_path / "out.npy").stderr
+    assert said.count("Windows-1252") == 1
+    assert said.index("Windows-1252") < said.index("Embedding with")
+
+
 def test_two_runs_cannot_share_an_output(idle, tmp_path):
     (tmp_path / "in.csv").write_text(corpus(30_000))
     with piped(idle, tmp_path / "out.npy") as run:

@@ -48,11 +48,25 @@ def cut(rows: Iterable[Row], size: int, has_ids: bool, digest: tuple[int, int]) 
         if Failure in set(map(type, texts)):
             failures = {n: text for n, text in enumerate(texts) if isinstance(text, Failure)}
             texts = ["" if n in failures else text for n, text in enumerate(texts)]
-        id_lines = b"".join(map(json_line, ids)) if has_ids else b""
-        # Each text ends with a byte that UTF-8 never uses, so where batches end does not matter.
-        ended = b"\xff".join([*(text.encode(errors="surrogatepass") for text in texts), b""])
-        digest = (zlib.crc32(ended, digest[0]), zlib.crc32(id_lines, digest[1]))
+        id_lines = _id_lines(ids) if has_ids else b""
+        digest = (zlib.crc32(_joined(texts), digest[0]), zlib.crc32(id_lines, digest[1]))
         yield Batch(lines, ids, id_lines, texts, failures, digest)
+
+
+def _id_lines(ids: Sequence[Id]) -> bytes:
+    try:
+        return b"\n".join([*map(orjson.dumps, ids), b""])
+    except TypeError:
+        return b"".join(map(json_line, ids))
+
+
+def _joined(texts: list[str]) -> bytes:
+    """Each text ends with a byte that UTF-8 never uses, so where batches end does not matter."""
+    try:
+        encoded = list(map(str.encode, texts))
+    except UnicodeError:
+        encoded = [text.encode(errors="surrogatepass") for text in texts]
+    return b"\xff".join([*encoded, b""])
 
 
 def _groups(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:

@@ -50,6 +50,8 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
     layout, has_ids = reader.layout, reader.layout.id_column is not None
     rows = iter(reader)
     rows = chain([next(rows)], rows)  # a file that cannot be read at all leaves nothing behind
+    for guess in reader.notes.take_guesses():  # a wrong one should not cost a night
+        click.echo(f"{reader.name}: {guess}", err=True)
     sample = _try_one(plan)
     settings = {
         "model": sample.model,

@@ -8,6 +8,7 @@ from encoderq_ops.reading.rows import Notes, UnreadableFile
 
 _LONGEST_LINE_CHARS = 1 << 26
 _WINDOWS_END = re.compile(r"\r+\n")
+_ANY_END = re.compile(r"\r+\n|\r|\n")
 _MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 
@@ -20,13 +21,13 @@ def _lists_of_lines(texts: Iterator[str], notes: Notes) -> Iterator[list[str]]:
     rest, done, is_old_mac = "", 0, None
     for text in texts:
         whole = rest + text
-        if is_old_mac is None and (ends := re.findall(r"\r+\n|\r|\n", whole.rstrip("\r"))):
+        if is_old_mac is None and (ends := _ANY_END.findall(whole.rstrip("\r"))):
             is_old_mac = 2 * ends.count("\r") > len(ends)
         # The line feed that belongs to these may be in the next chunk.
         body = whole.rstrip("\r")
         returns = whole[len(body) :]
         if "\r" in body:
-            body = _WINDOWS_END.sub("\n", body)
+            body = _WINDOWS_END.sub("\n", body) if "\r\r" in body else body.replace("\r\n", "\n")
             body = body.replace("\r", "\n") if is_old_mac else body
         *lines, rest = body.split("\n")
         rest += returns

@@ -56,6 +56,13 @@ class Notes:
         times, first = self._seen.get(what, (0, line))
         self._seen[what] = (times + 1, first)
 
+    def take_guesses(self) -> list[str]:
+        """The notes so far that are about the whole file. `sentences` then leaves them out."""
+        guesses = [what for what, (_, line) in self._seen.items() if line is None]
+        for what in guesses:
+            del self._seen[what]
+        return guesses
+
     def sentences(self) -> list[str]:
         return [
             what if line is None else f"{what}: {times:,}, the first on line {line}"

@@ -38,7 +38,7 @@ def read(head: list[str], rest: Iterator[str], layout: Layout, notes: Notes) -> 
     for line, cells in _records(head, rest, header, layout):
         if isinstance(cells, Failure):
             yield line, None, cells
-        elif not "".join(cells).strip():
+        elif not any(map(str.strip, cells)):
             yield line, None, BLANK
         elif not needed <= len(cells) <= width:
             # A stray delimiter may have moved any cell, so not even the id is sure.
