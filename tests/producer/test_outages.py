@@ -54,10 +54,6 @@ async def until(condition):
     await asyncio.to_thread(eventually, condition)
 
 
-def ever_queued(site):
-    return site.redis.xinfo_stream(site.stream())["entries-added"]
-
-
 def refusals(site):
     return site.redis.info("errorstats").get("errorstat_OOM", {"count": 0})["count"]
 
@@ -69,7 +65,7 @@ def start_redis(site):
 
 
 async def test_waits_and_new_calls_ride_out_a_restart(durable, connect, tiny):
-    client, before = connect(durable.url), ever_queued(durable)
+    client, before = connect(durable.url), durable.requests_ever()
     with frozen(durable.workers[0]):
         waiting = start(client.embed, "a")
         await until(lambda: durable.redis.xlen(durable.stream()))
@@ -79,7 +75,7 @@ async def test_waits_and_new_calls_ride_out_a_restart(durable, connect, tiny):
         start_redis(durable)
     assert_vectors_of(tiny, "a", (await waiting).vectors)
     assert_vectors_of(tiny, "b", (await sending).vectors)
-    assert ever_queued(durable) == before + 2
+    assert durable.requests_ever() == before + 2
 
 
 async def test_a_call_is_sent_again_if_redis_lost_it(site, connect, monkeypatch):
@@ -172,13 +168,13 @@ async def test_a_cut_connection_neither_doubles_a_request_nor_loses_its_reply(
     with Proxy(durable.server.port) as proxy:
         client = connect(proxy.url)
         await start((client if is_connected else durable.client).embed, "loads the script")
-        before = ever_queued(durable)
+        before = durable.requests_ever()
         proxy.cut(*fault)
         proxy.cut(*fault)
         result = await start(client.embed, "a", timeout=PATIENCE_S)
         assert not proxy.faults
     assert_vectors_of(tiny, "a", result.vectors)
-    assert ever_queued(durable) == before + 1
+    assert durable.requests_ever() == before + 1
 
 
 async def test_an_attempt_that_arrives_after_its_retry_was_answered_adds_nothing(durable, connect):
@@ -188,9 +184,9 @@ async def test_an_attempt_that_arrives_after_its_retry_was_answered_adds_nothing
         handle = await start(client.submit, "embed", texts="a")
         await start(handle.get)
         await until(lambda: not durable.redis.exists(f"encoderq:replies:{handle.id}"))
-        before = ever_queued(durable)
+        before = durable.requests_ever()
         assert proxy.deliver_late().startswith(b"$")
-    assert ever_queued(durable) == before
+    assert durable.requests_ever() == before
 
 
 async def test_all_that_a_client_leaves_in_redis_expires(durable, connect):

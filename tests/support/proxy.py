@@ -18,6 +18,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.url = f"redis://127.0.0.1:{self.server_address[1]}/0"
         self.faults = []
         self.held = None
+        self.sent = bytearray()
 
     def cut(self, moment, marker):
         """`moment` says what is lost with the connection.
@@ -62,6 +63,7 @@ class _Relay(socketserver.BaseRequestHandler):
         elif is_cut := proxy.is_due("command", data):
             proxy.held = data
         else:
+            proxy.sent += data
             redis.sendall(data)
             if is_cut := proxy.is_due("answer", data):
                 redis.recv(1 << 16)

@@ -156,6 +156,10 @@ class Site(ExitStack):
         self.server.start()
         self.server.wait_until_ready()
 
+    def requests_ever(self):
+        streams = filter(self.redis.exists, map(self.stream, ("live", "bulk")))
+        return sum(self.redis.xinfo_stream(stream)["entries-added"] for stream in streams)
+
     def now_ms(self):
         seconds, micros = self.redis.time()
         return seconds * 1000 + micros / 1000
