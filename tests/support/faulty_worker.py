@@ -5,30 +5,44 @@ fail    the engine raises
 hiccup  the engine raises, the first time only
 nan     that text's vector is NaN
 crash   the process is killed
+lost    the device is gone
 
-Every text that is launched goes to the list `test:launched`, as its tokens joined up.
+Every text that is launched goes to the list `test:launched`, as its tokens joined up, and every
+text that is tokenised to the set `test:tokenised`.
 """
 
 import os
 import signal
 import sys
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
+from redis.backoff import ConstantBackoff
+from redis.exceptions import OutOfMemoryError
+from redis.retry import Retry
 
 from encoderq.connection import connect
 from encoderq_ops.cli import main
 from encoderq_worker import service
+from encoderq_worker.backends.base import EngineLost
 from tests.support.models import VOCABULARY
 
 PROGRAM = (sys.executable, "-m", "tests.support.faulty_worker")
 
 
 class FaultyBackend:
-    def __init__(self, real, url):
+    def __init__(self, real, tokenizer, url):
         self._real = real
-        self._redis = connect(url)
+        self._redis = connect(url, Retry(ConstantBackoff(0.05), -1))
         self._texts = {}
+        self._encode, tokenizer.encode = tokenizer.encode, self._note_and_encode
+
+    def _note_and_encode(self, texts, *more, **options):
+        if texts:
+            with suppress(OutOfMemoryError):
+                self._redis.sadd("test:tokenised", *(str(text)[:16] for text in texts))
+        return self._encode(texts, *more, **options)
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -40,7 +54,8 @@ class FaultyBackend:
             for start, end in pairwise(batch.offsets)
         ]
         self._texts[slot] = texts
-        self._redis.rpush("test:launched", *texts)
+        with suppress(OutOfMemoryError):
+            self._redis.rpush("test:launched", *texts)
         self._real.forward_async(slot, batch)
 
     def forward_sync(self, slot):
@@ -48,6 +63,8 @@ class FaultyBackend:
         words = {word for text in texts for word in text.split()}
         if "crash" in words:
             os.kill(os.getpid(), signal.SIGKILL)
+        if "lost" in words:
+            raise EngineLost("a fault for a test")
         while "hold" in words and not self._redis.blpop("test:release", 1):
             pass
         if "fail" in words or ("hiccup" in words and self._redis.set("test:hiccup", 1, nx=True)):
@@ -59,6 +76,6 @@ class FaultyBackend:
 if __name__ == "__main__":
     open_real = service.open_backend
     service.open_backend = lambda spec, tokenizer, config, gpu: FaultyBackend(
-        open_real(spec, tokenizer, config, gpu), config.redis
+        open_real(spec, tokenizer, config, gpu), tokenizer, config.redis
     )
     main()

@@ -22,7 +22,7 @@ from tests import reference
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 # A batch that holds one of these words misbehaves in `faulty_worker`.
-FAULTS = ["hold", "fail", "hiccup", "nan", "crash"]
+FAULTS = ["hold", "fail", "hiccup", "nan", "crash", "lost"]
 CHARACTERS = string.ascii_lowercase + string.digits
 VOCABULARY = [
     *["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FAULTS, *CHARACTERS, *string.punctuation],

@@ -127,6 +127,13 @@ class Site(ExitStack):
         self.send_bytes(msgpack.packb(request, unicode_errors="surrogatepass"), lane)
         return request["id"]
 
+    def send_many(self, count, lane="live", **fields):
+        writes = self.redis.pipeline(transaction=False)
+        for _ in range(count):
+            request = {"id": uuid.uuid4().hex, "task": "embed", **fields}
+            writes.xadd(self.stream(lane), {"request": msgpack.packb(request)})
+        writes.execute()
+
     def reply(self, name):
         popped = eventually(lambda: self.redis.blpop(f"encoderq:replies:{name}", 1))
         return msgpack.unpackb(popped[1])
@@ -147,6 +154,12 @@ class Site(ExitStack):
     def wait_until_heard(self, lane="live"):
         """An invalid request skips the engine, and is answered after all before it was read."""
         assert self.ask(lane=lane, texts=1)["status"] == "error"
+
+    def depth(self, lane="live"):
+        return depths(self.redis, [self.model])[self.model, lane]
+
+    def is_claiming(self):
+        return any(map(_is_claiming, self.redis.client_list()))
 
     def wait_until_drained(self):
         eventually(lambda: not any(map(any, depths(self.redis, [self.model]).values())))

@@ -1,0 +1,37 @@
+import msgpack
+import pytest
+
+from encoderq import wire
+from tests.harness.ledger import REPLIES, Sent, audit
+from tests.harness.run import Plan, run
+from tests.support.models import expected_vectors
+
+
+def test_a_short_run_through_kills_and_restarts_is_clean(tmp_path, tiny):
+    plan = Plan(requests=4000, workers=2, kills=2, restarts=2)
+    totals = run(plan, tmp_path, tiny, "--lease-s", "3")
+    assert totals["wrong"] == {}
+    assert (totals["requests"], totals["kills"], totals["restarts"]) == (4000, 2, 2)
+    assert totals["statuses"].keys() == {"ok", "cancelled", "timed_out", "error"}
+
+
+@pytest.mark.parametrize(
+    ("answers", "wrong"),
+    [
+        (["its own"], {}),
+        ([], {"lost": 1}),
+        (["its own", "its own"], {"answered twice": 1}),
+        (["another"], {"wrong vector": 1}),
+        ([None], {"cancelled without cause": 1}),
+    ],
+)
+def test_the_ledger_sees_what_is_wrong(tiny, answers, wrong):
+    def reply(text):
+        if text is None:
+            return msgpack.packb({"status": "cancelled"})
+        result = {"vectors": expected_vectors(tiny, [text])}
+        return msgpack.packb({"status": "ok", "result": result}, default=wire.tensor)
+
+    key = REPLIES + b"a"
+    sent = [Sent(key, ["its own"], {"ok"})]
+    assert audit(sent, {key: list(map(reply, answers))}, tiny)[1] == wrong

@@ -1,0 +1,4 @@
+"""Traffic through both doors while workers and Redis are killed, and a ledger to check it by.
+
+python -m tests.harness --help
+"""

@@ -1,0 +1,102 @@
+"""One run: bursts of traffic, with kills and restarts at seeded places among them."""
+
+import random
+import signal
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import redis
+
+from encoderq import keys
+from encoderq.queues import depths
+from tests.harness.ledger import answers_in, audit
+from tests.harness.traffic import Traffic
+from tests.support.site import Site, eventually
+
+# With no rewrite, the append-only file keeps every write for the ledger.
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-percentage", "0")
+_BURST = 400
+_MOST_WAITING = 5000
+_LOOK_FOR_HOLDER_S = 0.2
+
+
+@dataclass
+class Plan:
+    requests: int = 100_000
+    workers: int = 3
+    kills: int = 20
+    restarts: int = 5
+    cancel_share: float = 0.05
+    seed: int = 1
+
+
+def run(plan, folder, model_folder, *worker_flags):
+    chance, started = random.Random(plan.seed), time.monotonic()
+    bursts = -(-plan.requests // _BURST)
+    faults = ["kill"] * plan.kills + ["restart"] * plan.restarts
+    schedule = dict(zip(chance.sample(range(bursts), len(faults)), faults, strict=True))
+    done = Counter()
+    with Site(folder, model_folder, *DURABLE) as site:
+        crew = [_launch(site, worker_flags) for _ in range(plan.workers)]
+        traffic = Traffic(site, chance, plan.cancel_share)
+        for number in range(bursts):
+            fault = schedule.get(number)
+            for worker in crew if fault or number == 0 else []:
+                worker.wait_until_ready()
+            eventually(lambda: _waiting(site) < _MOST_WAITING)
+            traffic.burst(_BURST)
+            if fault:
+                holder = _a_holder(site, crew) or chance.choice(crew)
+            if fault == "kill":
+                holder.stop(signal.SIGKILL)
+                done.update(kills=1, held_by_the_killed=_held(site)[holder.name])
+                crew[crew.index(holder)] = _launch(site, worker_flags)
+            elif fault == "restart":
+                site.restart_redis()
+                done.update(restarts=1)
+        site.wait_until_drained()
+        exited = sum(worker.process.poll() is not None for worker in crew)
+        set_aside = site.redis.xlen(keys.DEAD)
+    statuses, wrong = audit(traffic.sent, answers_in(folder), model_folder)
+    return {
+        "requests": len(traffic.sent),
+        "workflows": traffic.workflows,
+        **done,
+        "statuses": statuses,
+        "wrong": wrong | dict(+Counter({"workers exited": exited, "set aside": set_aside})),
+        "seconds": round(time.monotonic() - started),
+    }
+
+
+def _launch(site, flags):
+    worker = site.new_worker(*flags)
+    worker.start()
+    site.callback(worker.stop)
+    return worker
+
+
+def _waiting(site):
+    return sum(depth.waiting for depth in depths(site.redis, [site.model]).values())
+
+
+def _held(site):
+    reads = site.redis.pipeline(transaction=False)
+    for lane in keys.LANES:
+        for stream in keys.streams(site.model, lane):
+            reads.xinfo_consumers(stream, keys.GROUP)
+    held = Counter()
+    for consumers in reads.execute(raise_on_error=False):
+        for consumer in [] if isinstance(consumers, redis.ResponseError) else consumers:
+            held[consumer["name"].decode().rpartition(":")[0]] += consumer["pending"]
+    return held
+
+
+def _a_holder(site, crew):
+    """The worker whose death would hurt most."""
+    give_up = time.monotonic() + _LOOK_FOR_HOLDER_S
+    while time.monotonic() < give_up:
+        held = _held(site)
+        if held[(busiest := max(crew, key=lambda worker: held[worker.name])).name]:
+            return busiest
+    return None
