@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from encoderq_ops.verify.cases import cases_for
+
 HERE = Path(__file__).parent
 
 # Every run of the tests compares these in full.
@@ -21,9 +23,18 @@ LARGE_MODELS = [
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
+    "answerdotai/ModernBERT-base",
     "dslim/bert-base-NER",
+    "google-bert/bert-base-uncased",
 ]
 REAL_MODELS = SMALL_MODELS + LARGE_MODELS
+# Not trained as SPLADE, these weigh most words in every text, which would take megabytes to record.
+_NEVER_SPARSE = ("roberta-base", "xlm-roberta-base", "ModernBERT-base")
+
+
+def cases_to_record(model, spec):
+    left_out = "embed_sparse" if model.rpartition("/")[2] in _NEVER_SPARSE else None
+    return [case for case in cases_for(spec) if case["task"] != left_out]
 
 
 def read(name):

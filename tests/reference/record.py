@@ -15,7 +15,6 @@ import tempfile
 from pathlib import Path
 
 from encoderq_ops.verify.answers import ask_reference
-from encoderq_ops.verify.cases import cases_for
 from encoderq_worker import ModelSpec
 from encoderq_worker.models.files import locate
 from tests import reference
@@ -23,7 +22,7 @@ from tests.support.models import VOCABULARY, write_saved_model
 
 
 def record(python, name, folder):
-    cases = cases_for(ModelSpec.load(folder, "model"))
+    cases = reference.cases_to_record(name, ModelSpec.load(folder, "model"))
     exact = json.dumps(ask_reference(python, folder, cases))
     # Far within the tightest tolerance, at a third of the size.
     answers = json.loads(exact, parse_float=lambda number: float(f"{float(number):.6g}"))

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from encoderq_ops.verify.answers import ask_backend
-from encoderq_ops.verify.cases import cases_for
 from encoderq_ops.verify.compare import FP32, worst_findings
 from encoderq_ops.verify.report import line
 from encoderq_worker import ModelSpec
@@ -23,7 +22,9 @@ TINY_MODELS = reference.read("tiny")
 def assert_equals_its_recording(name, folder):
     spec = ModelSpec.load(folder)
     cases, expected = reference.answers_of(name)
-    assert cases == cases_for(spec), "the cases have changed; see tests/reference/record.py"
+    assert cases == reference.cases_to_record(name, spec), (
+        "the cases have changed; see tests/reference/record.py"
+    )
     tokenizer = Tokenizer(spec)
     backend = CpuBackend(spec, load_network(spec), 64, max(2048, spec.max_tokens))
     ours = [ask_backend(spec, tokenizer, backend, case) for case in cases]
