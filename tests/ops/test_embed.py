@@ -230,6 +230,21 @@ def test_it_keeps_a_window_in_the_bulk_lane_and_cancels_it_when_stopped(served, 
     served.wait_until_drained()
 
 
+def test_its_job_can_be_cancelled_from_elsewhere(served, tmp_path):
+    out = tmp_path / "out.npy"
+    with piped(served, out) as run:
+        run.stdin.write("hold\n")
+        run.stdin.close()
+        served.wait_until_launched("hold")
+        with frozen(served.workers[0]):
+            served.client.cancel_job(checkpoint(out)["job"])
+        served.wait_until_heard()
+        served.release()
+        assert "the job was cancelled" in run.stderr.read()
+        assert (run.wait(), out.exists()) == (1, False)
+    eventually(lambda: not served.redis.exists("test:release"))
+
+
 def test_a_guess_about_the_file_is_told_before_the_work_starts(idle, tmp_path):
     (tmp_path / "in.txt").write_bytes("café\n".encode("cp1252"))
     said = embed(idle, tmp_path / "in.txt", tmp_path / "out.npy").stderr

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import click
 
+from encoderq import Cancelled
 from encoderq.window import BATCH_SIZE, WINDOW
 from encoderq_ops.bulk.checkpoint import Checkpoint
 from encoderq_ops.bulk.outputs import beside
@@ -98,6 +99,8 @@ def command(*, file: Path, overwrite: bool, **given: Any) -> None:
     except KeyboardInterrupt:
         click.echo("Stopped, and cancelled what was queued. The same command resumes.", err=True)
         raise SystemExit(_INTERRUPTED) from None
+    except Cancelled:
+        raise click.ClickException("the job was cancelled; the same command resumes it") from None
     except OSError as error:
         if isinstance(error, TimeoutError):
             raise
