@@ -11,13 +11,13 @@ from functools import cache
 
 import cupy
 import numpy as np
-from cupy.cuda import nvrtc
+from cupy.cuda import nvrtc, runtime
 
 from encoderq_kernels import sources
-from encoderq_kernels.twins import PoolingMode
+from encoderq_kernels.twins import Activation, PoolingMode, SparsePooling
 
 _WARP = 32
-_THREADS = 256
+_THREADS = sources.THREADS
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,23 @@ def embed(
     out: cupy.ndarray,
     *,
     words: cupy.ndarray,
-    positions: cupy.ndarray,
+    positions: cupy.ndarray | None,
     gain: cupy.ndarray,
     bias: cupy.ndarray,
     eps: float,
+    padding_id: int | None = None,
+    second_segment: cupy.ndarray | None = None,
+    splits: cupy.ndarray | None = None,
 ) -> None:
     """The caller must keep ids within `words`, and lengths within `positions`."""
     rows, width = out.shape
-    tables = (words, positions, gain, bias, np.float32(eps))
+    padding = np.int32(-1 if padding_id is None else padding_id)
+    segment = None if splits is None else second_segment
+    tables = (words, positions, segment, padding, gain, bias, np.float32(eps))
     _kernel(sources.embed(width))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, texts.offsets, ids, *tables, np.int32(rows), out),
+        (texts.count, texts.offsets, splits, ids, *tables, np.int32(rows), out),
     )
 
 
@@ -77,6 +82,24 @@ def gelu(values: cupy.ndarray) -> None:
     vectors = values.size // sources.WIDTH_MULTIPLE
     blocks = math.ceil(vectors / (_THREADS * sources.GELU_UNROLL))
     _kernel(sources.gelu())((blocks,), (_THREADS,), (values, np.int32(vectors)))
+
+
+def gated_gelu(x: cupy.ndarray, out: cupy.ndarray) -> None:
+    width, vectors = (size // sources.WIDTH_MULTIPLE for size in (out.shape[1], out.size))
+    _kernel(sources.gated_gelu())(
+        (math.ceil(vectors / _THREADS),), (_THREADS,), (x, np.int32(width), np.int32(vectors), out)
+    )
+
+
+def rotate(texts: Texts, qkv: cupy.ndarray, turns: cupy.ndarray) -> None:
+    """In place. The caller must keep lengths within `turns`."""
+    head_size = 2 * turns.shape[2]
+    heads = qkv.shape[1] // 3 // head_size
+    _kernel(sources.rotate(head_size))(
+        (math.ceil(len(qkv) * _WARP / _THREADS),),
+        (_THREADS,),
+        (texts.count, texts.offsets, turns, np.int32(heads), qkv),
+    )
 
 
 def norm(
@@ -89,11 +112,15 @@ def norm(
     residual: cupy.ndarray | None = None,
     fp8_out: cupy.ndarray | None = None,
     fp8_scale: float = 1.0,
+    used_width: int | None = None,
 ) -> None:
-    """The layer norm of `x`, or of `x + residual`. `out` may be either of them."""
+    """The layer norm of `x`, or of `x + residual`. `out` may be either of them.
+
+    Columns past `used_width` do not count, and must be zero in every input.
+    """
     rows, width = out.shape
     affine = (gain, bias, np.float32(eps))
-    _kernel(sources.norm(width, residual is not None, fp8_out is not None))(
+    _kernel(sources.norm(width, residual is not None, fp8_out is not None, used_width))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (x, residual, *affine, np.int32(rows), out, fp8_out, np.float32(fp8_scale)),
@@ -118,7 +145,14 @@ def plan_tiles(texts: Texts, tiles: cupy.ndarray) -> None:
 
 
 def attention(
-    tiles: cupy.ndarray, qkv: cupy.ndarray, out: cupy.ndarray, heads: int, fp8_scale: float = 1.0
+    tiles: cupy.ndarray,
+    qkv: cupy.ndarray,
+    out: cupy.ndarray,
+    heads: int,
+    fp8_scale: float = 1.0,
+    *,
+    window: int | None = None,
+    bias: cupy.ndarray | None = None,
 ) -> None:
     """`out` is FP16 or FP8. Its rows past the last text are left as they are."""
     rows, width = out.shape
@@ -126,21 +160,100 @@ def attention(
     # Enough that a batch of long texts has a block for each tile. With short ones, blocks loop.
     blocks = math.ceil(1.5 * rows / sources.TILE_ROWS)
     scale = np.float32(math.log2(math.e) / math.sqrt(head_size))
-    _kernel(sources.attention(head_size, fp8=out.dtype == np.uint8))(
+    reach = 0 if bias is None else bias.shape[1] // 2
+    _kernel(sources.attention(head_size, out.dtype == np.uint8, window, reach))(
         (heads, blocks),
         (sources.TILE_ROWS // 16 * _WARP,),
-        (tiles, qkv, scale, out, np.float32(fp8_scale)),
+        (tiles, qkv, scale, out, np.float32(fp8_scale), bias),
     )
 
 
 def pool(
     texts: Texts,
-    normalize: cupy.ndarray,
+    normalize: cupy.ndarray | None,
     hidden: cupy.ndarray,
     out: cupy.ndarray,
     mode: PoolingMode,
+    skips: cupy.ndarray | None = None,
 ) -> None:
-    """`out` is FP32, with a row for as many texts as there can be."""
-    _kernel(sources.pool(hidden.shape[1], mode))(
-        (len(out),), (sources.POOL_THREADS,), (texts.count, texts.offsets, normalize, hidden, out)
+    """`out` is FP32 or FP16, with a row for as many texts as there can be. Rows may lie apart."""
+    stride = np.int32(out.strides[0] // out.dtype.itemsize)
+    _kernel(sources.pool(hidden.shape[1], mode, out.dtype == np.float32))(
+        (len(out),),
+        (sources.POOL_THREADS,),
+        (texts.count, texts.offsets, skips, normalize, hidden, out, stride),
     )
+
+
+def dense(
+    x: cupy.ndarray,
+    out: cupy.ndarray,
+    weight: cupy.ndarray,
+    bias: cupy.ndarray,
+    activation: Activation = "identity",
+    added: cupy.ndarray | None = None,
+) -> None:
+    """`out` is FP32 or FP16. Any columns that it has beyond `weight`'s rows become zero."""
+    rows, stride = out.shape
+    _kernel(sources.dense(activation, out.dtype == np.float32))(
+        _tiles(rows, stride),
+        (_THREADS,),
+        (
+            x,
+            np.int32(rows),
+            weight,
+            bias,
+            *map(np.int32, weight.shape),
+            added,
+            out,
+            np.int32(stride),
+        ),
+    )
+
+
+def normalize_rows(
+    texts: Texts, normalize: cupy.ndarray, x: cupy.ndarray, out: cupy.ndarray
+) -> None:
+    """`out` is FP32. `x` is FP32 or FP16, and may have spare columns."""
+    rows, width = out.shape
+    _kernel(sources.normalize_rows(x.dtype == np.float32))(
+        (math.ceil(rows * _WARP / _THREADS),),
+        (_THREADS,),
+        (texts.count, normalize, x, np.int32(x.shape[1]), out, np.int32(width)),
+    )
+
+
+def pool_sparse(
+    texts: Texts,
+    x: cupy.ndarray,
+    out: cupy.ndarray,
+    weight: cupy.ndarray,
+    bias: cupy.ndarray,
+    pooling: SparsePooling,
+) -> None:
+    """Pools the logits `x @ weight.T + bias`. `out` is FP32, `[texts, words]`."""
+    _zero(out)
+    _kernel(sources.pool_sparse(pooling))(
+        _tiles(len(x), len(weight)),
+        (_THREADS,),
+        (texts.count, texts.offsets, x, weight, bias, *map(np.int32, weight.shape), out),
+    )
+
+
+def list_terms(weights: cupy.ndarray, spans: cupy.ndarray, terms: cupy.ndarray) -> None:
+    """`terms` has room for a `twins.TERM` for each weight. `spans` is int64, `[1 + rows, 2]`.
+
+    It gets the start and end within `terms` of all the lists together, and then of each row's.
+    """
+    _zero(spans)
+    _kernel(sources.list_terms())(
+        (len(weights),), (_THREADS,), (weights, np.int32(weights.shape[1]), spans, terms)
+    )
+
+
+def _tiles(*sizes: int) -> tuple[int, ...]:
+    return tuple(math.ceil(size / sources.PRODUCT_TILE) for size in sizes)
+
+
+def _zero(array: cupy.ndarray) -> None:
+    runtime.memsetAsync(array.data.ptr, 0, array.nbytes, cupy.cuda.get_current_stream().ptr)

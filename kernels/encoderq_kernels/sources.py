@@ -4,7 +4,13 @@ import re
 from dataclasses import dataclass
 from importlib.resources import files
 
-from encoderq_kernels.twins import POOLING_MODES, PoolingMode
+from encoderq_kernels.twins import (
+    ACTIVATIONS,
+    POOLING_MODES,
+    Activation,
+    PoolingMode,
+    SparsePooling,
+)
 
 HEAD_SIZES = (32, 64)
 # A thread moves eight halves at once, and the pooling block must span a whole row.
@@ -16,6 +22,8 @@ FP8_COMPUTE_CAPABILITY = 89
 TILE_ROWS = 64
 GELU_UNROLL = 2
 POOL_THREADS = 512
+PRODUCT_TILE = 128
+THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -49,23 +57,56 @@ def gelu() -> Source:
     return _source("gelu", UNROLL=GELU_UNROLL)
 
 
+def gated_gelu() -> Source:
+    return _source("gated_gelu")
+
+
+def rotate(head_size: int) -> Source:
+    return _source("rotate", HEAD=head_size)
+
+
 def plan_tiles() -> Source:
     return _source("plan_tiles", ROWS=TILE_ROWS)
 
 
-def attention(head_size: int, fp8: bool = False) -> Source:
+def attention(
+    head_size: int, fp8: bool = False, window: int | None = None, reach: int = 0
+) -> Source:
+    """`reach` is the farthest distance that has a bias of its own."""
     # The most blocks for which each thread still has the registers that it needs.
     blocks = 5 if head_size == 32 else 4
-    return _source("attention", HEAD=head_size, ROWS=TILE_ROWS, BLOCKS_PER_SM=blocks, FP8=fp8)
+    distances = {"WINDOW": -1 if window is None else window, "REACH": reach}
+    return _source(
+        "attention", HEAD=head_size, ROWS=TILE_ROWS, BLOCKS_PER_SM=blocks, FP8=fp8, **distances
+    )
 
 
-def norm(width: int, add: bool, fp8: bool) -> Source:
-    return _source("norm_rows", WIDTH=width, ADD=add, FP8=fp8)
+def norm(width: int, add: bool, fp8: bool, used_width: int | None = None) -> Source:
+    return _source("norm_rows", WIDTH=width, USED_WIDTH=used_width or width, ADD=add, FP8=fp8)
 
 
 def quantise() -> Source:
     return _source("quantise")
 
 
-def pool(width: int, mode: PoolingMode) -> Source:
-    return _source("pool", WIDTH=width, MODE=POOLING_MODES.index(mode), THREADS=POOL_THREADS)
+def pool(width: int, mode: PoolingMode, fp32: bool = True) -> Source:
+    number = POOLING_MODES.index(mode)
+    return _source("pool", WIDTH=width, MODE=number, THREADS=POOL_THREADS, FP32=fp32)
+
+
+def dense(activation: Activation, fp32: bool) -> Source:
+    number = ACTIVATIONS.index(activation)
+    return _source("dense", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
+
+
+def normalize_rows(fp32: bool) -> Source:
+    return _source("normalize_rows", FP32=fp32)
+
+
+def pool_sparse(pooling: SparsePooling) -> Source:
+    ways = {"SUM": pooling.reduce == "sum", "LOG_TWICE": pooling.activation == "log1p_relu"}
+    return _source("pool_sparse", TILE=PRODUCT_TILE, THREADS=THREADS, **ways)
+
+
+def list_terms() -> Source:
+    return _source("list_terms", THREADS=THREADS)

@@ -89,6 +89,10 @@ def activate(x: Floats, activation: Activation) -> Floats:
             return x * activate(x, "sigmoid")
 
 
+def dense(x: Floats, weight: Floats, bias: Floats, activation: Activation = "identity") -> Floats:
+    return activate(x @ weight.T + bias, activation)
+
+
 def gated_gelu(x: Floats) -> Floats:
     values, gates = np.split(x, 2, axis=1)
     return gelu(values) * gates

@@ -56,36 +56,49 @@ def poisoned_fp8(cupy, *shape):
     return cupy.asarray(fp8.quantise(np.full(shape, np.nan), 1))
 
 
+def exactly(*arrays):
+    return [array.astype(np.float64) for array in arrays]
+
+
 def skip_without_fp8(cupy):
     if int(cupy.cuda.Device().compute_capability) < sources.FP8_COMPUTE_CAPABILITY:
         pytest.skip("this GPU has no FP8")
 
 
-def attend(cupy, launch, texts, qkv, heads, fp8_scale=None):
+def attend(cupy, launch, texts, qkv, heads, fp8_scale=None, **distances):
     tiles = launch.allocate_tiles(len(qkv), len(texts.offsets))
     out = (poisoned_fp8 if fp8_scale else poisoned)(cupy, len(qkv), qkv.shape[1] // 3)
     launch.plan_tiles(texts, tiles)
-    launch.attention(tiles, cupy.asarray(qkv), out, heads, fp8_scale or 1)
+    launch.attention(tiles, cupy.asarray(qkv), out, heads, fp8_scale or 1, **distances)
     return out.get()
 
 
 @each_batch
-@pytest.mark.parametrize("width", [32, 384, 768])
-def test_embed(cupy, launch, halves, offsets, texts, width):
+@pytest.mark.parametrize(
+    ("width", "kind"),
+    [(32, "plain"), (384, "plain"), (768, "plain"), (32, "pairs"), (32, "counted"), (32, "rotary")],
+)
+def test_embed(cupy, launch, halves, offsets, texts, width, kind):
     tokens = offsets[-1]
     ids = np.random.default_rng(1).integers(0, 100, tokens, np.int32)
     tables = {
         "words": halves(100, width),
-        "positions": halves(512, width),
+        "positions": halves(513, width),
+        "second_segment": halves(width),
         "gain": halves(width),
         "bias": halves(width),
     }
     out = poisoned(cupy, tokens + PADDING, width)
 
-    on_device = {name: cupy.asarray(table) for name, table in tables.items()}
+    splits = np.diff(offsets) // 3 * 2
+    more = {"counted": {"padding_id": int(ids[0])}, "rotary": {"positions": None}}.get(kind, {})
+
+    on_device = {name: cupy.asarray(table) for name, table in tables.items()} | more
+    exact = {name: table.astype(np.float64) for name, table in tables.items()} | more
+    if kind == "pairs":
+        on_device["splits"], exact["splits"] = cupy.asarray(splits), splits
     launch.embed(texts, cupy.asarray(ids), out, **on_device, eps=1e-12)
 
-    exact = {name: table.astype(np.float64) for name, table in tables.items()}
     expected = twins.embed(offsets, ids, **exact, eps=1e-12)
     np.testing.assert_allclose(out.get()[:tokens], expected, rtol=1e-3, atol=1e-5)
     assert not out.get()[tokens:].any()
@@ -204,3 +217,116 @@ def test_pool(cupy, launch, halves, offsets, texts, mode, width):
         expected = twins.pool(offsets, normalize, hidden.astype(np.float64), mode)
         np.testing.assert_allclose(out.get()[:count], expected, rtol=1e-5, atol=1e-5)
         assert np.isnan(out.get()[count]).all()
+
+
+@pytest.mark.parametrize("lengths", [EDGES])
+@pytest.mark.parametrize("mode", twins.POOLING_MODES)
+def test_pool_skips_a_prompt_and_fills_its_own_columns(cupy, launch, halves, offsets, texts, mode):
+    hidden, skips = halves(offsets[-1], 64), np.minimum(np.diff(offsets) - 1, 15)
+    out = poisoned(cupy, len(skips), 192)
+    launch.pool(texts, None, cupy.asarray(hidden), out[:, 64:128], mode, cupy.asarray(skips))
+    expected = twins.pool(offsets, 0 * skips, *exactly(hidden), mode, skips)
+    np.testing.assert_allclose(out.get()[:, 64:128], expected, rtol=1e-3, atol=1e-5)
+    assert np.isnan(np.delete(out.get(), np.s_[64:128], axis=1)).all()
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 8), (129, 1152)])
+def test_gated_gelu(cupy, launch, halves, rows, width):
+    x, out = halves(rows, 2 * width, spread=3), poisoned(cupy, rows, width)
+    launch.gated_gelu(cupy.asarray(x), out)
+    np.testing.assert_allclose(out.get(), twins.gated_gelu(*exactly(x)), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[1], EDGES])
+@pytest.mark.parametrize(("heads", "head_size"), [(1, 32), (11, 32), (12, 64)])
+def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
+    tokens = offsets[-1]
+    qkv, turns = halves(tokens + PADDING, 3 * heads * head_size), halves(512, 2, head_size // 2)
+    on_device = cupy.asarray(qkv)
+    launch.rotate(texts, on_device, cupy.asarray(turns))
+    expected = twins.rotate(offsets, *exactly(qkv[:tokens], turns))
+    np.testing.assert_allclose(on_device.get(), [*expected, *qkv[tokens:]], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[*EDGES, 200]])
+@pytest.mark.parametrize(("head_size", "window"), [(32, 0), (32, 12), (64, 64), (64, 100)])
+@pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
+def test_attention_in_a_window(cupy, launch, halves, offsets, texts, head_size, window, spread):
+    qkv = halves(offsets[-1], 3 * 2 * head_size, spread=spread)
+    expected = twins.attention(offsets, *exactly(qkv), heads=2, window=window)
+    out = attend(cupy, launch, texts, qkv, heads=2, window=window)
+    np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
+
+
+@pytest.mark.parametrize("lengths", [EDGES])
+@pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
+def test_attention_with_a_bias(cupy, launch, halves, offsets, texts, head_size):
+    qkv, bias = halves(offsets[-1], 3 * 3 * head_size), halves(3, 183, spread=3)
+    expected = twins.attention(offsets, *exactly(qkv), heads=3, bias=bias.astype(np.float64))
+    out = attend(cupy, launch, texts, qkv, heads=3, bias=cupy.asarray(bias))
+    np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_norm_leaves_spare_columns_out(cupy, launch, halves):
+    given = [halves(9, 50) + 2, halves(1, 50), halves(1, 50)]
+    x, gain, bias = (cupy.asarray(np.pad(array, [(0, 0), (0, 6)])) for array in given)
+    launch.norm(x, x, gain, bias, 1e-5, used_width=50)
+    expected = np.pad(twins.layer_norm(*exactly(*given), 1e-5), [(0, 0), (0, 6)])
+    np.testing.assert_allclose(x.get(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 8, 1), (130, 56, 250), (256, 768, 128)])
+@pytest.mark.parametrize(
+    ("activation", "dtype"), [*((x, np.float32) for x in twins.ACTIVATIONS), ("gelu", np.float16)]
+)
+@np.errstate(invalid="ignore")
+def test_dense(cupy, launch, halves, rows, depth, columns, activation, dtype):
+    given = [halves(rows, depth), halves(columns, depth, spread=depth**-0.5), halves(columns)]
+    given[0][5:6, 3] = np.nan
+    x, weight, bias = map(cupy.asarray, given)
+    added = halves(rows, columns + 6)
+    expected = twins.dense(*exactly(*given), activation)
+    for shortcut in (None, cupy.asarray(added)):
+        out = poisoned(cupy, rows + 1, columns + 6, dtype=dtype)
+        launch.dense(x, out[:rows], weight, bias, activation, shortcut)
+        whole = np.pad(expected + (shortcut is not None) * added[:, :columns], [(0, 0), (0, 6)])
+        rtol = 1e-3 if dtype is np.float16 else 1e-5
+        np.testing.assert_allclose(out.get()[:rows], whole, rtol=rtol, atol=2e-5)
+        assert np.isnan(out.get()[rows]).all()
+
+
+@pytest.mark.parametrize("lengths", [[1] * 11])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_normalize_rows(cupy, launch, halves, texts, dtype):
+    x, normalize = halves(12, 56).astype(dtype), np.arange(11, dtype=np.int32) % 2
+    x[1] = 0
+    out = poisoned(cupy, 12, 50, dtype=np.float32)
+    launch.normalize_rows(texts, cupy.asarray(normalize), cupy.asarray(x), out)
+    expected = twins.normalize_rows(normalize, *exactly(x[:11, :50]))
+    np.testing.assert_allclose(out.get()[:11], expected, rtol=1e-5)
+    assert np.isnan(out.get()[11]).all()
+
+
+@pytest.mark.parametrize("lengths", [[1], EDGES, [3, 14, 1] * 20])
+@pytest.mark.parametrize("pooling", [("max", "relu"), ("max", "log1p_relu"), ("sum", "relu")])
+def test_pool_sparse(cupy, launch, halves, offsets, texts, pooling):
+    pooling = twins.SparsePooling(*pooling)
+    given = [halves(offsets[-1], 72), halves(301, 72, spread=0.2), halves(301) - 2]
+    given[0][4:5, 0] = np.nan
+    x, weight, bias = map(cupy.asarray, given)
+    out = poisoned(cupy, len(offsets) - 1, 301, dtype=np.float32)
+    launch.pool_sparse(texts, x, out, weight, bias, pooling)
+    expected = twins.pool_sparse(offsets, twins.dense(*exactly(*given)), pooling)
+    np.testing.assert_allclose(out.get(), expected, rtol=2e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("words", [1, 301, 30522])
+def test_list_terms(cupy, launch, halves, words):
+    weights = np.maximum(halves(5, words) - np.float32([[-9], [0], [9], [2], [1]]), 0)
+    weights[4, 0] = np.nan
+    spans, terms = (cupy.asarray(np.full(x, 7, np.int64)) for x in ((6, 2), weights.size))
+    launch.list_terms(cupy.asarray(weights), spans, terms)
+    whole, *each = spans.get().tolist()
+    assert whole == [0, np.count_nonzero(weights)]
+    for row, (start, end) in zip(weights, each, strict=True):
+        assert terms.get()[start:end].tobytes() == twins.list_terms(row).tobytes()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from encoderq_worker.backends import measure
+from tests.support.models import write_saved_model
 
 
 def profile(*arguments):
@@ -35,6 +36,12 @@ def test_profile_refuses_in_one_line(tiny, texts):
     result = profile(tiny, texts, "--precision", "fp8", "--matmul", "tensorrt")
     assert result.returncode == 1
     assert result.stderr.startswith("Error: --precision fp8 runs through cuBLASLt")
+
+
+def test_profile_runs_a_head_only_where_there_is_one(tiny, texts, tmp_path):
+    tagger = write_saved_model("bert-tagger", tmp_path)
+    assert "Engine alone: " in profile(tagger, texts, "--head", "--seconds", 0.1).stdout
+    assert "tiny has neither" in profile(tiny, texts, "--head").stderr
 
 
 def test_full_batches_keep_both_limits():

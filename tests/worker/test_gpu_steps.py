@@ -1,5 +1,7 @@
 """The steps that a GPU is given, run here by the kernels' twins in the buffers assigned to them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -15,10 +17,18 @@ from encoderq_worker.backends.gpu.buckets import token_buckets
 from encoderq_worker.backends.gpu.placement import device_bytes, place
 from encoderq_worker.backends.gpu.steps import Fp8, Kernel, assign_buffers
 from encoderq_worker.backends.tensorrt import segments
-from encoderq_worker.models.network import AddNorm, Attention, Gelu, Network
+from encoderq_worker.models.network import (
+    AddNorm,
+    Attention,
+    GatedGelu,
+    Gelu,
+    Network,
+    Norm,
+    Rotate,
+)
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
-from tests.support.models import MINILM, source
+from tests.support.models import MINILM, source, write_saved_model
 
 PLANS = {
     "tensorrt": segments.split,
@@ -49,10 +59,14 @@ def run_step(step, inputs, offsets):
             weight = fp8.restore(weight, 1) if weight.dtype == np.uint8 else weight
             out = step.factor * inputs[0] @ weight.T + bias + sum(inputs[1:])
             return twins.gelu(out) if step.gelu else out
-        case Kernel(op=AddNorm(eps=eps)):
+        case Kernel(op=AddNorm(eps=eps) | Norm(eps=eps)):
             return twins.layer_norm(sum(inputs), *step.weights, eps)
-        case Kernel(op=Attention(heads=heads)):
-            return twins.attention(offsets, inputs[0], heads)
+        case Kernel(op=Attention(heads=heads, window=window)):
+            return twins.attention(offsets, inputs[0], heads, window, *step.tables)
+        case Kernel(op=Rotate()):
+            return twins.rotate(offsets, inputs[0], *step.tables)
+        case Kernel(op=GatedGelu()):
+            return twins.gated_gelu(inputs[0])
         case Kernel(op=Gelu()):
             return twins.gelu(inputs[0])
         case Kernel(op=None):
@@ -61,7 +75,7 @@ def run_step(step, inputs, offsets):
 
 def run(network, steps, batch):
     owners = assign_buffers(network.input, steps)
-    memory = {network.input: twins.embed(batch.offsets, batch.ids, **vars(network.embeddings))}
+    memory = {network.input: twins.embed(batch.offsets, batch.ids, **network.embedding_arguments)}
     for step in steps:
         out = run_step(step, [memory[owners[x]] for x in step.inputs], batch.offsets)
         for tensor in step.outputs:
@@ -80,18 +94,36 @@ def test_the_steps_compute_the_network(spec, network, batch, way, least):
 
 
 @pytest.mark.parametrize("way", PLANS)
+@pytest.mark.parametrize("name", ["mpnet-masked", "modernbert-masked", "with-biases"])
+def test_the_steps_compute_the_other_architectures(tmp_path, name, way):
+    spec = replace(ModelSpec.load(write_saved_model(name, tmp_path)), tasks=("embed",))
+    network, batch = (
+        load_network(spec),
+        PackedBatch.of(Tokenizer(spec).encode(check.PROBE_TEXTS)[0]),
+    )
+    steps, expected = PLANS[way](network), CpuEncoder(spec, network).forward(batch).pooled
+    least = 0.95 if way == "fp8" else 0.999999
+    assert check.cosines(run(network, steps, batch), expected).min() > least
+    assert buffers_of(network, steps) <= 8
+
+
+@pytest.mark.parametrize("way", PLANS)
 def test_no_buffer_is_written_while_its_value_is_still_needed(network, way):
-    steps = PLANS[way](network)
+    assert buffers_of(network, PLANS[way](network)) <= 5
+
+
+def buffers_of(network, steps):
+    """How many the steps use. It fails if one is written too early."""
     owners = assign_buffers(network.input, steps)
     holds = {owners[network.input]: network.input}
     for step in steps:
         assert all(holds[owners[tensor]] == tensor for tensor in step.inputs)
         guarded = {owners[tensor] for tensor in step.inputs if tensor != step.overwrites}
         assert not guarded & {owners[tensor] for tensor in step.outputs}
-        if isinstance(step, Kernel) and isinstance(step.op, Gelu):
+        if isinstance(step, Kernel) and isinstance(step.op, Gelu | Rotate):
             assert owners[step.outputs[0]] == owners[step.inputs[0]]
         holds |= {owners[tensor]: tensor for tensor in step.outputs}
-    assert len(holds) <= 5
+    return len(holds)
 
 
 def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(network):

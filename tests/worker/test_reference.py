@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from encoderq_ops.verify.answers import ask_backend
-from encoderq_ops.verify.compare import FP32, worst_findings
-from encoderq_ops.verify.report import line
+from encoderq_ops.verify.compare import FP32
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends.cpu import CpuBackend
 from encoderq_worker.models.architectures import ARCHITECTURES
@@ -14,28 +12,20 @@ from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASKS
 from tests import reference
-from tests.support.models import source, without_weights, write_saved_model
+from tests.support.models import without_weights, write_saved_model
+from tests.support.recordings import assert_equals_its_recording, real_model
 
 TINY_MODELS = reference.read("tiny")
 
 
-def assert_equals_its_recording(name, folder):
-    spec = ModelSpec.load(folder)
-    cases, expected = reference.answers_of(name)
-    assert cases == reference.cases_to_record(name, spec), (
-        "the cases have changed; see tests/reference/record.py"
-    )
-    tokenizer = Tokenizer(spec)
-    backend = CpuBackend(spec, load_network(spec), 64, max(2048, spec.max_tokens))
-    ours = [ask_backend(spec, tokenizer, backend, case) for case in cases]
-    findings = worst_findings(cases, ours, expected, FP32)
-    print("", *map(line, findings), sep="\n")  # noqa: T201 (`pytest -s` shows the figures)
-    assert [line(finding) for finding in findings if not finding.passes] == []
+def on_the_cpu(spec):
+    return CpuBackend(spec, load_network(spec), 64, 2048)
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)
 def test_a_tiny_model_equals_the_reference(name, tmp_path):
-    assert_equals_its_recording(name, write_saved_model(name, tmp_path))
+    spec = ModelSpec.load(write_saved_model(name, tmp_path))
+    assert_equals_its_recording(name, spec, on_the_cpu(spec), FP32)
 
 
 def test_the_tiny_models_cover_every_architecture_and_task():
@@ -47,9 +37,8 @@ def test_the_tiny_models_cover_every_architecture_and_task():
 
 @pytest.mark.parametrize("model_id", reference.REAL_MODELS)
 def test_a_real_model_equals_the_reference(model_id, request):
-    if model_id in reference.LARGE_MODELS and not request.config.getoption("--large-models"):
-        pytest.skip("it needs --large-models")
-    assert_equals_its_recording(model_id, source(model_id))
+    spec = real_model(model_id, request)
+    assert_equals_its_recording(model_id, spec, on_the_cpu(spec), FP32)
 
 
 @pytest.mark.parametrize("model_id", reference.LARGE_MODELS)

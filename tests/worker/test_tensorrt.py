@@ -11,7 +11,7 @@ from encoderq_worker.backends.tensorrt import segments
 from encoderq_worker.backends.tensorrt.cache import EngineCache
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
-from tests.support.models import write_tiny_model
+from tests.support.models import write_saved_model, write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,24 @@ def test_a_back_end_that_disagrees_with_the_cpu_may_not_serve(spec, network):
     wrong = CpuBackend(replace(spec, pooling="cls"), network, 16, 256)
     with pytest.raises(StartupError, match="disagree with the CPU path"):
         check.check_buckets(wrong, [32, 256], reference, probes)
+
+
+@pytest.mark.parametrize("name", ["one-label", "bert-tagger", "splade"])
+def test_a_head_that_disagrees_with_the_cpu_may_not_serve(tmp_path, name):
+    spec = ModelSpec.load(write_saved_model(name, tmp_path))
+    network, (probes, _) = load_network(spec), Tokenizer(spec).encode(check.PROBE_TEXTS)
+    reference = CpuEncoder(spec, load_network(spec))
+
+    def check_all():
+        backend = CpuBackend(spec, network, 16, 256)
+        check.check_buckets(backend, [256], reference, probes)
+        if network.token_head:
+            check.check_token_head(backend, reference, probes)
+
+    check_all()
+    (network.text_layers or network.token_head.layers)[-1].bias[0] += 3
+    with pytest.raises(StartupError, match="disagree with the CPU path"):
+        check_all()
 
 
 def test_a_gpu_is_chosen_by_index_or_uuid():

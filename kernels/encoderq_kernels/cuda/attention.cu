@@ -4,7 +4,8 @@
 // at a time, with a running softmax. It reads no other text's rows, so a text's result is the same
 // in any batch, and a NaN stays in the text that made it.
 //
-// qkv is [tokens, 3, heads, HEAD] and out is [tokens, heads, HEAD].
+// qkv is [tokens, 3, heads, HEAD] and out is [tokens, heads, HEAD]. A query sees the keys up to
+// WINDOW places away, or all if that is negative. With a REACH, `bias` is [heads, 2 * REACH + 1].
 
 #include "common.cuh"
 #include "fp8.cuh"
@@ -52,6 +53,24 @@ __device__ __forceinline__ float row_sum(float value) {
     value += __shfl_xor_sync(ALL_LANES, value, 1);
     return value + __shfl_xor_sync(ALL_LANES, value, 2);
 }
+
+// What a key's distance from its query does to its score. In plain attention, nothing.
+struct Distances {
+    const float* bias;
+    // From this warp's first query to the stage's first key.
+    int first;
+
+    __device__ __forceinline__ void apply(float (&scores)[KEYS / 8][4]) const {
+        const int lane = threadIdx.x % WARP, mine = first + lane % 4 * 2 - lane / 4;
+#pragma unroll
+        for (int i = 0; i < KEYS / 2; ++i) {
+            const int distance = mine + i / 4 * 8 + i % 2 - i % 4 / 2 * 8;
+            float& score = scores[i / 4][i % 4];
+            if (REACH > 0) score += bias[min(max(distance + REACH, 0), 2 * REACH)];
+            if (WINDOW >= 0 && abs(distance) > WINDOW) score = negative_infinity();
+        }
+    }
+};
 
 // A warp's queries and their running softmax. A lane has a share of two rows.
 struct Queries {
@@ -107,7 +126,8 @@ struct Queries {
     // Takes in one stage of keys and values. A PARTIAL stage has only `present` of them, and skips
     // each 16 that are wholly absent: this is what makes short texts cheap.
     template <bool PARTIAL>
-    __device__ __forceinline__ void attend(const half_t* keys, const half_t* values, int present, float scale) {
+    __device__ __forceinline__ void attend(const half_t* keys, const half_t* values, int present, float scale,
+                                           Distances distances) {
         const unsigned lane = threadIdx.x % WARP;
 
         float scores[KEYS / 8][4] = {};
@@ -122,6 +142,7 @@ struct Queries {
                 multiply_add(scores[2 * k + 1], q[d], b[2], b[3]);
             }
         }
+        distances.apply(scores);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i)
             if (PARTIAL && int(i / 4 * 8 + lane % 4 * 2 + i % 2) >= present) scores[i / 4][i % 4] = negative_infinity();
@@ -144,13 +165,15 @@ struct Queries {
 
 #ifdef HAS_WARP_GROUPS
     // The same for a whole stage, by four warps at once.
-    __device__ __forceinline__ void attend_together(const half_t* keys, const half_t* values, float scale) {
+    __device__ __forceinline__ void attend_together(const half_t* keys, const half_t* values, float scale,
+                                                    Distances distances) {
         float scores[KEYS / 8][4];
         begin_products();
 #pragma unroll
         for (int d = 0; d < HEAD / 16; ++d) group_multiply<false>(scores, q[d], describe<2 * HEAD>(keys) + 2 * d, d > 0);
         finish_products();
         hold(scores);
+        distances.apply(scores);
         raise(scores, scale);
 
         unsigned weights[KEYS / 16][4];
@@ -200,7 +223,7 @@ struct Queries {
 // `scale` is the softmax's scale times log2(e). `out_scale` is for FP8 alone. The grid is
 // [heads, any number].
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float out_scale) {
+attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float out_scale, const half_t* bias) {
     // Two stages, each of KEYS keys and then KEYS values: one is fetched while the other is used.
     __shared__ __align__(1024) half_t stages[2][2 * KEYS * HEAD];
 
@@ -208,16 +231,26 @@ attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float o
     const int warp_row = threadIdx.x / WARP * 16;
     const int tile_count = tiles[0].x;
 
+    // Scores are scaled later and the bias must not be, so it is made that much larger.
+    __shared__ float head_bias[2 * REACH + 1];
+    if (REACH > 0)
+        for (int i = threadIdx.x; i <= 2 * REACH; i += THREADS)
+            head_bias[i] = load(bias + blockIdx.x * (2 * REACH + 1) + i) * sqrtf(HEAD);
+
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
         const int4 tile = tiles[1 + index];
         const int start = tile.x, length = tile.y, first = tile.z;
         const half_t* text = qkv + size_t(start) * stride + blockIdx.x * HEAD;
         const int my_rows = length - first - warp_row;
+        // Every query sees a key of the first stage, so its highest score is finite from then on.
+        const int first_key = WINDOW < 0 ? 0 : max(first - WINDOW, 0);
+        const int end = WINDOW < 0 ? length : min(first + ROWS + WINDOW, length);
+        const auto distances_from = [&](int key) { return Distances{head_bias, key - first - warp_row}; };
 
         const auto fetch_stage = [&](int stage, int key) {
             const half_t* row = text + size_t(key) * stride;
-            fetch<KEYS>(stages[stage], row + width, stride, length - key);
-            fetch<KEYS>(stages[stage] + KEYS * HEAD, row + 2 * width, stride, length - key);
+            fetch<KEYS>(stages[stage], row + width, stride, end - key);
+            fetch<KEYS>(stages[stage] + KEYS * HEAD, row + 2 * width, stride, end - key);
         };
         const auto wait_for_stage = [] {
             wait_for_copies();
@@ -227,25 +260,26 @@ attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float o
 
         // The queries borrow the second stage on their way to the registers.
         fetch<ROWS>(stages[1], text + size_t(first) * stride, stride, length - first);
-        fetch_stage(0, 0);
+        fetch_stage(0, first_key);
         wait_for_stage();
         Queries queries(stages[1] + warp_row * HEAD);
         __syncthreads();
 
-        int key = 0, stage = 0;
-        for (; key + KEYS <= length; key += KEYS, stage ^= 1) {
-            if (key + KEYS < length) fetch_stage(stage ^ 1, key + KEYS);
+        int key = first_key, stage = 0;
+        for (; key + KEYS <= end; key += KEYS, stage ^= 1) {
+            if (key + KEYS < end) fetch_stage(stage ^ 1, key + KEYS);
             const half_t *keys = stages[stage], *values = keys + KEYS * HEAD;
 #ifdef HAS_WARP_GROUPS
-            queries.attend_together(keys, values, scale);
+            queries.attend_together(keys, values, scale, distances_from(key));
 #else
-            if (my_rows > 0) queries.attend<false>(keys, values, KEYS, scale);
+            if (my_rows > 0) queries.attend<false>(keys, values, KEYS, scale, distances_from(key));
 #endif
             wait_for_stage();
         }
 
         if (my_rows > 0) {
-            if (key < length) queries.attend<true>(stages[stage], stages[stage] + KEYS * HEAD, length - key, scale);
+            const half_t *keys = stages[stage], *values = keys + KEYS * HEAD;
+            if (key < end) queries.attend<true>(keys, values, end - key, scale, distances_from(key));
             out_t* to = out + size_t(start + first + warp_row) * width + blockIdx.x * HEAD;
             queries.write(stages[stage ^ 1] + warp_row * HEAD, to, width, my_rows, out_scale);
         }

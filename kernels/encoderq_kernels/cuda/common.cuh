@@ -24,6 +24,15 @@ __device__ __forceinline__ unsigned pack_pair(float low, float high) {
     return pair;
 }
 
+// One value, to or from an array of either precision.
+__device__ __forceinline__ float load(const half_t* from) { return unpack_pair(*from).x; }
+__device__ __forceinline__ float load(const float* from) { return *from; }
+__device__ __forceinline__ void store(half_t* to, float value) { *to = pack_pair(value, 0); }
+__device__ __forceinline__ void store(float* to, float value) { *to = value; }
+
+template <bool IS_FP32> struct Precision { typedef half_t type; };
+template <> struct Precision<true> { typedef float type; };
+
 __device__ __forceinline__ void load_vector(const half_t* from, float (&values)[VECTOR]) {
     const uint4 raw = *reinterpret_cast<const uint4*>(from);
     const unsigned pairs[] = {raw.x, raw.y, raw.z, raw.w};

@@ -1,29 +1,34 @@
 // out[token] = layer_norm(words[id] + positions[place of the token in its text]); a warp a token.
 // Rows past the last text are zeroed, so that a bucket's padding starts out finite.
+//
+// `positions` and `second_segment` may be null, and `padding_id` negative: see twins.embed.
 
 #include "common.cuh"
 #include "row.cuh"
+#include "texts.cuh"
 
-__device__ int start_of_text(const int* offsets, int count, int token) {
-    int low = 0, high = count;
-    while (high - low > 1) {
-        const int middle = (low + high) / 2;
-        if (offsets[middle] <= token) low = middle;
-        else high = middle;
-    }
-    return offsets[low];
+// The padding token has position 0, and the others are counted from 1.
+__device__ __forceinline__ int counted_place(const int* ids, int start, int token, int padding_id) {
+    if (ids[token] == padding_id) return 0;
+    int others = 0;
+    for (int i = start + threadIdx.x % WARP; i <= token; i += WARP) others += ids[i] != padding_id;
+    return warp_sum(others);
 }
 
-extern "C" __global__ void embed(const int* count, const int* offsets, const int* ids,
-                                 const half_t* words, const half_t* positions, const half_t* gain,
-                                 const half_t* bias, float eps, int rows, half_t* out) {
+extern "C" __global__ void embed(const int* count, const int* offsets, const int* splits, const int* ids,
+                                 const half_t* words, const half_t* positions, const half_t* second_segment,
+                                 int padding_id, const half_t* gain, const half_t* bias, float eps, int rows,
+                                 half_t* out) {
     const int token = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     if (token >= rows) return;
 
     Row row;
     if (token < offsets[*count]) {
         row.add(words + size_t(ids[token]) * WIDTH);
-        row.add(positions + size_t(token - start_of_text(offsets, *count, token)) * WIDTH);
+        const int text = text_of(offsets, *count, token), start = offsets[text];
+        const int place = padding_id < 0 ? token - start : counted_place(ids, start, token, padding_id);
+        if (positions) row.add(positions + size_t(place) * WIDTH);
+        if (second_segment && splits[text] > 0 && token - start >= splits[text]) row.add(second_segment);
         row.layer_norm(gain, bias, eps);
     }
     row.store(out + size_t(token) * WIDTH);

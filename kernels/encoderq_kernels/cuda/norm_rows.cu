@@ -16,7 +16,7 @@ extern "C" __global__ void norm_rows(const half_t* x, const half_t* residual, co
     Row row;
     row.add(x + start);
     if (ADD) row.add(residual + start);
-    row.layer_norm(gain, bias, eps);
+    row.layer_norm<USED_WIDTH>(gain, bias, eps);
     row.store(out + start);
     if constexpr (FP8)
         row.each([&](float(&mine)[VECTOR], int column) { store_fp8(narrow + start + column, mine, scale); });

@@ -1,9 +1,14 @@
 // One FP32 vector for each text, of unit length where the text's flag says so; a block a text.
+//
+// `skips` and `normalize` may be null. For a head to go on with, `out` is FP16 instead, and may be
+// some of the columns of a wider array.
 
 #include "common.cuh"
 
 // In the order of twins.POOLING_MODES.
 enum Mode { MEAN, CLS, MAX, MEAN_SQRT_LEN, WEIGHTED_MEAN, LAST_TOKEN };
+
+typedef Precision<FP32>::type out_t;
 
 constexpr int COLUMNS = WIDTH / VECTOR;
 // The block's threads form this many groups, and each group takes every GROUPS-th token.
@@ -15,23 +20,25 @@ __device__ __forceinline__ float combine(float a, float b) {
     return a + b;
 }
 
-__device__ __forceinline__ float divisor(int length) {
-    if (MODE == MEAN) return length;
-    if (MODE == MEAN_SQRT_LEN) return sqrtf(length);
-    if (MODE == WEIGHTED_MEAN) return 0.5f * length * (length + 1);
+__device__ __forceinline__ float divisor(int skip, int length) {
+    if (MODE == MEAN) return length - skip;
+    if (MODE == MEAN_SQRT_LEN) return sqrtf(length - skip);
+    if (MODE == WEIGHTED_MEAN) return 0.5f * (length - skip) * (length + skip + 1);
     return 1;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-pool(const int* count, const int* offsets, const int* normalize, const half_t* hidden, float* out) {
+pool(const int* count, const int* offsets, const int* skips, const int* normalize, const half_t* hidden,
+     out_t* out, int stride) {
     __shared__ float partial[GROUPS][WIDTH];
     __shared__ float warp_squares[THREADS / WARP];
 
     const int text = blockIdx.x;
     if (text >= *count) return;
     const int start = offsets[text], length = offsets[text + 1] - start;
-    const int first = MODE == LAST_TOKEN ? length - 1 : 0;
-    const int end = MODE == CLS ? 1 : length;
+    const int skip = skips ? skips[text] : 0;
+    const int first = MODE == LAST_TOKEN ? length - 1 : skip;
+    const int end = MODE == CLS ? skip + 1 : length;
 
     const int group = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * VECTOR;
     if (group < GROUPS) {
@@ -55,7 +62,7 @@ pool(const int* count, const int* offsets, const int* normalize, const half_t* h
     for (int i = threadIdx.x; i < WIDTH; i += THREADS) {
         float value = partial[0][i];
         for (int other = 1; other < GROUPS; ++other) value = combine(value, partial[other][i]);
-        value /= divisor(length);
+        value /= divisor(skip, length);
         partial[0][i] = value;
         squares += value * value;
     }
@@ -65,6 +72,6 @@ pool(const int* count, const int* offsets, const int* normalize, const half_t* h
 
     float total = 0;
     for (int warp = 0; warp < THREADS / WARP; ++warp) total += warp_squares[warp];
-    const float scale = normalize[text] ? 1.0f / fmaxf(sqrtf(total), 1e-12f) : 1.0f;
-    for (int i = threadIdx.x; i < WIDTH; i += THREADS) out[size_t(text) * WIDTH + i] = partial[0][i] * scale;
+    const float scale = normalize && normalize[text] ? 1.0f / fmaxf(sqrtf(total), 1e-12f) : 1.0f;
+    for (int i = threadIdx.x; i < WIDTH; i += THREADS) store(out + size_t(text) * stride + i, partial[0][i] * scale);
 }

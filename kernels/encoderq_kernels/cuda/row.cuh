@@ -24,20 +24,23 @@ struct Row {
         });
     }
 
+    // Of the first USED values. The others must be zero, here and in `gain` and `bias`.
+    template <int USED = WIDTH>
     __device__ __forceinline__ void layer_norm(const half_t* gain, const half_t* bias, float eps) {
         float sum = 0;
         each([&](float(&mine)[VECTOR], int) {
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) sum += mine[j];
         });
-        const float mean = warp_sum(sum) / WIDTH;
+        const float mean = warp_sum(sum) / USED;
 
         float squares = 0;
-        each([&](float(&mine)[VECTOR], int) {
+        each([&](float(&mine)[VECTOR], int column) {
 #pragma unroll
-            for (int j = 0; j < VECTOR; ++j) squares += (mine[j] - mean) * (mine[j] - mean);
+            for (int j = 0; j < VECTOR; ++j)
+                if (USED == WIDTH || column + j < USED) squares += (mine[j] - mean) * (mine[j] - mean);
         });
-        const float scale = rsqrtf(warp_sum(squares) / WIDTH + eps);
+        const float scale = rsqrtf(warp_sum(squares) / USED + eps);
 
         each([&](float(&mine)[VECTOR], int column) {
             float gains[VECTOR], biases[VECTOR];

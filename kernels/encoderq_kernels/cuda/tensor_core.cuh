@@ -14,6 +14,12 @@ __device__ __forceinline__ void copy_async(half_t* to, const half_t* from, bool 
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// The copies started since the last call become one group.
+__device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int NEWEST>
+__device__ __forceinline__ void wait_for_groups_but() { asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory"); }
+
 // Loads four 8x8 matrices. Lane 8m+r gives the address of row r of matrix m.
 __device__ __forceinline__ void load_matrices(unsigned (&to)[4], const half_t* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

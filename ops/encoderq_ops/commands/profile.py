@@ -19,10 +19,11 @@ from encoderq_ops.texts import read_texts
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @flag("--column", default="text", help="The field of FILE that holds the text.")
 @flag("--seconds", type=POSITIVE, default=3.0, help="How long the rate is measured.")
+@flag("--head", is_flag=True, help="Include the head of tag or embed_sparse in the rate.")
 @flag("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @engine_flags
 def command(
-    model: str, file: Path, column: str, seconds: float, as_json: bool, **settings: Any
+    model: str, file: Path, column: str, seconds: float, head: bool, as_json: bool, **settings: Any
 ) -> None:
     """Time a model's engine alone on the texts of FILE, and show where the time goes.
 
@@ -37,11 +38,13 @@ def command(
         config = configure(settings)
         gpu = find_gpu(config)
         spec = load_spec(model)
+        if head and not {"tag", "embed_sparse"} & set(spec.tasks):
+            raise click.ClickException(f"--head needs tag or embed_sparse; {spec.name} has neither")
         tokenizer, start = Tokenizer(spec), time.monotonic()
         backend = open_backend(spec, tokenizer, config, gpu)
         open_s = time.monotonic() - start
         tokens, _ = tokenizer.encode(texts)
-        rate = measure.tokens_per_s(backend, tokens, seconds)
+        rate = measure.tokens_per_s(backend, tokens, seconds, head)
         figures = {
             "model": spec.name,
             "device": backend.device,

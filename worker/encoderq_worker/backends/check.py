@@ -2,19 +2,22 @@
 
 import time
 from bisect import bisect_right
+from dataclasses import replace
 from itertools import accumulate, cycle
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.backends.base import SLOTS, Backend, PackedBatch
+from encoderq_worker.backends.base import SLOTS, Backend, BatchOutput, PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.errors import StartupError
 from encoderq_worker.request import TokenIds
 
 # FP16 stays above 0.9999, and FP8 above 0.98. A wrong engine or an overflow lands far below.
 MIN_COSINE = {"fp16": 0.999, "fp8": 0.97}
+# A classifier's few logits have no useful cosine. 0.08 moves a score by at most 0.02.
+MAX_LOGIT_ERROR = {"fp16": 0.08, "fp8": 1.0}
 _ADVICE = {
     "fp16": "The model may overflow FP16; --backend cpu runs it",
     "fp8": "FP8 may be too coarse for this model; use --precision fp16",
@@ -39,27 +42,68 @@ def check_buckets(
     Copies let a few texts on the CPU vouch for every row of the largest engine.
     """
     probes = [ids[: buckets[0]] for ids in probes] + probes
-    expected = reference.forward(PackedBatch.of(probes)).pooled
+    expected = reference.forward(_batch_of(probes, reference)).pooled
     seconds = {}
     for tokens in buckets:
         chosen = _fill(list(map(len, probes)), tokens, backend.max_batch_size)
-        batch = PackedBatch.of([probes[index] for index in chosen])
+        batch = _batch_of([probes[index] for index in chosen], reference)
         for slot in range(SLOTS):
             backend.forward_async(slot, batch)
         for slot in range(SLOTS):
-            worst = cosines(backend.forward_sync(slot).pooled, expected[chosen]).min()
-            if not worst >= MIN_COSINE[precision]:
-                raise StartupError(
-                    f"the {tokens}-token engines disagree with the CPU path (cosine {worst:.5f}), "
-                    f"so they will not serve. {_ADVICE[precision]}"
-                )
+            pooled = backend.forward_sync(slot).pooled
+            compare = _compare_logits if reference.spec.scores_texts else _compare_vectors
+            compare(pooled, expected[chosen], f"{tokens}-token engines", precision)
         seconds[tokens] = min(_time(backend, batch) for _ in range(3))
     return seconds
+
+
+def check_token_head(
+    backend: Backend, reference: CpuEncoder, probes: list[TokenIds], precision: str = "fp16"
+) -> None:
+    """Compare what a tagger's or SPLADE's head gives for each probe. This also warms it."""
+    for ids in probes:
+        batch = replace(PackedBatch.of([ids]), wants_head=True)
+        backend.forward_async(0, batch)
+        outputs = backend.forward_sync(0), reference.forward(batch)
+        ours, expected = (_of_head(each, reference.spec.config["vocab_size"]) for each in outputs)
+        # With one more entry, vectors that have no terms, or only faint ones, are alike.
+        ours, expected = (np.append(each, 1)[None] for each in (ours, expected))
+        _compare_vectors(ours, expected, "head's kernels", precision)
 
 
 def cosines(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
     a, b = a.astype(np.float64), b.astype(np.float64)
     return np.asarray((a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1)))
+
+
+def _batch_of(texts: list[TokenIds], reference: CpuEncoder) -> PackedBatch:
+    batch = PackedBatch.of(texts)
+    batch.normalize[:] = not reference.spec.scores_texts
+    return batch
+
+
+def _of_head(output: BatchOutput, words: int) -> NDArray[Any]:
+    if output.terms is None:
+        return np.asarray(output.logits)
+    (terms,) = output.terms
+    return np.bincount(terms["index"], terms["value"], words)
+
+
+def _compare_vectors(ours: NDArray[Any], expected: NDArray[Any], what: str, precision: str) -> None:
+    if not (worst := cosines(ours, expected).min()) >= MIN_COSINE[precision]:
+        _refuse(what, f"cosine {worst:.5f}", precision)
+
+
+def _compare_logits(ours: NDArray[Any], expected: NDArray[Any], what: str, precision: str) -> None:
+    if not (worst := abs(ours - expected).max()) <= MAX_LOGIT_ERROR[precision]:
+        _refuse(what, f"a logit is off by {worst:.3f}", precision)
+
+
+def _refuse(what: str, how: str, precision: str) -> NoReturn:
+    raise StartupError(
+        f"the {what} disagree with the CPU path ({how}), so they will not serve. "
+        + _ADVICE[precision]
+    )
 
 
 def _fill(lengths: list[int], tokens: int, most_texts: int) -> list[int]:

@@ -21,6 +21,7 @@ log = structlog.get_logger()
 _BRIEF_BATCH_S = 0.003
 # Where even the smallest batch takes longer, as with streamed weights, this much more is allowed.
 _BRIEF_OVER_SMALLEST = 1.25
+_LEAST_BRIEF_TOKENS = 512
 
 _LIBRARIES = {
     "tensorrt": ("TensorRT", ["tensorrt_rtx", "tensorrt"]),
@@ -107,8 +108,6 @@ def _fall_back(config: WorkerConfig, why: str) -> str:
 
 
 def _obstacle(network: Network) -> str | None:
-    if network.cpu_only:
-        return network.cpu_only
     for op in network.ops:
         if (
             isinstance(op, Attention)
@@ -133,7 +132,11 @@ def _open_gpu(
     seconds = check.check_buckets(
         backend, backend.buckets, reference.result(), probes, config.precision
     )
+    # A plain checkpoint is served for its vectors, and its large head waits until it is wanted.
+    if network.token_head and not {"embed", "embed_sparse"} <= set(spec.tasks):
+        check.check_token_head(backend, reference.result(), probes, config.precision)
     limit = max(_BRIEF_BATCH_S, _BRIEF_OVER_SMALLEST * min(seconds.values()))
     brief = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
-    backend.brief_num_tokens = max([spec.max_tokens, *brief])
+    # A text that is longer than this runs alone.
+    backend.brief_num_tokens = max([min(spec.max_tokens, _LEAST_BRIEF_TOKENS), *brief])
     return backend

@@ -4,7 +4,6 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import psutil
@@ -29,11 +28,8 @@ class CpuEncoder:
     """Runs a batch in the caller's thread. It is also what a GPU's engines are checked against."""
 
     def __init__(self, spec: ModelSpec, network: Network) -> None:
-        self._spec = spec
-        self._embeddings: dict[str, Any] = vars(network.embeddings) | {
-            "padding_id": network.padding_id,
-            "second_segment": network.second_segment,
-        }
+        self.spec = spec
+        self._embeddings = network.embedding_arguments
         self._encoder = OnnxEncoder(network)
         self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
         self._head = network.token_head
@@ -56,12 +52,12 @@ class CpuEncoder:
         return OnnxLayers(self._head.layers if self._head else [])
 
     def _pool(self, hidden: twins.Floats, batch: PackedBatch) -> NDArray[np.float32]:
-        skips = None if self._spec.include_prompt else batch.splits
+        skips = None if self.spec.include_prompt else batch.splits
         as_it_is = np.zeros_like(batch.normalize)
         pooled = np.hstack(
             [
                 twins.pool(batch.offsets, as_it_is, hidden, mode, skips)
-                for mode in self._spec.pooling_modes
+                for mode in self.spec.pooling_modes
             ]
         )
         if self._text_layers:
@@ -72,7 +68,7 @@ class CpuEncoder:
         self, hidden: twins.Floats, offsets: twins.Ints, pooling: twins.SparsePooling
     ) -> NDArray[np.object_]:
         combine = np.maximum if pooling.reduce == "max" else np.add
-        weights = np.zeros((len(offsets) - 1, self._spec.config["vocab_size"]), np.float32)
+        weights = np.zeros((len(offsets) - 1, self.spec.config["vocab_size"]), np.float32)
         for start, end in pairwise([*range(0, len(hidden), _SPARSE_TOKENS), len(hidden)]):
             (texts,) = np.diff(within := offsets.clip(start, end)).nonzero()
             logits = self._token_layers.run(hidden[start:end])

@@ -4,6 +4,7 @@ Nothing else may use the back end meanwhile.
 """
 
 import time
+from dataclasses import replace
 from typing import TypedDict
 
 from encoderq_worker.backends.base import SLOTS, Backend, PackedBatch
@@ -36,12 +37,15 @@ def full_batches(backend: Backend, texts: list[TokenIds]) -> list[PackedBatch]:
     return [PackedBatch.of(group) for group in groups]
 
 
-def tokens_per_s(backend: Backend, texts: list[TokenIds], seconds: float = 3.0) -> float:
+def tokens_per_s(
+    backend: Backend, texts: list[TokenIds], seconds: float = 3.0, head: bool = False
+) -> float:
     """Real tokens, from ids on the host to vectors on the host, with every slot kept busy.
 
     A third as long again goes first, untimed: a GPU is faster until it meets its power limit.
+    With `head`, the model's token head runs too, and its output is brought to the host.
     """
-    batches = full_batches(backend, texts)
+    batches = [replace(batch, wants_head=head) for batch in full_batches(backend, texts)]
     _run(backend, batches, seconds / 3)
     return _run(backend, batches, seconds)
 

@@ -32,3 +32,7 @@ class TokenHead:
 
     layers: list[Layer]
     sparse: SparsePooling | None = None
+
+    def ends_in(self, matrix: Weight) -> bool:
+        """Whether the last layer has this very array as its weight."""
+        return isinstance(self.layers[-1], Dense) and self.layers[-1].weight is matrix

@@ -1,7 +1,7 @@
 """The few ops that an architecture is written against, and that every back end runs."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from encoderq_worker.models.heads import Layer, TokenHead
 from encoderq_worker.models.weights import Weight as Weight  # noqa: PLC0414 (exported)
@@ -117,8 +117,12 @@ class Network:
     text_layers: list[Layer] = field(default_factory=list)
     #: Runs only for a batch that wants it.
     token_head: TokenHead | None = None
-    #: Why the GPU path must refuse it, if it must.
-    cpu_only: str | None = None
+
+    @property
+    def embedding_arguments(self) -> dict[str, Any]:
+        """As `twins.embed` names them."""
+        more = {"padding_id": self.padding_id, "second_segment": self.second_segment}
+        return vars(self.embeddings) | more
 
     @property
     def input(self) -> Value:

@@ -230,9 +230,6 @@ def load_network(spec: ModelSpec) -> Network:
         if "embed_sparse" in spec.tasks:
             layers = architecture.masked_lm(network.embeddings.words)
             network.token_head = TokenHead(layers, spec.sparse_pooling)
-    is_plain = isinstance(spec.pooling, str) and spec.include_prompt and not spec.layers
-    if spec.config["model_type"] != "bert" or not is_plain or spec.tasks != ("embed", "encode"):
-        network.cpu_only = "the GPU path runs only BERT, for embed and encode, with plain pooling"
     return network
 
 

@@ -16,6 +16,8 @@ from encoderq_worker.models.network import (
     Gelu,
     Linear,
     Network,
+    Norm,
+    Rotate,
     Value,
 )
 
@@ -25,8 +27,8 @@ _GELU_DIP = 0.17
 
 def bounds(network: Network) -> dict[Value, float]:
     """The largest magnitude, for the values that have a useful bound."""
-    norms: dict[Value, AddNorm | Embeddings] = {network.input: network.embeddings}
-    norms |= {op.out: op for op in network.ops if isinstance(op, AddNorm)}
+    norms: dict[Value, AddNorm | Norm | Embeddings] = {network.input: network.embeddings}
+    norms |= {op.out: op for op in network.ops if isinstance(op, AddNorm | Norm)}
     columns: dict[Value, Floats] = {
         value: math.sqrt(value.width) * np.abs(norm.gain) + np.abs(norm.bias)
         for value, norm in norms.items()
@@ -40,6 +42,12 @@ def bounds(network: Network) -> dict[Value, float]:
                 columns[op.out] = lengths + np.abs(op.weight) @ np.abs(norms[x].bias) + abs(op.bias)
             case Gelu() if x in columns:
                 columns[op.out] = np.maximum(columns[x], _GELU_DIP)
+            case Rotate() if x in columns:
+                # Queries and keys mix two columns each, and values stay as they are.
+                turned, values = np.split(columns[x], [x.width // 3 * 2])
+                columns[op.out] = np.append(
+                    np.full_like(turned, math.sqrt(2) * turned.max()), values
+                )
             case Attention() if x in columns:
                 # A weighted mean of the values.
                 columns[op.out] = columns[x][-op.out.width :]

@@ -8,7 +8,7 @@ import numpy as np
 from encoderq_kernels import fp8
 from encoderq_worker.backends.gpu.plan import Product
 from encoderq_worker.backends.gpu.steps import Fp8, Kernel, Step, Tensor
-from encoderq_worker.models.network import AddNorm, Attention, Value
+from encoderq_worker.models.network import AddNorm, Attention, Norm, Value
 
 # Rounding makes each factor of a product up to a sixteenth larger than its bound assumed.
 _HEADROOM = 1.25
@@ -61,7 +61,7 @@ def _narrow(step: Product, x: Fp8) -> Product:
 def _also_write(step: Step, copy: Fp8, keep_fp16: bool) -> list[Step]:
     """Where it can, the step that makes a value writes the FP8 itself, which saves a pass."""
     match step:
-        case Kernel(op=AddNorm()):
+        case Kernel(op=AddNorm() | Norm()):
             return [replace(step, outputs=(*step.outputs, copy))]
         case Kernel(op=Attention()) | Product(inputs=(Fp8(),)) if not keep_fp16:
             return [replace(step, outputs=(copy,))]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 import cupy
@@ -13,6 +14,8 @@ from encoderq_worker.backends.gpu.buckets import token_buckets
 from encoderq_worker.backends.gpu.kernel_steps import launch_kernel
 from encoderq_worker.backends.gpu.slot import Buffers, Slot
 from encoderq_worker.backends.gpu.steps import Kernel, Step, assign_buffers
+from encoderq_worker.backends.gpu.text_head import TextHead
+from encoderq_worker.backends.gpu.token_head import GpuTokenHead, open_token_head
 from encoderq_worker.backends.gpu.weights import Weights
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError
@@ -66,10 +69,12 @@ class GpuBackend:
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
 
         self._model = spec.name
-        self._pooling = spec.pooling_modes[0]
         self._input, self._output = network.input, network.output
         self.library = self._open_library(network, config)
-        self.weights = Weights(network.embeddings, self.library.steps, config.gpu_weights_percent)
+        self.weights = Weights(network, self.library.steps, config.gpu_weights_percent)
+        self._text_head = TextHead(spec, network, self.max_batch_size)
+        self._token_head = self._lazy_token_head(network)
+        self._with_head: dict[int, PackedBatch] = {}
         self.slots = [
             Slot(
                 number,
@@ -77,21 +82,32 @@ class GpuBackend:
                 max_tokens=self.max_num_tokens,
                 owners=assign_buffers(network.input, self.library.steps),
                 output=network.output,
+                pooled_width=spec.pooled_width,
+                has_splits=spec.scores_texts or not spec.include_prompt,
                 scratch_bytes=self.library.scratch_bytes,
             )
             for number in range(SLOTS)
         ]
+        runtime.deviceSynchronize()
         for slot in self.slots:
             for tokens in self.buckets:
                 slot.capture(tokens, self.forward)
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         with _call(f"{self._model} forward_async {len(batch.ids)} tokens"):
-            self.slots[slot].start(batch)
+            if batch.wants_head:
+                self._start_with_head(slot, batch)
+            else:
+                self.slots[slot].start(batch)
 
     def forward_sync(self, slot: int) -> BatchOutput:
         with _call(f"{self._model} forward_sync"):
-            return self.slots[slot].finish()
+            batch = self._with_head.pop(slot, None)
+            output = self.slots[slot].finish()
+            if batch is None:
+                return output
+            with self.slots[slot].stream:
+                return self._token_head().collect(slot, batch, output)
 
     def memory_bytes(self) -> int:
         free, total = runtime.memGetInfo()
@@ -109,7 +125,8 @@ class GpuBackend:
         values = buffers.values
         with named("embed"):
             launch.plan_tiles(buffers.texts, buffers.tiles)
-            launch.embed(buffers.texts, buffers.ids, values[self._input], **self.weights.embeddings)
+            tables, x = self.weights.embeddings, values[self._input]
+            launch.embed(buffers.texts, buffers.ids, x, splits=buffers.splits, **tables)
         for step, weights in self.weights.each(buffers.slot):
             with named(step.name):
                 if isinstance(step, Kernel):
@@ -117,8 +134,30 @@ class GpuBackend:
                 else:
                     self.library.launch(step, buffers, weights)
         with named("pool"):
-            hidden = values[self._output]
-            launch.pool(buffers.texts, buffers.normalize, hidden, buffers.pooled, self._pooling)
+            self._text_head.launch(buffers, values[self._output])
+
+    def _start_with_head(self, number: int, batch: PackedBatch) -> None:
+        slot, head = self.slots[number], self._token_head()
+        with slot.stream:
+            head.reserve(number, batch)
+            slot.start(batch)
+            head.launch(number, slot.texts, slot.hidden[: len(batch.ids)])
+        self._with_head[number] = batch
+
+    def _lazy_token_head(self, network: Network) -> Callable[[], GpuTokenHead]:
+        """It is opened at first use: a masked-language head is large, and many never ask for it."""
+        head, most, words = network.token_head, self.max_num_tokens, None
+        # The head reads all of the table for every few tokens, and the host is too far for that.
+        if head and head.ends_in(network.embeddings.words) and not self.weights.words_on_host:
+            words = self.weights.embeddings["words"]
+
+        @cache
+        def opened() -> GpuTokenHead:
+            if head is None:
+                raise RuntimeError("the model has no head for tokens")
+            return open_token_head(head, words, most)
+
+        return opened
 
     def _open_library(self, network: Network, config: WorkerConfig) -> Library:
         if self.name == "cublaslt":

@@ -7,7 +7,7 @@ import cupy
 from encoderq_kernels import launch
 from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.backends.gpu.steps import Fp8, Kernel
-from encoderq_worker.models.network import AddNorm, Attention, Gelu
+from encoderq_worker.models.network import AddNorm, Attention, GatedGelu, Gelu, Norm, Rotate
 
 
 def launch_kernel(step: Kernel, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
@@ -19,9 +19,14 @@ def launch_kernel(step: Kernel, buffers: Buffers, weights: Sequence[cupy.ndarray
             launch.quantise(x, out, scale)
         case Gelu():
             launch.gelu(x)
-        case Attention(heads=heads):
-            launch.attention(buffers.tiles, x, out, heads, scale)
-        case AddNorm(eps=eps):
+        case GatedGelu():
+            launch.gated_gelu(x, out)
+        case Rotate():
+            launch.rotate(buffers.texts, x, *weights)
+        case Attention(heads=heads, window=window):
+            bias = next(iter(weights), None)
+            launch.attention(buffers.tiles, x, out, heads, scale, window=window, bias=bias)
+        case AddNorm(eps=eps) | Norm(eps=eps):
             gain, bias = weights
             residual, fp8_out = next(iter(others), None), next(iter(copies), None)
             launch.norm(

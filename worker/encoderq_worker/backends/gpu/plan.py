@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from encoderq_worker.backends.gpu.steps import Step, kernel_of
-from encoderq_worker.models.network import AddNorm, Gelu, Linear, Network, Value
+from encoderq_worker.models.network import Add, AddNorm, Gelu, Linear, Network, Value
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -39,17 +39,19 @@ def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
             case Gelu() if product and fuse_gelu:
                 name = f"{product.name} + gelu"
                 steps[-1] = replace(product, name=name, outputs=(op.out,), gelu=True)
+            case Add(inputs=(_, residual)) if product and residual not in product.inputs:
+                steps[-1] = replace(_with_residual(product, residual), outputs=(op.out,))
             case AddNorm(inputs=(summed, residual)) if product and residual not in product.inputs:
-                # The product is bound by arithmetic, so it has time to read the residual.
-                steps[-1] = replace(
-                    product,
-                    name=f"{product.name} + residual",
-                    inputs=(*product.inputs, residual),
-                    overwrites=residual,
-                )
+                steps[-1] = _with_residual(product, residual)
                 steps.append(
                     replace(kernel_of(op), name="norm", inputs=(summed,), overwrites=summed)
                 )
             case _:
                 steps.append(kernel_of(op))
     return steps
+
+
+def _with_residual(product: Product, residual: Value) -> Product:
+    """The product is bound by arithmetic, so it has time to read the residual."""
+    name, inputs = f"{product.name} + residual", (*product.inputs, residual)
+    return replace(product, name=name, inputs=inputs, overwrites=residual)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 import cupy
 import cupyx
@@ -22,6 +23,8 @@ class Buffers:
     tokens: int
     texts: launch.Texts
     normalize: cupy.ndarray
+    #: Only for a model that uses them.
+    splits: cupy.ndarray | None
     ids: cupy.ndarray
     tiles: cupy.ndarray
     scratch: cupy.ndarray
@@ -38,6 +41,8 @@ class Slot:
         max_tokens: int,
         owners: dict[Tensor, Tensor],
         output: Value,
+        pooled_width: int,
+        has_splits: bool,
         scratch_bytes: int,
     ) -> None:
         self._number = number
@@ -46,13 +51,14 @@ class Slot:
         self._graphs: dict[int, cupy.cuda.Graph] = {}
         self._batch: PackedBatch | None = None
 
-        # All input is one array, so that one copy brings it: count, offsets, flags, ids.
-        self._cuts = [1, max_texts + 2, 2 * max_texts + 2]
+        # All input is one array, so that one copy brings it: count, offsets, flags, splits, ids.
+        self._cuts = list(accumulate([1, max_texts + 1, max_texts, max_texts * has_splits]))
+        self._has_splits = has_splits
         self._host_input = cupyx.zeros_pinned(self._cuts[-1] + max_tokens, np.int32)
-        self._count, self._offsets, self._normalize, self._ids = np.split(
+        self._count, self._offsets, self._normalize, self._splits, self._ids = np.split(
             self._host_input, self._cuts
         )
-        self._host_pooled = cupyx.empty_pinned((max_texts, output.width), np.float32)
+        self._host_pooled = cupyx.empty_pinned((max_texts, pooled_width), np.float32)
         self._host_hidden = cupyx.empty_pinned((max_tokens, output.width), np.float16)
 
         with self.stream:
@@ -65,7 +71,8 @@ class Slot:
                 )
                 for owner in set(owners.values())
             }
-        self._hidden = self._arrays[owners[output]]
+        self.hidden = self._arrays[owners[output]]
+        self.texts = launch.Texts(*cupy.split(self._input, self._cuts)[:2])
 
     def capture(self, tokens: int, forward: Callable[[Buffers], None]) -> None:
         """Record `forward` as the graph for a bucket. Buckets must come smallest first."""
@@ -86,12 +93,13 @@ class Slot:
         return next(tokens for tokens in self._graphs if tokens >= len(batch.ids))
 
     def buffers(self, tokens: int) -> Buffers:
-        count, offsets, normalize, ids = cupy.split(self._input, self._cuts)
+        *_, normalize, splits, ids = cupy.split(self._input, self._cuts)
         return Buffers(
             slot=self._number,
             tokens=tokens,
-            texts=launch.Texts(count, offsets),
+            texts=self.texts,
             normalize=normalize,
+            splits=splits if self._has_splits else None,
             ids=ids,
             tiles=self._tiles,
             scratch=self._scratch,
@@ -106,11 +114,13 @@ class Slot:
         self._count[0] = texts
         self._offsets[: texts + 1] = batch.offsets
         self._normalize[:texts] = batch.normalize
+        if self._has_splits:
+            self._splits[:texts] = 0 if batch.splits is None else batch.splits
         self._ids[:tokens] = batch.ids
         self._batch = batch
         self._graphs[self.bucket_of(batch)].launch(self.stream)
         if batch.wants_hidden:
-            pinned.copy(self._hidden.data.ptr, self._host_hidden[:tokens], self.stream, up=False)
+            pinned.copy(self.hidden.data.ptr, self._host_hidden[:tokens], self.stream, up=False)
 
     def finish(self) -> BatchOutput:
         batch, self._batch = self._batch, None

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from encoderq_worker.models.network import AddNorm, Attention, Gelu, Op, Value
+from encoderq_worker.models.network import (
+    AddNorm,
+    Attention,
+    GatedGelu,
+    Gelu,
+    Norm,
+    Op,
+    Rotate,
+    Value,
+)
 
 
 class Fp8(NamedTuple):
@@ -30,6 +39,8 @@ class Step:
     outputs: tuple[Tensor, ...]
     #: FP32 arrays go to the GPU as FP16, and bytes as they are.
     weights: tuple[NDArray[Any], ...] = ()
+    #: Weights that many steps share. They follow `weights`, and the GPU holds each once, for good.
+    tables: tuple[NDArray[Any], ...] = ()
     #: An input whose memory the first output takes, unless a later step reads it.
     overwrites: Tensor | None = None
 
@@ -44,8 +55,15 @@ class Kernel(Step):
 def kernel_of(op: Op) -> Kernel:
     step = partial(Kernel, op=op, inputs=op.inputs, outputs=(op.out,))
     match op:
-        case Attention():
-            return step(name="attention")
+        case Attention(window=window, bias=bias):
+            name = "attention" if window is None else "attention in a window"
+            return step(name=name, tables=() if bias is None else (bias,))
+        case Rotate():
+            return step(name="rotate", tables=(op.turns,), overwrites=op.inputs[0])
+        case GatedGelu():
+            return step(name="gated gelu")
+        case Norm():
+            return step(name="norm", weights=(op.gain, op.bias), overwrites=op.inputs[0])
         case Gelu():
             return step(name="gelu", overwrites=op.inputs[0])
         case AddNorm():
@@ -68,5 +86,6 @@ def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
             owners[tensor] = next(fitting, tensor)
             if owners[tensor] in free:
                 free.remove(owners[tensor])
-        free += [owners[tensor] for tensor in ended]
+        unread = [tensor for tensor in step.outputs if tensor not in last_step]
+        free += [owners[tensor] for tensor in ended + unread]
     return owners

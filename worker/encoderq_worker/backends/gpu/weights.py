@@ -14,7 +14,7 @@ from encoderq_worker.backends.base import SLOTS
 from encoderq_worker.backends.gpu import pinned
 from encoderq_worker.backends.gpu.placement import device_bytes, device_type, place
 from encoderq_worker.backends.gpu.steps import Step
-from encoderq_worker.models.network import Embeddings
+from encoderq_worker.models.network import Network
 
 # Copies run this many steps ahead of the work: one layer of a BERT.
 _STEPS_AHEAD = 4
@@ -22,19 +22,26 @@ _ALIGNMENT = 256
 
 
 class Weights:
-    def __init__(self, embeddings: Embeddings, steps: Sequence[Step], percent: float) -> None:
-        words_on_host, streamed = place(steps, embeddings.words, percent)
+    def __init__(self, network: Network, steps: Sequence[Step], percent: float) -> None:
+        words_on_host, streamed = place(steps, network.embeddings.words, percent)
         self._steps = steps
+        self.words_on_host = words_on_host
         #: The arguments of the embedding kernel.
-        self.embeddings = dict(vars(embeddings))
-        for name, part in vars(embeddings).items():
+        self.embeddings = network.embedding_arguments
+        for name, part in network.embedding_arguments.items():
             if name == "words" and words_on_host:
                 table = pinned.empty(part.shape, device_type(part))
                 table[:] = part
                 self.embeddings[name] = pinned.seen_from_device(table)
             elif isinstance(part, np.ndarray):
-                (self.embeddings[name],) = _upload([part])
-        self._resident = {step: _upload(step.weights) for step in steps if step not in streamed}
+                (self.embeddings[name],) = upload([part])
+        tables = {id(table): table for step in steps for table in step.tables}
+        shared = dict(zip(tables, upload(list(tables.values())), strict=True))
+        self._resident = {
+            step: [*upload(step.weights), *(shared[id(table)] for table in step.tables)]
+            for step in steps
+            if step not in streamed
+        }
         self._blocks = [
             _pack(step.weights, pinned.empty((_starts(step.weights)[-1],), np.uint8))
             for step in streamed
@@ -88,7 +95,7 @@ def _unpack(weights: Sequence[NDArray[Any]], block: cupy.ndarray) -> list[cupy.n
     ]
 
 
-def _upload(weights: Sequence[NDArray[Any]]) -> list[cupy.ndarray]:
+def upload(weights: Sequence[NDArray[Any]]) -> list[cupy.ndarray]:
     if not weights:
         return []
     block = cupy.empty(_starts(weights)[-1], np.uint8)

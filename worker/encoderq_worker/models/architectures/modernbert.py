@@ -15,6 +15,9 @@ from encoderq_worker.models.weights import Weight
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # Where files from before transformers 5 keep each kind of layer's base, and its default.
 _THETAS = {_FULL: ("global_rope_theta", 160_000.0), _SLIDING: ("local_rope_theta", 10_000.0)}
+# The layers' running sum passes 31,000 in ModernBERT-base, and FP16 ends at 65,504. So it is kept
+# this much smaller, which the norms that read it undo.
+_SHRINK = np.float32(16)
 
 
 class ModernBert(Architecture):
@@ -42,25 +45,23 @@ class ModernBert(Architecture):
         turns = {kind: self._turns(one_of(_THETAS, kind, "a layer's type")) for kind in set(kinds)}
 
         words = self.weights.get("embeddings.tok_embeddings.weight", config["vocab_size"], width)
-        net = Network(Embeddings(words, None, *self._norm("embeddings.norm")))
+        gain, bias, eps = self._norm("embeddings.norm")
+        net = Network(Embeddings(words, None, gain / _SHRINK, bias / _SHRINK, eps))
         x = normed = net.input
         for number in range(layers):
             layer, kind = f"layers.{number}", kinds[number]
             window = config.get("local_attention", 128) // 2 if kind == _SLIDING else None
-            y = net.linear(
-                normed, *self._affine(f"{layer}.attn.Wqkv", "attention", 3 * width, width)
-            )
+            weight, bias = self._affine(f"{layer}.attn.Wqkv", "attention", 3 * width, width)
+            # The first layer has no norm, so it reads the shrunk sum itself.
+            y = net.linear(normed, weight if number else weight * _SHRINK, bias)
             y = net.attention(net.rotate(y, turns[kind]), heads, window=window)
-            x = net.add(
-                net.linear(y, *self._affine(f"{layer}.attn.Wo", "attention", width, width)), x
-            )
-            y = net.norm(x, *self._norm(f"{layer}.mlp_norm"))
-            y = net.gated_gelu(
-                net.linear(y, *self._affine(f"{layer}.mlp.Wi", "mlp", 2 * inner, width))
-            )
-            x = net.add(net.linear(y, *self._affine(f"{layer}.mlp.Wo", "mlp", width, inner)), x)
+            x = net.add(net.linear(y, *self._into_sum(f"{layer}.attn.Wo", "attention", width)), x)
+            y = net.norm(x, *self._norm_of_sum(f"{layer}.mlp_norm"))
+            y = net.linear(y, *self._affine(f"{layer}.mlp.Wi", "mlp", 2 * inner, width))
+            y = net.linear(net.gated_gelu(y), *self._into_sum(f"{layer}.mlp.Wo", "mlp", inner))
+            x = net.add(y, x)
             after = f"layers.{number + 1}.attn_norm" if number + 1 < layers else "final_norm"
-            normed = net.norm(x, *self._norm(after))
+            normed = net.norm(x, *self._norm_of_sum(after))
         return net
 
     def text_classifier(self, labels: int) -> list[Layer]:
@@ -84,6 +85,14 @@ class ModernBert(Architecture):
 
     def _norm(self, name: str) -> tuple[Weight, Weight, float]:
         return *self._affine(name, "norm", self.width), self.config.get("norm_eps", 1e-5)
+
+    def _into_sum(self, name: str, group: str, in_width: int) -> tuple[Weight, Weight]:
+        weight, bias = self._affine(name, group, self.width, in_width)
+        return weight / _SHRINK, bias / _SHRINK
+
+    def _norm_of_sum(self, name: str) -> tuple[Weight, Weight, float]:
+        gain, bias, eps = self._norm(name)
+        return gain, bias, eps / float(_SHRINK) ** 2
 
     def _turns(self, kind: str) -> Weight:
         """The angles are rounded to FP32 step by step, as they were in training."""

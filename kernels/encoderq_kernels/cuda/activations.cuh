@@ -1,0 +1,24 @@
+// erfc by formula 7.1.26 of Abramowitz and Stegun. Its error, 1.5e-7, is far below FP16's, and it
+// takes half the instructions of erff, which would be slower than the memory that feeds it.
+__device__ __forceinline__ float gelu_of(float x) {
+    const float t = __fdividef(1.0f, 1.0f + 0.3275911f * 0.70710678f * fabsf(x));
+    const float series =
+        t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    const float tail = 0.5f * series * fast_exp2(-0.72134752f * x * x);
+    return x * (x > 0 ? 1.0f - tail : tail);
+}
+
+// In the order of twins.ACTIVATIONS.
+enum Activation { IDENTITY, TANH, RELU, GELU, SIGMOID, SILU };
+
+__device__ __forceinline__ float activate(float x, int activation) {
+    switch (activation) {
+        case TANH: return tanhf(x);
+        // Not fmaxf, which would hide a NaN.
+        case RELU: return x < 0 ? 0 : x;
+        case GELU: return gelu_of(x);
+        case SIGMOID: return 1 / (1 + expf(-x));
+        case SILU: return x / (1 + expf(-x));
+        default: return x;
+    }
+}
