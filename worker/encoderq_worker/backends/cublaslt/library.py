@@ -25,8 +25,8 @@ _TRIES_WHEN_FULL = 8
 class CublasLt:
     scratch_bytes = SCRATCH_BYTES
 
-    def __init__(self, network: Network, max_tokens: int, fp8: bool) -> None:
-        self.steps = plan.split(network)
+    def __init__(self, network: Network, max_tokens: int, fp8: bool, exact_gelu: bool) -> None:
+        self.steps = plan.split(network, fuse_gelu=fp8 or not exact_gelu)
         if fp8:
             self.steps = narrow(self.steps, bounds(network))
         # Graphs keep these addresses, so the arrays must last.

@@ -70,7 +70,7 @@ class GpuBackend:
 
         self._model = spec.name
         self._input, self._output = network.input, network.output
-        self.library = self._open_library(network, config)
+        self.library = self._open_library(spec, network, config)
         self.weights = Weights(network, self.library.steps, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
@@ -159,11 +159,13 @@ class GpuBackend:
 
         return opened
 
-    def _open_library(self, network: Network, config: WorkerConfig) -> Library:
+    def _open_library(self, spec: ModelSpec, network: Network, config: WorkerConfig) -> Library:
         if self.name == "cublaslt":
             from encoderq_worker.backends.cublaslt.library import CublasLt
 
-            return CublasLt(network, self.max_num_tokens, fp8=config.precision == "fp8")
+            # The tanh form of GELU leaves vectors alone, but can move a logit by 0.02.
+            exact_gelu = spec.scores_texts or "tag" in spec.tasks
+            return CublasLt(network, self.max_num_tokens, config.precision == "fp8", exact_gelu)
         from encoderq_worker.backends.tensorrt.engines import Engines
 
         return Engines(network, self.buckets, config.engine_cache, self.device)
