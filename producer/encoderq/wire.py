@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 
 def tensor(array: NDArray[Any]) -> dict[str, Any]:
+    """For msgpack to write. Its data is a view of the array."""
     little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    return {"dtype": _dtype_name(array.dtype), "shape": array.shape, "data": little.tobytes()}
+    return {"dtype": _dtype_name(array.dtype), "shape": array.shape, "data": little.data}
 
 
 # `dtype.name` is computed in Python on each use, and costs more than the rest of a small reply.

@@ -23,6 +23,7 @@ class Bench:
     """Is both the engine and the caller. Each text is a run of one number, which is its output."""
 
     max_batch_size, max_num_tokens, brief_num_tokens = TEXTS, TOKENS, BRIEF
+    buckets = (10, 20, 40)
 
     def __init__(self):
         self.now = 0.0
@@ -156,6 +157,19 @@ def test_live_goes_before_bulk_and_keeps_batches_brief_for_a_while(bench):
     bench.now += 2
     bench.turn()
     assert bench.batches == [[bulk] * 4, [live, bulk], [bulk] * 2, [bulk] * 4]
+
+
+@pytest.mark.parametrize(("texts", "sizes"), [(3, [2, 1]), (4, [4])])
+def test_a_batch_that_would_be_much_padding_stops_at_a_buckets_edge(bench, texts, sizes):
+    bench.submit(*[9] * texts, lane="bulk")
+    bench.finish()
+    assert list(map(len, bench.batches)) == sizes
+
+
+def test_room_that_the_next_text_is_too_long_for_goes_to_a_later_request(bench):
+    first, second = bench.submit(30, 30, lane="bulk"), bench.submit(10, lane="bulk")
+    bench.finish()
+    assert bench.batches == [[first, second], [first]]
 
 
 def test_bulk_keeps_its_share_under_a_flood_of_live_work(bench):

@@ -162,3 +162,10 @@ def test_a_revision_can_be_pinned():
 def test_a_folder_has_no_revision_to_pin(tiny):
     with pytest.raises(ModelError, match="no revision v1"):
         ModelSpec.load(tiny, revision="v1")
+
+
+def test_a_link_to_a_folder_is_served_under_its_own_name(tiny, tmp_path, monkeypatch):
+    (tmp_path / "current").symlink_to(tiny)
+    assert ModelSpec.load(tmp_path / "current").name == "current"
+    monkeypatch.chdir(tiny)
+    assert ModelSpec.load(".").name == "tiny"

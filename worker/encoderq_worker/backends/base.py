@@ -56,6 +56,8 @@ class Backend(Protocol):
     max_num_tokens: int
     #: The largest batch that is brief enough for a live request to wait behind.
     brief_num_tokens: int
+    #: The numbers of tokens that batches are padded to, smallest first. Empty if none is padded.
+    buckets: list[int]
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         """Start a batch in a free slot, and return at once."""

@@ -92,6 +92,7 @@ class CpuBackend:
         self.max_batch_size = max_batch_size
         self.max_num_tokens = max_num_tokens or brief
         self.brief_num_tokens = min(brief, self.max_num_tokens)
+        self.buckets: list[int] = []
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         self._running[slot] = self._thread.submit(self._encoder.forward, batch)

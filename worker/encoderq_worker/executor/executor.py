@@ -46,9 +46,7 @@ class Executor:
         self._capacity = capacity
         self._deliver = deliver
         self._clock = clock
-        self._scheduler = MicroBatchScheduler(
-            backend.max_batch_size, backend.max_num_tokens, backend.brief_num_tokens, clock, live
-        )
+        self._scheduler = MicroBatchScheduler(backend, clock, live)
         self._deadlines = Deadlines()
         self._inbox: SimpleQueue[tuple[list[Request], Fault | None]] = SimpleQueue()
         self._flights: deque[Flight] = deque()

@@ -7,12 +7,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from encoderq.keys import LANES, Lane
+from encoderq_worker.backends.base import Backend
 from encoderq_worker.request import Request, Stage
 
 # Bulk work gets at least this share of the tokens, however much live work there is.
 BULK_SHARE = 0.1
 # Batches stay brief for this long after a live request, since another is then likely.
 LIVE_MEMORY_S = 1.0
+# A batch that would fill less of its bucket than this stops at the edge of the one below.
+_LEAST_FILL = 0.75
+# So many requests are tried for the room that the first one's next text is too long for.
+_TRIES_TO_FILL = 8
 
 
 class Piece(NamedTuple):
@@ -38,16 +43,13 @@ class MicroBatchScheduler:
     """No text may be longer than `max_num_tokens`. One longer than a brief batch runs alone."""
 
     def __init__(
-        self,
-        max_batch_size: int,
-        max_num_tokens: int,
-        brief_num_tokens: int,
-        clock: Callable[[], float],
-        live: LiveTraffic | None = None,
+        self, limits: Backend, clock: Callable[[], float], live: LiveTraffic | None = None
     ) -> None:
-        self._max_batch_size = max_batch_size
-        self._max_num_tokens = max_num_tokens
-        self._brief_num_tokens = brief_num_tokens
+        self._max_batch_size = limits.max_batch_size
+        self._max_num_tokens = limits.max_num_tokens
+        self._brief_num_tokens = limits.brief_num_tokens
+        self._buckets = limits.buckets
+        self._waiting_tokens = 0
         self._clock = clock
         self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
         self._retries: deque[Piece] = deque()
@@ -60,9 +62,12 @@ class MicroBatchScheduler:
 
     def add(self, request: Request) -> None:
         self._queues[request.lane][request] = None
+        self._waiting_tokens += request.offsets[-1]
 
     def remove(self, request: Request) -> None:
-        self._queues[request.lane].pop(request, None)
+        if request in (queue := self._queues[request.lane]):
+            del queue[request]
+            self._waiting_tokens -= request.offsets[-1] - request.offsets[request.scheduled]
 
     def retry(self, piece: Piece) -> None:
         """The piece gets a batch to itself, so that a second failure is surely its own."""
@@ -77,40 +82,58 @@ class MicroBatchScheduler:
         if self._queues["live"]:
             self._live.seen_at = self._clock()
         expects_live = self._clock() - self._live.seen_at < LIVE_MEMORY_S
-        budget = self._brief_num_tokens if expects_live else self._max_num_tokens
+        budget = self._to_an_edge(self._brief_num_tokens if expects_live else self._max_num_tokens)
 
         batch: list[Piece] = []
         taken = dict.fromkeys(LANES, 0)
         texts = self._max_batch_size
         for lane in LANES if self._owed_to_bulk < budget else reversed(LANES):
             taken[lane], texts = self._take(lane, batch, budget - sum(taken.values()), texts)
+        self._waiting_tokens -= sum(taken.values())
         owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
         self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
         return batch
 
+    def _to_an_edge(self, budget: int) -> int:
+        """Padding costs as much as text does, and what is left over runs in the other slot."""
+        above = bisect_right(self._buckets, self._waiting_tokens)
+        if 0 < above < len(self._buckets):
+            edge, padded = self._buckets[above - 1], self._buckets[above]
+            # A short pass is mostly launches, so two of them would cost more than the padding.
+            if edge >= self._max_num_tokens // 8 and self._waiting_tokens < _LEAST_FILL * padded:
+                return min(budget, edge)
+        return budget
+
     def _take(self, lane: Lane, batch: list[Piece], tokens: int, texts: int) -> tuple[int, int]:
         """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
         queue, free = self._queues[lane], tokens
-        while queue:
-            request = next(iter(queue))
+        finished, long_ones, tries = [], [], _TRIES_TO_FILL
+        for request in queue:
             offsets, first = request.offsets, request.scheduled
             end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
-            if end <= first:
-                if batch:
-                    break
+            if end <= first and not batch:
                 end = first + 1
-            batch.append(Piece(request, first, end))
-            request.scheduled = end
-            free -= offsets[end] - offsets[first]
-            texts -= end - first
-            texts_left = len(request.lengths) - end
-            if not texts_left:
-                del queue[request]
-                continue
-            if offsets[-1] - offsets[end] > self._brief_num_tokens or (
-                texts_left > self._max_batch_size
-            ):
-                # It needs whole batches yet, so those behind it get a turn first.
-                queue.move_to_end(request)
-            break
+            if end > first:
+                batch.append(Piece(request, first, end))
+                request.scheduled = end
+                free -= offsets[end] - offsets[first]
+                texts -= end - first
+                if end == len(request.lengths):
+                    finished.append(request)
+                    continue
+                if self._needs_whole_batches(request):
+                    long_ones.append(request)
+            tries -= 1
+            if not tries or free <= 0 or not texts:
+                break
+        for request in finished:
+            del queue[request]
+        for request in long_ones:
+            # Those behind it get a turn first.
+            queue.move_to_end(request)
         return tokens - free, texts
+
+    def _needs_whole_batches(self, request: Request) -> bool:
+        tokens_left = request.offsets[-1] - request.offsets[request.scheduled]
+        texts_left = len(request.lengths) - request.scheduled
+        return tokens_left > self._brief_num_tokens or texts_left > self._max_batch_size

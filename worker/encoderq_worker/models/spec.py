@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
@@ -107,7 +108,8 @@ class ModelSpec:
         `name` defaults to the last part of `source`. `revision` is a branch, tag or commit.
         """
         root, commit = files.locate(str(source), revision)
-        name = name or (str(source).rpartition("/")[2] if commit else root.resolve().name)
+        # A link's own name, and not its target's, which in a hub's cache is a digest.
+        name = name or Path(source if commit else os.path.normpath(root)).name
         with _reading(source):
             found = read_modules(root)
             folder = found["folder"]

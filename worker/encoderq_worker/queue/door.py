@@ -53,11 +53,13 @@ def read_work(
 ) -> None:
     """Check the fields that are the same at both doors."""
     fields = Fields(values, spec, config)
-    if (fields.whole("v", 1 << 31) or PROTOCOL_VERSION) != PROTOCOL_VERSION:
+    if "v" in values and fields.whole("v", 1 << 31) not in (None, PROTOCOL_VERSION):
         raise Fault("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
-    request.job = fields.label("job")
-    request.traceparent = fields.label("traceparent") or request.traceparent
-    if allotted_ms := fields.positive("allotted_ms"):
+    if "job" in values:
+        request.job = fields.label("job")
+    if "traceparent" in values:
+        request.traceparent = fields.label("traceparent") or request.traceparent
+    if "allotted_ms" in values and (allotted_ms := fields.positive("allotted_ms")):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 
     task, tasks = fields.label("task"), tasks_of(spec)

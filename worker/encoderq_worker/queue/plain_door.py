@@ -21,11 +21,16 @@ from encoderq_worker.queue.unpacking import salvage, unpack, with_text_keys
 from encoderq_worker.request import Request
 from encoderq_worker.tasks.fields import as_label, kind_of
 
+# A packer's buffer never shrinks, so a larger reply has a packer of its own.
+_SMALL_BYTES = 1 << 20
+
 
 class PlainDoor:
     def __init__(self, spec: ModelSpec, config: WorkerConfig) -> None:
         self._spec = spec
         self._config = config
+        # Making one costs more than packing a small reply. Only the lane's finisher uses it.
+        self._pack = msgpack.Packer(default=wire.tensor).pack
 
     def stream(self, lane: Lane) -> str:
         return keys.requests(self._spec.name, lane)
@@ -63,7 +68,8 @@ class PlainDoor:
         else:
             reply["result"] = request.result()
         key = keys.REPLIES + (request.reply_to or request.id)
-        body = msgpack.packb(reply, default=wire.tensor)
+        is_small = request.output_bytes < _SMALL_BYTES
+        body = self._pack(reply) if is_small else msgpack.packb(reply, default=wire.tensor)
         return Outcome("reply", key, commit_deadline_ms(request), body)
 
 
