@@ -1,6 +1,6 @@
 """sentence-transformers in the caller's own process: FP16 on a GPU, FP32 on the CPU."""
 
-from functools import partial
+import time
 from itertools import cycle
 
 import numpy as np
@@ -9,21 +9,25 @@ from common import arguments, median_seconds, report
 from sentence_transformers import SentenceTransformer
 
 parser = arguments(__doc__)
-parser.add_argument("--batch-sizes", type=int, nargs="*", default=[64, 128, 256, 512, 1024])
+parser.add_argument("--batch-sizes", type=int, nargs="*", default=[128, 256, 512, 1024])
+parser.add_argument("--most-texts", type=int, help="use only so many, from the start")
 parser.add_argument("--vectors", help="first save the FP32 vectors to this .npy file")
 given = parser.parse_args()
+texts = given.texts[: given.most_texts]
 
 model = SentenceTransformer(given.model)
 if given.vectors:
-    np.save(given.vectors, model.encode(given.texts, batch_size=64))
+    np.save(given.vectors, model.encode(texts, batch_size=64))
 if torch.cuda.is_available():
     model.half()
 
-rates = {
-    size: len(given.texts) / median_seconds(partial(model.encode, given.texts, batch_size=size), 1)
-    for size in given.batch_sizes
-}
-queries = cycle(given.texts)
+rates = {}
+for size in given.batch_sizes:
+    model.encode(texts[:size], batch_size=size)
+    start = time.perf_counter()
+    model.encode(texts, batch_size=size)
+    rates[size] = len(texts) / (time.perf_counter() - start)
+queries = cycle(texts)
 report(
     texts_per_s=max(rates.values(), default=0),
     by_batch_size=rates,

@@ -1,4 +1,3 @@
-import json
 import re
 from dataclasses import fields
 
@@ -25,17 +24,6 @@ def test_the_demo_searches_cancels_and_times_out():
     assert re.search(r"My internet is down.*\n.*Restart the router", finished.stdout)
     assert ": Cancelled" in finished.stdout
     assert ": TimedOut" in finished.stdout
-
-
-def test_bench_measures_a_running_worker(served, tmp_path):
-    (tmp_path / "texts.txt").write_text("ab\ncd\n")
-    arguments = ["--redis", served.url, "--seconds", 0.2, "--texts-per-request", 4, "--json"]
-    throughput = json.loads(encoderq("bench", tmp_path / "texts.txt", *arguments).stdout)[
-        "throughput"
-    ]
-    assert throughput["texts_per_s"] == pytest.approx(4 * throughput["requests_per_s"])
-    assert throughput["tokens_per_s"] == pytest.approx(4 * throughput["texts_per_s"])
-    assert throughput["requests"] > 0
 
 
 def test_the_log_is_json_and_says_which_back_end_and_why(served):

@@ -1,0 +1,107 @@
+"""The end-to-end figures of docs/performance.md, with their peers, in one run.
+
+    python -m benchmarks.suite LONG.jsonl SHORT.jsonl --peer-python /path/to/python --out FOLDER
+
+The files have a `text` on each line. The peers' Python needs sentence-transformers, celery and
+redis. Each part leaves its rows in FOLDER as JSON, and one that fails does not stop the rest.
+"""
+
+import argparse
+import json
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from encoderq import Client, EncoderqError
+from encoderq_ops.bench.report import as_text
+from encoderq_ops.processes import LocalWorker, PrivateRedis
+from tests.support.models import MINILM, source
+
+BERT = "google-bert/bert-base-uncased"
+PEERS = Path(__file__).parent / "peers"
+
+
+@contextmanager
+def serving(model: str, *flags: str) -> Iterator[str]:
+    """Gives the URL of a new Redis, with one worker."""
+    with TemporaryDirectory() as temporary, PrivateRedis(folder := Path(temporary)) as server:
+        start = time.perf_counter()
+        worker = LocalWorker(server.url, folder / "worker.log", "--model", source(model), *flags)
+        with worker, Client(server.url) as client:
+            client.embed("the first")
+            sys.stdout.write(
+                f"\n{model} {flags}: first reply {time.perf_counter() - start:.1f} s\n"
+            )
+            yield server.url
+
+
+def bench(name: str, url: str, texts: str, measures: str, *flags: object) -> None:
+    command = [sys.executable, "-m", "encoderq_ops", "bench", texts, "--redis", url, "--json"]
+    command += ["--queries", given.short, "--seconds", given.seconds, *flags]
+    command += [f"--measure={each}" for each in measures.split()]
+    finished = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=False)
+    if not finished.returncode:
+        (given.out / f"{name}.json").write_bytes(finished.stdout)
+        sys.stdout.write(f"\n{name}\n{as_text(json.loads(finished.stdout)['rows'])}\n")
+    sys.stdout.flush()
+
+
+def peer(name: str, script: str, texts: str, *flags: object) -> list[str]:
+    if not given.peer_python:
+        return []
+    words = shlex.join(map(str, [PEERS / script, source(MINILM), texts, *flags]))
+    return ["--peer", f"{name}={given.peer_python} {words}"]
+
+
+def minilm() -> None:
+    with serving(MINILM, "--backend", "tensorrt") as url:
+        reference = peer("sentence-transformers", "in_process.py", given.long)
+        bench("minilm-long", url, given.long, "throughput", *reference)
+        flags = [f"--rate={rate}" for rate in (200, 1000, 4000)]
+        flags += ["--plot", given.out / "performance.png"]
+        flags += peer("sentence-transformers", "in_process.py", given.short)
+        stock = ["--redis", url.removesuffix("0") + "1", "--seconds", given.seconds]
+        flags += peer("stock Celery", "stock_celery.py", given.short, *stock)
+        bench("minilm-short", url, given.short, "throughput singles idle arrivals", *flags)
+
+
+def bert() -> None:
+    for matmul in ("tensorrt", "cublaslt"):
+        with serving(BERT, "--matmul", matmul) as url:
+            bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window", 4)
+
+
+def cpu() -> None:
+    """Hide any GPU from the peer, with CUDA_VISIBLE_DEVICES."""
+    with serving(MINILM, "--backend", "cpu") as url:
+        for name, texts, most in (("long", given.long, 256), ("short", given.short, 2048)):
+            sizes = ["--batch-sizes", 8, 32, 128, "--most-texts", most]
+            reference = peer("sentence-transformers", "in_process.py", texts, *sizes)
+            bench(
+                f"cpu-{name}", url, texts, "throughput", "--producers=1", "--window=3", *reference
+            )
+
+
+PARTS = {"minilm": minilm, "bert": bert, "cpu": cpu}
+
+parser = argparse.ArgumentParser(
+    description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+)
+parser.add_argument("long")
+parser.add_argument("short")
+parser.add_argument("--peer-python", help="a command; without it, no peer runs")
+parser.add_argument("--out", type=Path, required=True)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=["minilm", "bert"])
+parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
+given = parser.parse_args()
+given.out.mkdir(parents=True, exist_ok=True)
+for part in given.parts:
+    try:
+        PARTS[part]()
+    except EncoderqError as error:
+        sys.stderr.write(f"{part} failed: {error}\n")
