@@ -64,10 +64,11 @@ def _tally(child: "subprocess.Popen[bytes]") -> Tally:
 def _sum_up(tallies: list[Tally], start: float) -> Figures:
     seconds = max(tally.finished_at for tally in tallies) - start
     latencies_ms = np.concatenate([tally.latencies_s for tally in tallies]) * 1000
+    requests = sum(tally.requests for tally in tallies)
     return {
         "seconds": seconds,
-        "requests": len(latencies_ms),
-        "requests_per_s": len(latencies_ms) / seconds,
+        "requests": requests,
+        "requests_per_s": requests / seconds,
         "texts_per_s": sum(tally.texts for tally in tallies) / seconds,
         "tokens_per_s": sum(tally.tokens for tally in tallies) / seconds,
         "p50_ms": float(np.percentile(latencies_ms, 50)),

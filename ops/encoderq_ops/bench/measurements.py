@@ -1,5 +1,6 @@
 """The kinds of load that `encoderq bench` can put on running workers."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ Row = dict[str, Any]
 # Single texts come through `reply_to` lists, since a `Client` costs more than the worker does.
 _SINGLES_WINDOW = 512
 # One process cannot keep its appointments at much more than this many requests a second.
-_ARRIVALS_A_PRODUCER = 1000
+_ARRIVALS_A_PRODUCER = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +57,7 @@ class Bench:
         ), self.producers
 
     def _arrivals(self, rate: float) -> tuple[Plan, int]:
-        producers = 1 + int(rate // _ARRIVALS_A_PRODUCER)
+        producers = math.ceil(rate / _ARRIVALS_A_PRODUCER)
         return replace(self._query(), pattern="arrivals", rate=rate / producers), producers
 
     def _run(self, **loads: tuple[Plan, int]) -> Iterator[Row]:

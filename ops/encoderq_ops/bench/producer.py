@@ -49,6 +49,7 @@ class Plan:
 
 @dataclass
 class Tally:
+    requests: int = 0
     texts: int = 0
     tokens: int = 0
     #: On the wall clock, which the processes share.
@@ -57,6 +58,7 @@ class Tally:
     error: str = ""
 
     def count(self, result: EmbedResult, latency_s: float) -> None:
+        self.requests += 1
         self.latencies_s.append(latency_s)
         self.texts += len(result.vectors)
         self.tokens += sum(result.tokens)
@@ -108,7 +110,10 @@ def _pipelined(plan: Plan, _client: Client, tally: Tally) -> None:
 
 
 def _arrivals(plan: Plan, client: Client, tally: Tally) -> None:
-    """Poisson arrivals. Latency counts from when a request was due, so a stall cannot hide."""
+    """Poisson arrivals. Latency counts from when a request was due, so a stall cannot hide.
+
+    The first fifth have no latency taken: they start the threads, and open their connections.
+    """
 
     def send(texts: list[str], due: float) -> tuple[EmbedResult, float]:
         result = client.embed(texts, lane=plan.lane, timeout=_PATIENCE_S)
@@ -124,6 +129,7 @@ def _arrivals(plan: Plan, client: Client, tally: Tally) -> None:
             due += chance.expovariate(plan.rate)
     for future in sent:
         tally.count(*future.result())
+    del tally.latencies_s[: len(sent) // 5]
 
 
 def main() -> None:
