@@ -14,12 +14,15 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from encoderq import Client, EncoderqError
 from encoderq_ops.bench.report import as_text
 from encoderq_ops.processes import LocalWorker, PrivateRedis
+from encoderq_ops.texts import read_texts
 from tests.support.models import MINILM, source
 
 BERT = "google-bert/bert-base-uncased"
@@ -51,6 +54,16 @@ def bench(name: str, url: str, texts: str, measures: str, *flags: object) -> Non
     sys.stdout.flush()
 
 
+def embed(url: str, texts: str, rows: int) -> None:
+    """`encoderq embed`, on a file that repeats the texts."""
+    lines = [json.dumps({"text": text}) + "\n" for text in read_texts(Path(texts))]
+    with TemporaryDirectory() as folder:
+        with (file := Path(folder) / "texts.jsonl").open("w") as output:
+            output.writelines(islice(cycle(lines), rows))
+        flags = ["--redis", url, "--out", f"{folder}/vectors.npy", "--quiet"]
+        subprocess.run([sys.executable, "-m", "encoderq_ops", "embed", file, *flags], check=False)
+
+
 def peer(name: str, script: str, texts: str, *flags: object) -> list[str]:
     if not given.peer_python:
         return []
@@ -68,12 +81,13 @@ def minilm() -> None:
         stock = ["--redis", url.removesuffix("0") + "1", "--seconds", given.seconds]
         flags += peer("stock Celery", "stock_celery.py", given.short, *stock)
         bench("minilm-short", url, given.short, "throughput singles idle arrivals", *flags)
+        embed(url, given.long, 100_000)
+        embed(url, given.short, 400_000)
 
 
-def bert() -> None:
-    for matmul in ("tensorrt", "cublaslt"):
-        with serving(BERT, "--matmul", matmul) as url:
-            bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window", 4)
+def bert(matmul: str) -> None:
+    with serving(BERT, "--matmul", matmul) as url:
+        bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window", 4)
 
 
 def cpu() -> None:
@@ -87,7 +101,12 @@ def cpu() -> None:
             )
 
 
-PARTS = {"minilm": minilm, "bert": bert, "cpu": cpu}
+ON_A_GPU = {
+    "minilm": minilm,
+    "bert-tensorrt": partial(bert, "tensorrt"),
+    "bert-cublaslt": partial(bert, "cublaslt"),
+}
+PARTS = {**ON_A_GPU, "cpu": cpu}
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -96,7 +115,7 @@ parser.add_argument("long")
 parser.add_argument("short")
 parser.add_argument("--peer-python", help="a command; without it, no peer runs")
 parser.add_argument("--out", type=Path, required=True)
-parser.add_argument("--parts", nargs="+", choices=PARTS, default=["minilm", "bert"])
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(ON_A_GPU))
 parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
 given = parser.parse_args()
 given.out.mkdir(parents=True, exist_ok=True)

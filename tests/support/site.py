@@ -14,7 +14,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 
-from encoderq import Client
+from encoderq import Client, keys
 from encoderq.connection import connect
 from encoderq.queues import depths
 from encoderq_ops.processes import LocalWorker, PrivateRedis
@@ -170,7 +170,8 @@ class Site(ExitStack):
         self.server.wait_until_ready()
 
     def requests_ever(self):
-        streams = filter(self.redis.exists, map(self.stream, ("live", "bulk")))
+        names = [stream for lane in keys.LANES for stream in keys.streams(self.model, lane)]
+        streams = filter(self.redis.exists, names)
         return sum(self.redis.xinfo_stream(stream)["entries-added"] for stream in streams)
 
     def now_ms(self):
