@@ -2,11 +2,12 @@
 
 import time
 from queue import SimpleQueue
+from typing import Any
 
 import structlog
 
 from encoderq_worker.errors import Fault, timed_out
-from encoderq_worker.executor.executor import Executor
+from encoderq_worker.executor.base import BaseExecutor
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.request import Request, Stage, Work
 from encoderq_worker.tasks.sequences import of_texts
@@ -24,7 +25,7 @@ class Preparer:
     """Each lane has its own, so that live requests never wait for bulk ones to be tokenised."""
 
     def __init__(
-        self, name: str, tokenizer: Tokenizer, executor: Executor, max_reply_bytes: int
+        self, name: str, tokenizer: Tokenizer, executor: BaseExecutor[Any], max_reply_bytes: int
     ) -> None:
         self._tokenizer = tokenizer
         self._executor = executor
@@ -37,7 +38,7 @@ class Preparer:
         small = []
         for request in requests:
             if work := request.work:
-                if request.size > _SMALL_BYTES:
+                if request.size > _SMALL_BYTES or (work.tokenize and work.is_slow):
                     self._large.put((request, work))
                 elif work.tokenize:
                     self._prepare_alone(request, work)

@@ -57,6 +57,8 @@ class Work(ABC):
     #: Each is one sequence, unless there is a `tokenize` to make the sequences instead.
     texts: Sequence[str] = ()
     tokenize: "Callable[[Tokenizer], Iterator[Sequences]] | None" = None
+    #: Whether even a few bytes can keep `tokenize` busy for long.
+    is_slow = False
     may_truncate: bool
     normalize = False
     wants = 0

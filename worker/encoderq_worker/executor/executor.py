@@ -1,27 +1,21 @@
-"""The executor's loop: it keeps two micro-batches in flight, and ends every request once."""
+"""An encoder's loop: it keeps two micro-batches in flight."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import structlog
 
 from encoderq_worker.backends.base import SLOTS, Backend, EngineLost, PackedBatch
-from encoderq_worker.errors import Fault, timed_out
+from encoderq_worker.errors import Fault
+from encoderq_worker.executor.base import LONGEST_SLEEP_S, BaseExecutor
 from encoderq_worker.executor.capacity import CapacityScheduler
-from encoderq_worker.executor.deadlines import Deadlines
-from encoderq_worker.executor.iterations import Iterations
 from encoderq_worker.executor.micro_batch import LiveTraffic, MicroBatchScheduler, Piece
 from encoderq_worker.executor.packing import pack, unpack
 from encoderq_worker.request import Request, Stage
 
 log = structlog.get_logger()
-
-_LONGEST_SLEEP_S = 0.5
 
 
 class Flight(NamedTuple):
@@ -31,9 +25,7 @@ class Flight(NamedTuple):
     launched_at: float
 
 
-class Executor:
-    """`submit` and `terminate` are for any thread, and the rest for the one that calls `turn`."""
-
+class Executor(BaseExecutor[MicroBatchScheduler]):
     def __init__(
         self,
         backend: Backend,
@@ -42,28 +34,12 @@ class Executor:
         clock: Callable[[], float] = time.monotonic,
         live: LiveTraffic | None = None,
     ) -> None:
+        super().__init__(MicroBatchScheduler(backend, clock, live), capacity, deliver, clock)
         self._backend = backend
-        self._capacity = capacity
-        self._deliver = deliver
-        self._clock = clock
-        self._scheduler = MicroBatchScheduler(backend, clock, live)
-        self._deadlines = Deadlines()
-        self._inbox: SimpleQueue[tuple[list[Request], Fault | None]] = SimpleQueue()
         self._flights: deque[Flight] = deque()
         self._free_slots = list(range(SLOTS))
-        self._ended: list[Request] = []
-        self.iterations = Iterations()
-        #: When the last turn began. A turn that never ends is a hung engine.
-        self.turned_at = clock()
 
-    def submit(self, requests: list[Request]) -> None:
-        self._inbox.put((requests, None))
-
-    def terminate(self, requests: list[Request], reason: Fault) -> None:
-        self._inbox.put((requests, reason))
-
-    def turn(self, sleep_s: float = _LONGEST_SLEEP_S) -> None:
-        """One pass of the loop. With nothing to do, it waits up to `sleep_s` for something."""
+    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
         self.turned_at = self._clock()
         has_work = self._scheduler.has_work or not self._inbox.empty()
         if self._flights and not (has_work and self._free_slots):
@@ -79,42 +55,6 @@ class Executor:
         if self._ended:
             ended, self._ended = self._ended, []
             self._deliver(ended)
-
-    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
-        """End a request, with no output unless `reason` is None. No kernel is interrupted.
-
-        Its waiting pieces are dropped now, and a piece in flight at its `forward_sync`.
-        """
-        if request.stage is Stage.ENDED:
-            return
-        self._capacity.release(request)
-        self._scheduler.remove(request)
-        self._deadlines.remove(request)
-        request.end(reason)
-        request.ended_at = self._clock()
-        self._ended.append(request)
-
-    def _sleep(self, seconds: float) -> None:
-        with suppress(Empty):
-            self._receive(*self._inbox.get(timeout=max(seconds, 0)))
-
-    def _apply_news(self) -> None:
-        for _ in range(self._inbox.qsize()):
-            self._receive(*self._inbox.get())
-        for request in self._deadlines.pop_due(self._clock()):
-            self.terminate_request_sync(request, timed_out())
-
-    def _receive(self, requests: list[Request], reason: Fault | None) -> None:
-        now = self._clock()
-        for request in requests:
-            if reason or not request.lengths:
-                self.terminate_request_sync(request, reason)
-            elif request.stage is Stage.PREPARING:
-                request.stage = Stage.WAITING
-                request.prepared_at = now
-                self._capacity.add(request)
-                if request.deadline < math.inf:
-                    self._deadlines.add(request)
 
     def _forward_async(self, pieces: list[Piece]) -> None:
         now = self._clock()

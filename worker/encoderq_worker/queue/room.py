@@ -7,15 +7,16 @@ from encoderq_worker.queue.streams import Allowance
 from encoderq_worker.request import Request
 
 _BATCHES = 16
-_BYTES_PER_TOKEN = 6
+# For each token.
+_TEXT_BYTES, _AUDIO_BYTES = 6, 640
 # A huge request counts as this share of the room, so that small ones still come in beside it.
 _HEAVIEST_SHARE = 8
 
 
 class Room:
-    def __init__(self, max_batch_size: int, max_num_tokens: int) -> None:
+    def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
         self._entries = 4 * max_batch_size
-        self._bytes = _BATCHES * max_num_tokens * _BYTES_PER_TOKEN
+        self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
         self._heaviest = self._bytes // _HEAVIEST_SHARE
         self._most_at_once = max_batch_size
         self._changed = threading.Condition()

@@ -1,0 +1,91 @@
+"""What every executor does, whatever it runs: it takes requests in, and ends each one once."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Generic, Protocol, TypeVar
+
+from encoderq_worker.errors import Fault, timed_out
+from encoderq_worker.executor.capacity import CapacityScheduler
+from encoderq_worker.executor.deadlines import Deadlines
+from encoderq_worker.executor.iterations import Iterations
+from encoderq_worker.request import Request, Stage
+
+LONGEST_SLEEP_S = 0.5
+
+
+class Scheduler(Protocol):
+    def remove(self, request: Request) -> None: ...
+
+
+S = TypeVar("S", bound=Scheduler)
+
+
+class BaseExecutor(ABC, Generic[S]):
+    """`submit` and `terminate` are for any thread, and the rest for the one that calls `turn`."""
+
+    def __init__(
+        self,
+        scheduler: S,
+        capacity: CapacityScheduler,
+        deliver: Callable[[list[Request]], None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._scheduler = scheduler
+        self._capacity = capacity
+        self._deliver = deliver
+        self._clock = clock
+        self._deadlines = Deadlines()
+        self._inbox: SimpleQueue[tuple[list[Request], Fault | None]] = SimpleQueue()
+        self._ended: list[Request] = []
+        self.iterations = Iterations()
+        #: When the last turn began. A turn that never ends is a hung engine.
+        self.turned_at = clock()
+
+    def submit(self, requests: list[Request]) -> None:
+        self._inbox.put((requests, None))
+
+    def terminate(self, requests: list[Request], reason: Fault) -> None:
+        self._inbox.put((requests, reason))
+
+    @abstractmethod
+    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+        """One pass of the loop. With nothing to do, it waits up to `sleep_s` for something."""
+
+    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
+        """End a request, with no output unless `reason` is None. No kernel is interrupted.
+
+        Its waiting pieces are dropped now, and a piece in flight at its `forward_sync`.
+        """
+        if request.stage is Stage.ENDED:
+            return
+        self._capacity.release(request)
+        self._scheduler.remove(request)
+        self._deadlines.remove(request)
+        request.end(reason)
+        request.ended_at = self._clock()
+        self._ended.append(request)
+
+    def _sleep(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._receive(*self._inbox.get(timeout=max(seconds, 0)))
+
+    def _apply_news(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._receive(*self._inbox.get())
+        for request in self._deadlines.pop_due(self._clock()):
+            self.terminate_request_sync(request, timed_out())
+
+    def _receive(self, requests: list[Request], reason: Fault | None) -> None:
+        now = self._clock()
+        for request in requests:
+            if reason or not request.lengths:
+                self.terminate_request_sync(request, reason)
+            elif request.stage is Stage.PREPARING:
+                request.stage = Stage.WAITING
+                request.prepared_at = now
+                self._capacity.add(request)
+                if request.deadline < math.inf:
+                    self._deadlines.add(request)
