@@ -19,11 +19,13 @@ from encoderq.results import (
     EmbedSparseResult,
     EncodeResult,
     Entity,
+    GenerateResult,
     Label,
     Ranked,
     RerankResult,
     SparseVector,
     TagResult,
+    TranscribeResult,
 )
 
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
     "EncodeResult",
     "EncoderqError",
     "Entity",
+    "GenerateResult",
     "Handle",
     "Label",
     "ModelChanged",
@@ -49,4 +52,5 @@ __all__ = [
     "SparseVector",
     "TagResult",
     "TimedOut",
+    "TranscribeResult",
 ]

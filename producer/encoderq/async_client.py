@@ -17,8 +17,10 @@ from encoderq.results import (
     EmbedResult,
     EmbedSparseResult,
     EncodeResult,
+    GenerateResult,
     RerankResult,
     TagResult,
+    TranscribeResult,
 )
 from encoderq.window import BATCH_SIZE, WINDOW, Window
 
@@ -37,6 +39,8 @@ class AsyncClient(BaseClient):
     classify = methods.classify
     tag = methods.tag
     embed_sparse = methods.embed_sparse
+    generate = methods.generate
+    transcribe = methods.transcribe
     cancel = methods.cancel
     cancel_job = methods.cancel_job
     models = methods.models
@@ -58,6 +62,14 @@ class AsyncClient(BaseClient):
     async def submit(
         self, task: Literal["embed_sparse"], **fields: Any
     ) -> AsyncHandle[EmbedSparseResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["generate"], **fields: Any
+    ) -> AsyncHandle[GenerateResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["transcribe"], **fields: Any
+    ) -> AsyncHandle[TranscribeResult]: ...
     @overload
     async def submit(self, task: str, **fields: Any) -> AsyncHandle[Any]: ...
 

@@ -17,8 +17,10 @@ from encoderq.results import (
     EmbedResult,
     EmbedSparseResult,
     EncodeResult,
+    GenerateResult,
     RerankResult,
     TagResult,
+    TranscribeResult,
 )
 from encoderq.window import BATCH_SIZE, WINDOW, Window
 
@@ -44,6 +46,8 @@ class Client(BaseClient):
     classify = _blocking(methods.classify)
     tag = _blocking(methods.tag)
     embed_sparse = _blocking(methods.embed_sparse)
+    generate = _blocking(methods.generate)
+    transcribe = _blocking(methods.transcribe)
     cancel = _blocking(methods.cancel)
     cancel_job = _blocking(methods.cancel_job)
     models = _blocking(methods.models)
@@ -61,6 +65,10 @@ class Client(BaseClient):
     def submit(self, task: Literal["tag"], **fields: Any) -> Handle[TagResult]: ...
     @overload
     def submit(self, task: Literal["embed_sparse"], **fields: Any) -> Handle[EmbedSparseResult]: ...
+    @overload
+    def submit(self, task: Literal["generate"], **fields: Any) -> Handle[GenerateResult]: ...
+    @overload
+    def submit(self, task: Literal["transcribe"], **fields: Any) -> Handle[TranscribeResult]: ...
     @overload
     def submit(self, task: str, **fields: Any) -> Handle[Any]: ...
 

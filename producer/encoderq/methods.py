@@ -1,8 +1,13 @@
 """What `Client` and `AsyncClient` share: their settings, and a coroutine for each task."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from encoderq import wire
 from encoderq.connection import default_url
 from encoderq.courier import Courier
 from encoderq.links import Link
@@ -11,12 +16,15 @@ from encoderq.results import (
     EmbedResult,
     EmbedSparseResult,
     EncodeResult,
+    GenerateResult,
     RerankResult,
     TagResult,
+    TranscribeResult,
 )
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
+Lookahead = bool | Sequence[int]
 
 
 class BaseClient:
@@ -89,12 +97,15 @@ async def encode(
     texts: Texts | None = None,
     *,
     input_ids: Iterable[Sequence[int]] | None = None,
+    input_features: ArrayLike | None = None,
     dtype: Literal["float32", "float16"] | None = None,
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
 ) -> EncodeResult:
-    """The last hidden state of every token, of either `texts` or `input_ids`. See `embed`."""
+    """The last hidden state of every token, of `texts`, `input_ids` or `input_features`."""
+    if input_features is not None:
+        options["input_features"] = wire.tensor(np.asarray(input_features, np.float32))
     result: EncodeResult = await self._call(
         "encode",
         timeout,
@@ -168,6 +179,48 @@ async def embed_sparse(
     """Weights over the model's vocabulary, for each text. See `embed`."""
     result: EmbedSparseResult = await self._call(
         "embed_sparse", timeout, texts=texts, overflow=overflow, **options
+    )
+    return result
+
+
+async def generate(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    max_new_tokens: int | None = None,
+    lookahead: Lookahead | None = None,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> GenerateResult:
+    """What the model writes for each text, by greedy search. See `embed`."""
+    result: GenerateResult = await self._call(
+        "generate",
+        timeout,
+        texts=texts,
+        max_new_tokens=max_new_tokens,
+        lookahead=lookahead,
+        overflow=overflow,
+        **options,
+    )
+    return result
+
+
+async def transcribe(
+    self: BaseClient,
+    /,
+    audio: bytes | Path,
+    *,
+    language: str | None = None,
+    lookahead: Lookahead | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> TranscribeResult:
+    """The speech in an audio file: its bytes, or a `Path` that is read here. See `embed`."""
+    audio = audio.read_bytes() if isinstance(audio, Path) else audio
+    result: TranscribeResult = await self._call(
+        "transcribe", timeout, audio=audio, language=language, lookahead=lookahead, **options
     )
     return result
 

@@ -100,6 +100,26 @@ class EmbedSparseResult(_Result):
     vectors: list[SparseVector]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GenerateResult(_Result):
+    """Each list has an entry for each text. `tokens` counts the end token too."""
+
+    texts: list[str]
+    finish_reasons: list[str]
+    tokens: list[int]
+    steps: list[int]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TranscribeResult:
+    """`language` is a code such as `en`, or None if none was given and there is no speech."""
+
+    text: str
+    language: str | None
+    model: str
+    revision: str
+
+
 def read_reply(task: str, reply: dict[str, Any]) -> Any:
     """The result of an `ok` reply. Any other reply raises."""
     if reply["status"] != "ok":
@@ -110,6 +130,10 @@ def read_reply(task: str, reply: dict[str, Any]) -> Any:
             raise TimedOut(error["message"])
         raise RequestError(error["message"], error["code"], error.get("index"))
 
+    return _result(task, reply)
+
+
+def _result(task: str, reply: dict[str, Any]) -> Any:
     result = reply["result"]
     shared = {
         "truncated": result.get("truncated"),
@@ -131,6 +155,12 @@ def read_reply(task: str, reply: dict[str, Any]) -> Any:
             return TagResult(entities=[_each(Entity, x) for x in result["entities"]], **shared)
         case "embed_sparse":
             return EmbedSparseResult(vectors=_each(SparseVector, result["vectors"]), **shared)
+        case "generate":
+            names = ("texts", "finish_reasons", "tokens", "steps")
+            return GenerateResult(**{name: result[name] for name in names}, **shared)
+        case "transcribe":
+            del shared["truncated"]
+            return TranscribeResult(text=result["text"], language=result["language"], **shared)
     # A task that only a newer worker knows.
     return result
 

@@ -79,3 +79,13 @@ def test_it_records_cancels_and_fails_on_demand():
 async def test_the_asynchronous_fake_answers_alike():
     async with FakeAsyncClient() as fake:
         assert np.array_equal((await fake.embed("a")).vectors, FakeClient().embed("a").vectors)
+
+
+def test_it_generates_and_transcribes():
+    fake = FakeClient()
+    written = fake.generate(["a b", "a b c d"], max_new_tokens=3)
+    assert (written.texts, written.finish_reasons) == (["a b", "a b c"], ["end_id", "length"])
+    heard = fake.transcribe(b"guten Tag", language="de")
+    assert (heard.text, heard.language) == ("guten Tag", "de")
+    with pytest.raises(RequestError, match="bytes of a file"):
+        fake.transcribe("a.wav")

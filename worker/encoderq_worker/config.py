@@ -30,10 +30,12 @@ class WorkerConfig:
     matmul: Literal["auto", "tensorrt", "cublaslt"] = "auto"
     precision: Literal["fp16", "fp8"] = "fp16"
     gpu_weights_percent: float = 100.0
+    decoder_slots: int | None = None
 
     max_request_bytes: int = 32 * MIB
     max_texts: int = 8192
     max_text_chars: int = 4_000_000
+    max_audio_s: float = 1800.0
     max_reply_bytes: int = 256 * MIB
 
     result_ttl: float = 3600.0

@@ -5,10 +5,12 @@ from typing import Any
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
+from encoderq_worker.backends.decoder.base import DecoderBackend
 from encoderq_worker.celery.door import CeleryDoor
 from encoderq_worker.celery.workflows import Workflows
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.executor import Executor
+from encoderq_worker.executor.generation.executor import GenerationExecutor
 from encoderq_worker.executor.micro_batch import LiveTraffic
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
@@ -32,7 +34,7 @@ class LaneStages:
         self._name = f"{spec.name}.{lane}"
         both: list[Door] = [PlainDoor(spec, host.config), CeleryDoor(spec, host.config)]
         doors = {door.stream(lane): door for door in both}
-        self._room = Room(backend.max_batch_size, backend.max_num_tokens)
+        self._room = Room(backend.max_batch_size, backend.max_num_tokens, spec.takes_audio)
         self._intake = Intake(
             host, spec.name, lane, doors, self._room, pipeline.stopping, self._accept
         )
@@ -65,7 +67,7 @@ class Pipeline:
         host: Host,
         spec: ModelSpec,
         tokenizer: Tokenizer,
-        backend: Backend,
+        backend: Backend | DecoderBackend,
         live: LiveTraffic,
         canvas_app: Any,
     ) -> None:
@@ -76,7 +78,11 @@ class Pipeline:
         #: Set when nothing more is to be claimed.
         self.stopping = threading.Event()
         capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * host.config.max_reply_bytes)
-        self.executor = Executor(backend, capacity, self._deliver, live=live)
+        self.executor = (
+            GenerationExecutor(backend, capacity, self._deliver)
+            if isinstance(backend, DecoderBackend)
+            else Executor(backend, capacity, self._deliver, live=live)
+        )
         self._lanes = {lane: LaneStages(self, lane, canvas_app) for lane in LANES}
 
     def start(self) -> list[threading.Thread]:

@@ -57,11 +57,17 @@ class Work(ABC):
     #: Each is one sequence, unless there is a `tokenize` to make the sequences instead.
     texts: Sequence[str] = ()
     tokenize: "Callable[[Tokenizer], Iterator[Sequences]] | None" = None
+    #: What the encoder hears for each sequence, if it takes audio.
+    sounds: list[NDArray[Any]] | None = None
     #: Whether even a few bytes can keep `tokenize` busy for long.
     is_slow = False
     may_truncate: bool
     normalize = False
     wants = 0
+
+    def may_start(self, index: int) -> bool:  # noqa: ARG002
+        """For an encoder-decoder: whether a sequence need not wait for earlier ones."""
+        return True
 
     @abstractmethod
     def output_bytes(self, texts: int, tokens: int) -> int: ...

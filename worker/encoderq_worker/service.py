@@ -10,7 +10,7 @@ from typing import Any
 import redis
 import structlog
 
-from encoderq_worker.backends.choice import find_gpu, open_backend
+from encoderq_worker.backends.choice import find_gpu, open_backend, open_decoder
 from encoderq_worker.celery.canvas_app import make_canvas_app
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError, cancelled
@@ -67,7 +67,11 @@ class Service:
         live, canvas_app = LiveTraffic(), make_canvas_app(self.host)
         for spec in specs:
             tokenizer = Tokenizer(spec)
-            backend = open_backend(spec, tokenizer, config, gpu)
+            backend = (
+                open_decoder(spec, config, gpu)
+                if spec.has_decoder
+                else open_backend(spec, tokenizer, config, gpu)
+            )
             pipeline = Pipeline(self.host, spec, tokenizer, backend, live, canvas_app)
             self.pipelines[spec.name] = pipeline
 

@@ -28,6 +28,8 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
 @flag("--name", help="The Celery node's name.  [default: encoderq-PID@HOST]")
 @flag("--replace", is_flag=True, help="Take a name over from workers that serve other weights.")
 @flag("--max-batch-size", type=COUNT, help="Texts in a micro-batch.  [default: 1024]")
+@flag("--decoder-slots", type=COUNT, help="Sequences generated at once.  [default: by memory]")
+@flag("--max-audio-s", type=POSITIVE, help="Longest audio.  [default: 1800]")
 @flag("--max-request-bytes", type=COUNT, help="Largest request.  [default: 32 MiB]")
 @flag("--max-texts", type=COUNT, help="Texts in a request.  [default: 8192]")
 @flag("--max-text-chars", type=COUNT, help="Longest text.  [default: 4000000]")

@@ -21,6 +21,8 @@ _FIELDS = {
     "classify": {"top_k"},
     "tag": set(),
     "embed_sparse": set(),
+    "generate": {"max_new_tokens", "lookahead"},
+    "transcribe": {"audio", "language", "lookahead"},
 }
 
 
@@ -34,6 +36,8 @@ class PretendModel:
             raise RequestError(f"the fake has no task {task!r}", "unsupported")
         if unknown := request.keys() - _ENVELOPE - _FIELDS[task]:
             raise RequestError(f"{task} has no field {unknown.pop()!r}", "invalid_request")
+        if task == "transcribe":
+            return _transcribe(request)
         items = request["input_ids"] if "input_ids" in request else _texts(request)
         return {**getattr(self, f"_{task}")(items, request), "truncated": [False] * len(items)}
 
@@ -77,6 +81,17 @@ class PretendModel:
         counts = [Counter(sorted(_ids(text))) for text in texts]
         return {"vectors": [{"indices": [*x], "values": [*map(float, x.values())]} for x in counts]}
 
+    def _generate(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        """It repeats each text, with a word for a token."""
+        most, words = request.get("max_new_tokens", 256), [text.split() for text in texts]
+        counts = [min(len(each) + 1, most) for each in words]
+        return {
+            "texts": [" ".join(each[:most]) for each in words],
+            "finish_reasons": ["end_id" if len(each) < most else "length" for each in words],
+            "tokens": counts,
+            "steps": counts,
+        }
+
     def _ranked(
         self, query: str, texts: Sequence[str], request: dict[str, Any]
     ) -> list[dict[str, Any]]:
@@ -92,6 +107,13 @@ class PretendModel:
     def _states(self, ids: Sequence[int]) -> NDArray[Any]:
         states = [np.random.default_rng(number).normal(size=self._width) for number in ids]
         return np.reshape(states, (len(ids), self._width))
+
+
+def _transcribe(request: dict[str, Any]) -> dict[str, Any]:
+    """It hears the bytes as UTF-8, so that a test can choose what is said."""
+    if not isinstance(audio := request.get("audio"), bytes):
+        raise RequestError("audio must be the bytes of a file", "invalid_request")
+    return {"text": audio.decode(errors="ignore"), "language": request.get("language", "en")}
 
 
 def _ids(text: str) -> list[int]:

@@ -9,10 +9,12 @@ from encoderq_kernels import sources
 from encoderq_worker.backends import check, devices
 from encoderq_worker.backends.base import Backend
 from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
+from encoderq_worker.backends.decoder.base import DecoderBackend
+from encoderq_worker.backends.decoder.cpu import CpuDecoder
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError
 from encoderq_worker.models.network import Attention, Network
-from encoderq_worker.models.spec import ModelSpec, load_network
+from encoderq_worker.models.spec import ModelSpec, load_network, load_stacks
 from encoderq_worker.models.tokenizer import Tokenizer
 
 log = structlog.get_logger()
@@ -59,8 +61,7 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
 def open_backend(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> Backend:
-    if config.max_num_tokens is not None and config.max_num_tokens < spec.max_tokens:
-        raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
+    _check_room(spec, config)
     network = load_network(spec)
     if isinstance(gpu, str):
         why = gpu
@@ -78,6 +79,20 @@ def open_backend(
         return _open_gpu(spec, network, tokenizer, config)
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
     return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
+
+
+def open_decoder(spec: ModelSpec, config: WorkerConfig, gpu: devices.Gpu | str) -> DecoderBackend:
+    """For a model that has a decoder."""
+    _check_room(spec, config)
+    model, search = load_stacks(spec)
+    why = gpu if isinstance(gpu, str) else _fall_back(config, "decoders run on the CPU alone")
+    log.info("chose a back end", model=spec.name, backend="cpu", why=why)
+    return CpuDecoder(model, search, spec.max_tokens, config)
+
+
+def _check_room(spec: ModelSpec, config: WorkerConfig) -> None:
+    if config.max_num_tokens is not None and config.max_num_tokens < spec.max_tokens:
+        raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
 
 
 def _matmul(config: WorkerConfig) -> str:

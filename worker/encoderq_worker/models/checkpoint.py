@@ -6,7 +6,7 @@ from typing import Any
 
 from encoderq_kernels.twins import Activation
 from encoderq_worker.errors import ModelError
-from encoderq_worker.models.architectures import Architecture
+from encoderq_worker.models.architectures import Architecture, EncoderDecoder
 from encoderq_worker.models.files import read_json
 from encoderq_worker.models.layers import activation_of
 
@@ -25,6 +25,8 @@ def refuse_code(folder: Path) -> None:
 
 def tasks(architecture: Architecture) -> tuple[str, ...]:
     """A classifier does not embed: its states were never trained to be compared."""
+    if isinstance(architecture, EncoderDecoder):
+        return architecture.tasks
     kind = (architecture.config.get("architectures") or [""])[0]
     if kind.endswith("ForSequenceClassification"):
         has_one_label = len(labels(architecture.config)) == 1

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import structlog
 
@@ -22,10 +22,12 @@ from encoderq_kernels.twins import (
 )
 from encoderq_worker.errors import ModelError, one_of
 from encoderq_worker.models import architectures, checkpoint, files
+from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.heads import Layer, TokenHead
 from encoderq_worker.models.layers import read_layers
 from encoderq_worker.models.modules import read_modules
 from encoderq_worker.models.network import Network
+from encoderq_worker.models.stacks import Search, Stacks
 from encoderq_worker.models.tokenizer_files import TOKENIZER_FILES
 
 log = structlog.get_logger()
@@ -114,8 +116,11 @@ class ModelSpec:
             found = read_modules(root)
             folder = found["folder"]
             checkpoint.refuse_code(folder)
-            positions = _architecture(files.read_json(folder / "config.json"), folder).positions
+            architecture = _architecture(files.read_json(folder / "config.json"), folder)
+            positions = architecture.positions
             limit = found.get("max_tokens") or checkpoint.token_limit(folder) or positions
+            # Its tokenizer is for the decoder alone.
+            limit = positions if isinstance(architecture, Whisper) else limit
             found["max_tokens"] = min(limit, positions)
             found["prompts"] = {"query": "", "document": "", **found.get("prompts", {})}
         spec = cls(name=name, revision=commit or "", **found)
@@ -131,6 +136,14 @@ class ModelSpec:
     @cached_property
     def architecture(self) -> architectures.Architecture:
         return _architecture(self.config, self.folder)
+
+    @cached_property
+    def has_decoder(self) -> bool:
+        return isinstance(self.architecture, architectures.EncoderDecoder)
+
+    @cached_property
+    def takes_audio(self) -> bool:
+        return isinstance(self.architecture, Whisper)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -197,6 +210,8 @@ class ModelSpec:
     def _check_settings(self) -> None:
         if not 2 < self.max_tokens <= (positions := self.architecture.positions):
             raise ModelError(f"max_tokens is {self.max_tokens}, but must be 3 to {positions}")
+        if self.takes_audio and self.max_tokens != positions:
+            raise ModelError(f"max_tokens is {self.max_tokens}, but a window has {positions}")
         for mode in self.pooling_modes or [None]:
             one_of(POOLING_MODES, mode, "pooling")
         one_of(("max", "sum"), self.sparse_pooling.reduce, "the sparse pooling")
@@ -208,8 +223,9 @@ class ModelSpec:
             raise ModelError(f"truncate_dim is {self.truncate_dim}, but must be positive")
 
     def _check_tasks(self) -> None:
-        if not any(set(self.tasks) <= set(family) for family in _FAMILIES):
-            families = "; ".join(map(", ".join, _FAMILIES))
+        possible = [checkpoint.tasks(self.architecture)] if self.has_decoder else _FAMILIES
+        if not any(set(self.tasks) <= set(family) for family in possible):
+            families = "; ".join(map(", ".join, possible))
             raise ModelError(f"tasks are {self.tasks}, but must be within one of: {families}")
         if "rerank" in self.tasks and self.pooled_width != 1:
             raise ModelError(f"rerank needs one score, and this model gives {self.pooled_width}")
@@ -233,6 +249,13 @@ def load_network(spec: ModelSpec) -> Network:
             layers = architecture.masked_lm(network.embeddings.words)
             network.token_head = TokenHead(layers, spec.sparse_pooling)
     return network
+
+
+def load_stacks(spec: ModelSpec) -> tuple[Stacks, Search]:
+    """Of a model that has a decoder."""
+    architecture = cast(architectures.EncoderDecoder, spec.architecture)
+    with _reading(spec.folder):
+        return architecture.stacks(), architecture.search
 
 
 def _architecture(config: Mapping[str, Any], folder: Path) -> architectures.Architecture:

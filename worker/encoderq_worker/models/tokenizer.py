@@ -21,6 +21,8 @@ _MARGIN_AT_SPACE = 4
 _MARGIN_IN_WORD = 128
 _SPACE_SEARCH_CHARS = 64
 _LONGEST_RUN_CHARS = 8192
+# transformers takes the spaces out of these, in this order, for a tokenizer that asks for it.
+_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
@@ -32,6 +34,7 @@ class Tokenizer:
     def __init__(self, spec: ModelSpec) -> None:
         loaded = load_tokenizer(spec.folder, spec.architecture, spec.lowercase)
         self._compiled = loaded.tokenizer.compile()
+        self._untidy = _UNTIDY if loaded.tidies else ()
         self.limit = spec.max_tokens
         self._prefix_chars = _CHARS_PER_TOKEN * (self.limit + _MARGIN_AT_SPACE)
         # The kernels do not check ids.
@@ -62,6 +65,13 @@ class Tokenizer:
             np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
             for encoding in self._compiled.encode_batch(texts)
         ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        text = self._compiled.decode(ids)
+        for spaced in self._untidy:
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def count(self, text: str, most: int) -> int:
         """The text's number of tokens, or `most + 1` if it has more than `most`."""

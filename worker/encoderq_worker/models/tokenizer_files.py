@@ -36,6 +36,8 @@ class LoadedTokenizer(NamedTuple):
     tokenizer: Tokenizer
     #: Whether the model is told which text of a pair a token is from.
     gives_segments: bool
+    #: Whether decoded text loses the spaces before punctuation.
+    tidies: bool
 
 
 def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) -> LoadedTokenizer:
@@ -60,7 +62,8 @@ def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) ->
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ModelError(f"cannot read the tokenizer in {folder}: {error!r}") from error
     inputs = config.get("model_input_names", ["token_type_ids"] * (name == "BertTokenizer"))
-    return LoadedTokenizer(tokenizer, "token_type_ids" in inputs)
+    tidies = name == "T5Tokenizer" and bool(config.get("clean_up_tokenization_spaces"))
+    return LoadedTokenizer(tokenizer, "token_type_ids" in inputs, tidies)
 
 
 def _refuse_unsupported(config: Json, saved: Json) -> None:
@@ -129,6 +132,13 @@ def _sentence_piece(folder: Path, config: Json, saved: Json, special: dict[str, 
         normalizer=next((step for step in steps if step.get("type") == "Precompiled"), None),
         pre_tokenizer={"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]},
     )
+
+
+def _t5(folder: Path, config: Json, saved: Json, special: dict[str, Json]) -> Json:
+    parts = _sentence_piece(folder, config | {"add_prefix_space": True}, saved, special)
+    parts["model"]["unk_id"] = 2
+    spaces = parts["pre_tokenizer"]["pretokenizers"][1]
+    return parts | {"decoder": spaces, "post_processor": saved["post_processor"]}
 
 
 def _as_saved(folder: Path, _config: Json, saved: Json, _special: dict[str, Json]) -> Json:
@@ -202,6 +212,7 @@ _CLASSES: dict[str, tuple[Callable[[Path, Json, Json, dict[str, Json]], Json], d
     "MPNetTokenizer": (_word_piece, _ANGLED | {"unk": "[UNK]"}),
     "RobertaTokenizer": (_byte_pairs, _ANGLED),
     "XLMRobertaTokenizer": (_sentence_piece, _ANGLED),
+    "T5Tokenizer": (_t5, {}),
     "PreTrainedTokenizer": (_as_saved, {}),
     "TokenizersBackend": (_as_saved, {}),
 }

@@ -9,9 +9,12 @@ from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
 from encoderq_worker.tasks.embed_sparse import EmbedSparse
 from encoderq_worker.tasks.encode import Encode
+from encoderq_worker.tasks.encode_audio import EncodeAudio
 from encoderq_worker.tasks.fields import Fields, quoted
+from encoderq_worker.tasks.generate import Generate
 from encoderq_worker.tasks.rerank import Rerank
 from encoderq_worker.tasks.tag import Tag
+from encoderq_worker.tasks.transcribe import Transcribe
 
 Tasks = Mapping[str, Callable[[Fields], Work]]
 
@@ -22,6 +25,8 @@ TASKS: Tasks = {
     "classify": Classify,
     "tag": Tag,
     "embed_sparse": EmbedSparse,
+    "generate": Generate,
+    "transcribe": Transcribe,
 }
 
 _NEEDS = {
@@ -30,12 +35,14 @@ _NEEDS = {
     "classify": "a head that classifies texts",
     "tag": "a head that classifies tokens",
     "embed_sparse": "a masked-language head, as SPLADE has",
+    "generate": "a decoder that writes from text, as T5 has",
+    "transcribe": "a decoder that writes from audio, as Whisper has",
 }
 
 
 def tasks_of(spec: ModelSpec) -> Tasks:
     """The tasks that a model can do."""
-    return _named(spec.tasks)
+    return _named(spec.tasks, spec.takes_audio)
 
 
 def refusal(spec: ModelSpec, task: str) -> str:
@@ -47,5 +54,6 @@ def refusal(spec: ModelSpec, task: str) -> str:
 
 
 @cache
-def _named(names: tuple[str, ...]) -> Tasks:
-    return {name: TASKS[name] for name in names}
+def _named(names: tuple[str, ...], takes_audio: bool) -> Tasks:
+    tasks = {**TASKS, "encode": EncodeAudio} if takes_audio else TASKS
+    return {name: tasks[name] for name in names}

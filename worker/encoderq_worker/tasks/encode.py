@@ -13,17 +13,20 @@ class Encode(Work):
     wants = WANTS_HIDDEN
 
     def __init__(self, fields: Fields) -> None:
+        self._width = fields.spec.architecture.width
+        self._read_items(fields)
+        self._dtype = fields.choice("dtype", ("float32", "float16"))
+        self.may_truncate = fields.may_truncate()
+
+    def _read_items(self, fields: Fields) -> None:
         if fields.has("input_features"):
             raise Fault("unsupported", "this model takes texts or input_ids, not input_features")
         if fields.has("texts") == fields.has("input_ids"):
             raise invalid("encode needs either texts or input_ids")
-        self._width = fields.spec.architecture.width
         if fields.has("texts"):
             self.texts = fields.texts("texts")
         else:
             self.tokenize = partial(of_ids, fields.token_ids("input_ids"))
-        self._dtype = fields.choice("dtype", ("float32", "float16"))
-        self.may_truncate = fields.may_truncate()
 
     def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
         return tokens * self._width * 4

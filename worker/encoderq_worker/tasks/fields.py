@@ -53,7 +53,7 @@ def as_label(value: object, name: str) -> str:
     return label
 
 
-def _as_whole(value: object) -> int | None:
+def as_whole(value: object) -> int | None:
     if type(value) is float and value.is_integer():
         return int(value)
     return value if type(value) is int else None
@@ -62,15 +62,19 @@ def _as_whole(value: object) -> int | None:
 class Fields:
     """Each method takes its field out, so that those left at the end are the unknown ones."""
 
-    __slots__ = ("_config", "_values", "spec")
+    __slots__ = ("_values", "config", "spec")
 
     def __init__(self, values: dict[Any, Any], spec: ModelSpec, config: WorkerConfig) -> None:
         self._values = values
         self.spec = spec
-        self._config = config
+        self.config = config
 
     def has(self, name: str) -> bool:
         return self._values.get(name) is not None
+
+    def take(self, name: str) -> object:
+        """Unchecked."""
+        return self._values.pop(name, None)
 
     def text(self, name: str) -> str | None:
         value = self._values.pop(name, None)
@@ -97,7 +101,7 @@ class Fields:
     def whole(self, name: str, most: int) -> int | None:
         if (value := self._values.pop(name, None)) is None:
             return None
-        if (number := _as_whole(value)) is None or not 1 <= number <= most:
+        if (number := as_whole(value)) is None or not 1 <= number <= most:
             raise invalid(f"{name} must be a whole number from 1 to {most}")
         return number
 
@@ -131,13 +135,13 @@ class Fields:
     def texts(self, name: str, prefix: str = "") -> list[str]:
         value = self._values.pop(name, None)
         texts = self._items([value] if isinstance(value, str | bytes) else value, name)
-        most = self._config.max_text_chars
+        most = self.config.max_text_chars
         for index, text in enumerate(texts):
             if type(text) is not str or not text.isascii() or len(text) > most:
                 texts[index] = self._within_limit(as_text(text, name, index), name, index)
         if not prefix:
             return texts
-        if len(prefix) * len(texts) > self._config.max_request_bytes:
+        if len(prefix) * len(texts) > self.config.max_request_bytes:
             raise Fault("too_large", "the prompt, once for each text, passes --max-request-bytes")
         return [prefix + text for text in texts]
 
@@ -164,7 +168,7 @@ class Fields:
         for index, row in enumerate(self._items(self._values.pop(name, None), name)):
             if not isinstance(row, list) or not row:
                 raise invalid(f"{name}[{index}] must be a list of one or more token ids", index)
-            ids: list[Any] = row if set(map(type, row)) == {int} else list(map(_as_whole, row))
+            ids: list[Any] = row if set(map(type, row)) == {int} else list(map(as_whole, row))
             if None in ids or min(ids) < 0 or max(ids) >= vocabulary:
                 message = f"{name}[{index}] must hold whole numbers from 0 to {vocabulary - 1}"
                 raise invalid(message, index)
@@ -182,13 +186,13 @@ class Fields:
             raise invalid(f"{name} is required" + (f", but there is {others}" if others else ""))
         if not isinstance(value, list):
             raise invalid(f"{name} must be a list, not {kind_of(value)}")
-        if len(value) > (most := self._config.max_texts):
+        if len(value) > (most := self.config.max_texts):
             message = f"{name} has {len(value)} items, and the limit is {most} (--max-texts)"
             raise Fault("too_large", message)
         return value
 
     def _within_limit(self, text: str, name: str, index: int | None) -> str:
-        if len(text) > (most := self._config.max_text_chars):
+        if len(text) > (most := self.config.max_text_chars):
             where = name if index is None else f"{name}[{index}]"
             message = f"{where} is longer than {most} characters (--max-text-chars)"
             raise Fault("too_large", message, index)

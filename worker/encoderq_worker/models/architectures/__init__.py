@@ -4,11 +4,14 @@ from encoderq_worker.errors import ModelError
 from encoderq_worker.models.architectures.base import Architecture
 from encoderq_worker.models.architectures.bert import Bert
 from encoderq_worker.models.architectures.distilbert import DistilBert
+from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
 from encoderq_worker.models.architectures.modernbert import ModernBert
 from encoderq_worker.models.architectures.mpnet import MpNet
 from encoderq_worker.models.architectures.roberta import Roberta, XlmRoberta
+from encoderq_worker.models.architectures.t5 import T5
+from encoderq_worker.models.architectures.whisper import Whisper
 
-__all__ = ["ARCHITECTURES", "Architecture", "find"]
+__all__ = ["ARCHITECTURES", "Architecture", "EncoderDecoder", "find"]
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     "bert": Bert,
@@ -17,6 +20,8 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "xlm-roberta": XlmRoberta,
     "mpnet": MpNet,
     "modernbert": ModernBert,
+    "t5": T5,
+    "whisper": Whisper,
 }
 
 

@@ -1,0 +1,138 @@
+import io
+import struct
+
+import av
+import numpy as np
+import pytest
+
+from encoderq_worker import audio
+from encoderq_worker.errors import Fault
+from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
+
+TONE = np.float32(0.4 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE))
+WINDOW = 30 * RATE
+
+
+def decoded(file, most_s=60):
+    return np.concatenate([np.int16([]), *audio.decode(file, RATE, most_s)])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ("wav", "pcm_s16le", 8000, "mono"),
+        ("wav", "pcm_mulaw", 8000, "mono"),
+        ("wav", "pcm_f32le", 96000, "7.1"),
+        ("flac", "flac", 44100, "stereo"),
+        ("mp3", "libmp3lame", 44100, "stereo"),
+        ("ipod", "aac", 48000, "stereo"),
+        ("ipod", "alac", 22050, "mono"),
+        ("adts", "aac", 32000, "mono"),
+        ("ogg", "libopus", 48000, "stereo"),
+        ("webm", "libopus", 48000, "mono"),
+        ("aiff", "pcm_s24be", 11025, "stereo"),
+    ],
+    ids=str,
+)
+def test_every_format_gives_the_same_sound(kind):
+    samples = decoded(file_of(TONE, *kind)) / 32768
+    assert len(samples) == pytest.approx(len(TONE), abs=0.1 * RATE)
+    second = samples[RATE // 2 :][:RATE]
+    assert abs(np.fft.rfft(second)).argmax() == 440
+    assert second.std() == pytest.approx(TONE.std(), rel=0.05)
+
+
+def test_a_wav_that_was_streamed_is_read_to_its_end():
+    file = bytearray(file_of(TONE))
+    for place in (4, file.index(b"data") + 4):
+        file[place : place + 4] = b"\xff" * 4
+    np.testing.assert_array_equal(decoded(bytes(file)), np.rint(TONE * 32768))
+
+
+def test_files_that_were_joined_are_read_whole():
+    parts = [file_of(TONE, "adts", "aac", *kind) for kind in ((44100, "stereo"), (16000, "mono"))]
+    assert len(decoded(b"".join(parts))) == pytest.approx(2 * len(TONE), abs=0.3 * RATE)
+
+
+@pytest.mark.parametrize("length", [1, WINDOW, WINDOW + 1, 33 * RATE, 100 * RATE])
+def test_windows_cover_every_sample_once(length):
+    samples = np.int16(hiss(100, 1000)[:length])
+    parts = iter(np.array_split(samples, 7))
+    windows = [each for each in audio.windows(parts, WINDOW) if each is not None]
+    np.testing.assert_array_equal(np.concatenate(windows), samples)
+    assert max(map(len, windows)) <= WINDOW
+    assert (len(windows) == 1) == (length <= WINDOW)
+
+
+def test_a_window_ends_in_a_pause():
+    samples = np.int16(np.concatenate([hiss(26, 1000), silence(0.5), hiss(9, 1000)]))
+    assert 26 < len(next(audio.windows(iter([samples]), WINDOW))) / RATE < 26.5
+
+
+def test_steady_noise_is_silence_and_faint_speech_in_it_is_not():
+    room = np.int16(hiss(10, 30))
+    assert audio.is_silent(room)
+    assert audio.is_silent(np.int16(silence(10) + 500))
+    assert audio.is_silent(room * 100)
+    hum = np.int16(10_000 * np.sin(2 * np.pi * 50 * np.arange(len(room)) / RATE))
+    assert audio.is_silent(room + hum)
+    speech = np.int16(np.resize(np.concatenate([spoken(RIVER), silence(10)]), len(room)) * 500)
+    assert not audio.is_silent(room + hum + speech)
+    assert not audio.is_silent(np.int16(np.concatenate([10_000 * TONE[:6400], silence(10)])))
+
+
+def _video():
+    with av.open(file := io.BytesIO(), "w", "mp4") as output:
+        stream = output.add_stream("mpeg4", 1, width=16, height=16)
+        output.mux([*stream.encode(av.VideoFrame(16, 16, "yuv420p")), *stream.encode(None)])
+    return file.getvalue()
+
+
+def _with_rate(rate):
+    file = file_of(TONE)
+    return file[:24] + struct.pack("<II", rate, 2 * rate) + file[32:]
+
+
+def _damaged():
+    file = bytearray(file_of(hiss(5, 0.1), "ipod", "aac"))
+    file[2000:12000] = b"\x55" * 10_000
+    return bytes(file)
+
+
+@pytest.mark.parametrize(
+    ("make", "code", "words"),
+    [
+        (lambda: b"", "invalid_request", "not a whole file of WAV"),
+        (lambda: b"hello" * 100, "invalid_request", "not a whole file of WAV"),
+        (lambda: file_of(TONE, "ipod", "aac")[:3000], "invalid_request", "not a whole file"),
+        (_video, "invalid_request", "file has none"),
+        (_damaged, "invalid_request", "aac is damaged"),
+        (lambda: file_of(TONE, "matroska", "ac3", 48000), "unsupported", "codec is ac3"),
+        (lambda: file_of(TONE * np.nan, "wav", "pcm_f32le"), "invalid_request", "NaN"),
+        (lambda: _with_rate(1), "unsupported", "1 samples a second"),
+        (lambda: file_of(silence(61), "flac", "flac"), "too_large", "longer than 60 s"),
+    ],
+)
+def test_what_cannot_be_read_is_named(make, code, words):
+    with pytest.raises(Fault, match=words) as raised:
+        decoded(make())
+    assert raised.value.code == code
+
+
+def test_high_rates_and_many_channels_count_against_the_limit():
+    with pytest.raises(Fault, match="more samples than"):
+        decoded(file_of(silence(1), "flac", "flac", 384000, "7.1"), most_s=2)
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "ffconcat version 1.0\nfile 'own.wav'\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nown.wav\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_file_that_the_bytes_name_is_not_read(tmp_path, monkeypatch, listing):
+    (tmp_path / "own.wav").write_bytes(file_of(TONE))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Fault, match="not a whole file"):
+        decoded(listing.encode())

@@ -1,0 +1,168 @@
+"""In-flight batching, with a tiny model that never stops by itself."""
+
+import random
+
+import numpy as np
+import pytest
+
+from encoderq_worker.backends.base import EngineLost
+from encoderq_worker.errors import cancelled
+from encoderq_worker.request import Stage
+from tests.support.generating import Rig, ids_of
+
+SLOTS = 4
+
+
+@pytest.fixture
+def rig(tiny_t5, backend):
+    rig = Rig(tiny_t5, backend, decoder_slots=SLOTS)
+    yield rig
+    rig.turn(2)
+    assert rig.executor.free_slots == SLOTS
+    assert len(set(rig.delivered)) == len(rig.delivered)
+
+
+def alone(rig, text, most):
+    return ids_of(rig.run(texts=[text], max_new_tokens=most, lookahead=False))
+
+
+def batch_sizes(steps):
+    return [len(set(step.rows["slot"])) for step in steps]
+
+
+def test_requests_join_and_leave_at_every_step(rig):
+    long = rig.submit(texts=["long"], max_new_tokens=9, lookahead=False)
+    rig.turn(3)
+    short = rig.submit(texts=["short"], max_new_tokens=2, lookahead=False)
+    rig.finish(long)
+    assert batch_sizes(rig.steps) == [1, 1, 1, 2, 2, 1, 1, 1, 1]
+    assert rig.delivered == [short, long]
+    assert ids_of(long) == alone(rig, "long", 9) != alone(rig, "short", 9)
+
+
+def test_a_large_request_takes_turns_with_a_later_one(rig):
+    texts = ["abcdefghijklmnopqrst"[n:] for n in range(20)]
+    large = rig.submit(texts=list(texts), max_new_tokens=6)
+    rig.turn()
+    small = rig.submit(texts=["small"], max_new_tokens=6)
+    rig.finish(large, small)
+    assert rig.delivered == [small, large]
+    assert ids_of(large) == [alone(rig, text, 6)[0] for text in texts]
+
+
+@pytest.mark.parametrize("lookahead", [False, [3, 3, 3]])
+def test_live_work_pauses_bulk_work_down_to_its_share(rig, lookahead):
+    texts = ["one", "two", "three", "four"]
+    bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=512, lookahead=lookahead)
+    # So that a paused context takes several steps to read again.
+    rig.turn(150)
+    live = rig.submit(texts=["live"] * 8, max_new_tokens=3, lookahead=False)
+    rig.turn()
+    assert len(rig.steps[-1].sources) == SLOTS - 1
+    rig.finish(live)
+    assert rig.delivered == [live]
+    assert all(step.rows["past"].max() > 100 for step in rig.steps[150:])
+    rig.finish(bulk)
+    assert ids_of(bulk) == [alone(rig, text, 512)[0] for text in texts]
+
+
+def test_bulk_work_is_not_starved(rig):
+    live = rig.submit(texts=["live"] * 200, max_new_tokens=2)
+    bulk = rig.submit(lane="bulk", texts=["bulk"] * 3, max_new_tokens=2)
+    rig.finish(live, bulk)
+    assert rig.delivered == [bulk, live]
+
+
+def test_lookahead_is_off_under_load_unless_it_is_asked_for(rig, monkeypatch):
+    monkeypatch.setattr(rig.real, "lookahead_batch_size", 1)
+    unset = rig.submit(texts=["unset"], max_new_tokens=200)
+    rig.turn(3)
+    assert len(rig.steps[-1].rows) > 1
+    other = rig.submit(texts=["other"], max_new_tokens=200)
+    rig.turn(3)
+    assert len(rig.steps[-1].rows) == 2
+    asking = rig.submit(texts=["asking"], max_new_tokens=200, lookahead=[5, 3, 2])
+    rig.turn(3)
+    assert 2 + 5 * 2 <= len(rig.steps[-1].rows) <= 2 + 7 * 2
+    rig.executor.terminate([other, asking], cancelled())
+    rig.turn()
+    assert len(rig.steps[-1].rows) > 1
+    rig.finish(unset)
+    assert ids_of(unset) == alone(rig, "unset", 200)
+
+
+def test_a_termination_is_noted_at_once_and_applied_at_the_next_sync(rig):
+    request = rig.submit(texts=["a", "b"], max_new_tokens=100)
+    rig.turn(3)
+    rig.executor.terminate_request_sync(request, cancelled())
+    assert request.status == "cancelled"
+    assert rig.executor.free_slots == SLOTS - 2
+    rig.turn()
+    assert (rig.executor.free_slots, len(rig.steps), rig.delivered) == (SLOTS, 3, [request])
+
+
+def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
+    chance, mates = random.Random(0), []
+    for number in range(1000):
+        if not mates or mates[-1].stage is Stage.ENDED:
+            mates.append(rig.submit(texts=["mate"], max_new_tokens=60))
+        lane, lookahead = chance.choice(["live", "bulk"]), chance.choice([None, False, [2, 3, 2]])
+        doomed = rig.submit(texts=["x", "y"], lane=lane, lookahead=lookahead, allotted=1)
+        rig.turn(chance.randint(2, 4))
+        assert doomed.stage is Stage.RUNNING
+        if number % 2:
+            rig.executor.terminate([doomed], cancelled())
+        else:
+            rig.now += 1
+        rig.turn()
+        assert doomed in rig.delivered[-2:]
+        assert doomed.status == ("cancelled" if number % 2 else "timed_out")
+        assert rig.executor.free_slots >= SLOTS - 1
+    rig.finish(*mates)
+    expected = alone(rig, "mate", 60)
+    assert all(ids_of(mate) == expected for mate in mates)
+
+
+def test_an_ending_clears_the_texts_that_had_finished(rig):
+    request = rig.submit(texts=["a"] * (SLOTS + 1), max_new_tokens=3, lookahead=False)
+    rig.turn(4)
+    assert len(ids_of(request)) == SLOTS
+    rig.executor.terminate([request], cancelled())
+    rig.turn()
+    assert ids_of(request) == []
+
+
+@pytest.mark.parametrize("task", ["generate", "encode"])
+def test_nan_fails_its_own_request_and_does_not_stay_in_the_slot(rig, task):
+    mate = rig.submit(texts=["mate"], max_new_tokens=9)
+    broken = rig.submit(task, texts=["fine", "a long text with z"])
+    rig.finish(mate, broken)
+    assert (broken.fault.code, broken.fault.index) == ("engine_error", 1)
+    after = rig.run(texts=["mate"] * SLOTS, max_new_tokens=9)
+    assert ids_of(after) == ids_of(mate) * SLOTS
+
+
+def test_a_failed_step_is_run_again_and_only_its_cause_fails(rig):
+    def forward_sync():
+        output = rig.real.forward_sync()
+        if np.any(rig.steps[-1].rows["encoded"] == len("_poison_")):
+            raise RuntimeError("a fault for a test")
+        return output
+
+    rig.forward_sync = forward_sync
+    mate = rig.submit(texts=["a", "b"], max_new_tokens=20)
+    rig.turn(3)
+    poison = rig.submit(texts=["poison"])
+    rig.finish(mate, poison)
+    assert poison.fault.code == "engine_error"
+    assert ids_of(mate) == alone(rig, "a", 20) + alone(rig, "b", 20)
+
+
+def test_a_lost_device_ends_the_loop(tiny_t5):
+    def forward_async(step):
+        raise EngineLost("a fault for a test")
+
+    rig = Rig(tiny_t5)
+    rig.forward_async = forward_async
+    with pytest.raises(EngineLost):
+        rig.run(texts=["a"])

@@ -1,0 +1,64 @@
+"""Speech for tests, made as they run by a small text-to-speech model, and audio files of it."""
+
+import io
+import json
+from functools import cache
+from pathlib import Path
+
+import av
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+
+RATE = 16_000
+_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+
+# The voice reads phonemes.
+SENTENCES = {
+    "The night train leaves the station at seven.": "ðə nˈaɪt tɹˈeɪn lˈiːvz ðə stˈeɪʃən æt sˈɛvən.",
+    "Please bring a warm coat and some water.": "plˈiːz bɹˈɪŋ ɐ wˈɔːɹm kˈoʊt ænd sˌʌm wˈɔːɾɚ.",
+    "We will cross the river in the morning.": "wiː wɪl kɹˈɔs ðə ɹˈɪvɚɹ ɪnðə mˈɔːɹnɪŋ.",
+}
+TRAIN, COAT, RIVER = SENTENCES
+
+
+@cache
+def _voice():
+    repository, name = _VOICE
+    config = json.loads(Path(hf_hub_download(repository, f"{name}.json")).read_bytes())
+    return config, onnxruntime.InferenceSession(hf_hub_download(repository, name))
+
+
+@cache
+def spoken(sentence):
+    """Samples at `RATE`. With the voice's noise turned off, they are the same each time."""
+    config, session = _voice()
+    ids = [config["phoneme_id_map"][x][0] for x in "_".join(f"^{SENTENCES[sentence]}$")]
+    inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": np.float32([0, 1.1, 0])}
+    samples = session.run(None, {name: np.asarray(x) for name, x in inputs.items()})[0].ravel()
+    return resampled(0.5 * samples / abs(samples).max(), config["audio"]["sample_rate"], RATE)
+
+
+def resampled(samples, rate, new_rate):
+    count = round(len(samples) * new_rate / rate)
+    return np.float32(np.fft.irfft(np.fft.rfft(samples), count) * count / len(samples))
+
+
+def silence(seconds):
+    return np.zeros(round(seconds * RATE), np.float32)
+
+
+def hiss(seconds, level):
+    return np.float32(np.random.RandomState(0).normal(0, level, round(seconds * RATE)))
+
+
+def file_of(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):
+    """The bytes of an audio file, with `samples` in every channel."""
+    samples = samples if rate == RATE else resampled(samples, RATE, rate)
+    channels = av.AudioLayout(layout).nb_channels
+    frame = av.AudioFrame.from_ndarray(np.repeat(samples, channels)[None], "flt", layout)
+    frame.sample_rate = rate
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        stream = output.add_stream(codec, rate, layout=layout)
+        output.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()

@@ -1,0 +1,85 @@
+"""What the generation executor and a back end say to each other."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_kernels.decoder_twins import Rows
+from encoderq_worker.models.stacks import Search
+from encoderq_worker.request import TokenIds
+
+
+class Source(NamedTuple):
+    """What the encoder takes for one sequence."""
+
+    #: For audio, the positions of a window.
+    ids: TokenIds
+    #: For audio: int16 samples, or float32 features, `[frames, mels]`.
+    sound: NDArray[Any] | None = None
+    #: Where its states stay for the decoder. With None they come back instead.
+    slot: int | None = None
+
+
+class Step(NamedTuple):
+    """The encoder runs first, so that a source's first rows can be in the same step."""
+
+    sources: list[Source]
+    rows: Rows
+
+
+class StepOutput(NamedTuple):
+    #: The states of each source that has no slot.
+    hidden: list[NDArray[Any]]
+    #: A `CHOICE` for each row.
+    choices: NDArray[np.void]
+
+
+class Lookahead(NamedTuple):
+    """W, N and G."""
+
+    window: int
+    ngram: int
+    guesses: int
+
+    @property
+    def most_fed(self) -> int:
+        return (self.window + self.guesses) * (self.ngram - 1)
+
+
+class DecoderBackend(ABC):
+    """It runs one step at a time, since each needs the one before."""
+
+    name: str
+    device: str
+    search: Search
+    #: The slots of its caches.
+    max_batch_size: int
+    #: For the encoder, in one step.
+    max_num_tokens: int
+    #: For the decoder, in one step.
+    max_rows: int
+    #: What suits the device, and the largest batch in which it still pays.
+    lookahead: Lookahead
+    lookahead_batch_size: int
+
+    @abstractmethod
+    def forward_async(self, step: Step) -> None:
+        """Start a step, and return at once."""
+
+    @abstractmethod
+    def forward_sync(self) -> StepOutput:
+        """Wait for the step. Its choices last until the next one."""
+
+    @abstractmethod
+    def memory_bytes(self) -> int:
+        """Memory in use on the device."""
+
+
+def places_of(sources: list[Source], slot_tokens: int) -> NDArray[np.int32]:
+    """For each of the sources' tokens, its place among those of all slots, or a negative number."""
+    lengths = [len(source.ids) for source in sources]
+    firsts = [slot_tokens * (-1 if each.slot is None else each.slot) for each in sources]
+    shifts = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
+    return np.asarray(shifts + np.arange(len(shifts)), np.int32)

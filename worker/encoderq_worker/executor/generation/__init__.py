@@ -1,0 +1,1 @@
+"""The executor of encoder-decoders, in which a request lives for many steps."""

@@ -1,0 +1,138 @@
+"""The batch in flight: the sequences that hold a slot, and greedy search over all of them.
+
+A sequence is in its context until the cache has all its tokens but the last, and generates from
+then on. Those that are fed one token cost no Python of their own.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_kernels.decoder_twins import MAX_FED, Rows
+from encoderq_worker.backends.decoder.base import DecoderBackend, Lookahead
+from encoderq_worker.executor.generation.buffers import CAUSAL, DecodingBuffers
+from encoderq_worker.executor.generation.lookahead import Guesser
+from encoderq_worker.executor.generation.sequence import Sequence
+
+
+class InFlightBatch:
+    """Between `next_rows` and `accept`, nothing may join or leave."""
+
+    def __init__(self, backend: DecoderBackend) -> None:
+        self._backend, self._search, slots = backend, backend.search, backend.max_batch_size
+        self._buffers = DecodingBuffers(slots, self._search.rules)
+        # By slot: its tokens from the start token on, how many there are and may be, and its steps.
+        self._history = np.zeros((slots, self._search.positions), np.int32)
+        self._known, self._limit, self._steps = np.zeros((3, slots), np.int32)
+        self._sequences: dict[int, Sequence] = {}
+        self._in_context: dict[int, Sequence] = {}
+        self._asking_for_lookahead: dict[int, Sequence] = {}
+        # Of the step in flight.
+        self._slots = np.empty(0, np.int32)
+        self._first_rows = np.zeros(slots, np.int32)
+        self._guessing: list[tuple[int, Guesser]] = []
+
+    def __len__(self) -> int:
+        return len(self._sequences)
+
+    def join(self, sequence: Sequence) -> None:
+        slot, buffers, search = sequence.slot, self._buffers, self._search
+        self._sequences[slot] = self._in_context[slot] = sequence
+        if sequence.work.lookahead:
+            self._asking_for_lookahead[slot] = sequence
+        self._known[slot] = 0
+        self._append(slot, [search.start_id, *sequence.tokens])
+        self._limit[slot] = 1 + (sequence.work.max_new_tokens or search.positions - 1)
+        self._steps[slot] = sequence.steps
+        buffers.past[slot] = buffers.moved[slot] = 0
+        buffers.encoded[slot] = sequence.length
+
+    def leave(self, sequence: Sequence) -> None:
+        """It takes its tokens along, and can join again in any slot."""
+        if self._sequences.pop(slot := sequence.slot, None):
+            self._in_context.pop(slot, None)
+            self._asking_for_lookahead.pop(slot, None)
+            sequence.tokens = self._history[slot, 1 : self._known[slot]].tolist()
+            sequence.steps = int(self._steps[slot])
+
+    def next_rows(self) -> Rows:
+        """Every sequence gets a row. Contexts, and then lookahead, share the rows that are left."""
+        buffers, backend = self._buffers, self._backend
+        slots = self._slots = np.fromiter(self._sequences, np.int32, len(self))
+        buffers.feed_one_each(slots, self._history[slots, buffers.past[slots]])
+        spare = backend.max_rows - len(self)
+        for slot in self._in_context:
+            unread = self._history[slot, buffers.past[slot] : self._known[slot]]
+            buffers.feed(slot, chunk := unread[: min(1 + spare, MAX_FED)], CAUSAL)
+            spare -= len(chunk) - 1
+
+        self._guessing = []
+        is_small = len(self) <= backend.lookahead_batch_size
+        for slot, sequence in (self._sequences if is_small else self._asking_for_lookahead).items():
+            wish = sequence.work.lookahead
+            shape = wish if isinstance(wish, Lookahead) else backend.lookahead
+            if wish is not False and slot not in self._in_context and shape.most_fed <= 1 + spare:
+                spare -= self._look_ahead(sequence, shape) - 1
+        rows, self._first_rows[slots] = buffers.gather(slots)
+        return rows
+
+    def accept(self, choices: NDArray[np.void]) -> list[Sequence]:
+        """Gives those that have finished. One whose logits were not finite ends in -1."""
+        buffers, slots, chosen = self._buffers, self._slots, choices["id"]
+        self._steps[slots] += 1
+        is_plain = np.ones(len(self._known), np.bool_)
+        for slot, guesser in self._guessing:
+            is_plain[slot] = False
+            self._verify(slot, guesser, chosen)
+        for slot, sequence in list(self._in_context.items()):
+            is_plain[slot] = False
+            self._read_context(sequence, choices)
+        if len(plain := slots[is_plain[slots]]):
+            self._history[plain, self._known[plain]] = chosen[self._first_rows[plain]]
+            self._known[plain] += 1
+            buffers.past[plain] += 1
+
+        known = self._known[slots]
+        last = self._history[slots, known - 1]
+        is_over = (last == self._search.end_id) | (last < 0) | (known >= self._limit[slots])
+        return [self._sequences[slot] for slot in slots[is_over].tolist()]
+
+    def _look_ahead(self, sequence: Sequence, shape: Lookahead) -> int:
+        if sequence.guesser is None:
+            is_text = sequence.work.sounds is None
+            seed = sequence.request.tokens[sequence.index].tolist() if is_text else []
+            sequence.guesser = Guesser(shape, seed)
+        slot, guesser = sequence.slot, sequence.guesser
+        tokens = guesser.feed(self._history[slot, : self._known[slot]][-3:].tolist())
+        self._buffers.feed(slot, tokens, guesser.layout)
+        self._guessing.append((slot, guesser))
+        return len(tokens)
+
+    def _verify(self, slot: int, guesser: Guesser, chosen: NDArray[np.int32]) -> None:
+        buffers, first = self._buffers, self._first_rows[slot]
+        tokens, row = guesser.accept(
+            chosen[first : first + buffers.generation_lengths[slot]].tolist()
+        )
+        del tokens[self._limit[slot] - self._known[slot] :]
+        if self._search.end_id in tokens:
+            del tokens[tokens.index(self._search.end_id) + 1 :]
+        self._append(slot, tokens)
+        buffers.moved[slot], buffers.moved_from[slot] = len(tokens) - 1, buffers.past[slot] + row
+        buffers.past[slot] += len(tokens)
+
+    def _read_context(self, sequence: Sequence, choices: NDArray[np.void]) -> None:
+        slot, buffers = sequence.slot, self._buffers
+        fed = buffers.generation_lengths[slot]
+        buffers.past[slot] += fed
+        if buffers.past[slot] < self._known[slot]:
+            return
+        chosen, watched = choices[self._first_rows[slot] + fed - 1].item()
+        is_first = self._known[slot] == 1 and chosen >= 0
+        tokens = sequence.work.opening(sequence.index, chosen, watched) if is_first else [chosen]
+        self._append(slot, tokens)
+        if len(tokens) == 1:
+            del self._in_context[slot]
+
+    def _append(self, slot: int, tokens: list[int]) -> None:
+        known = int(self._known[slot])
+        self._history[slot, known : known + len(tokens)] = tokens
+        self._known[slot] = known + len(tokens)

@@ -1,0 +1,139 @@
+"""An encoder-decoder's loop. Sequences join and leave at every step."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import structlog
+from numpy.typing import NDArray
+
+from encoderq_worker.backends.base import EngineLost
+from encoderq_worker.backends.decoder.base import DecoderBackend, Source, Step
+from encoderq_worker.errors import Fault
+from encoderq_worker.executor.base import LONGEST_SLEEP_S, BaseExecutor
+from encoderq_worker.executor.capacity import CapacityScheduler
+from encoderq_worker.executor.generation.batch import InFlightBatch
+from encoderq_worker.executor.generation.sequence import Decoding, Sequence
+from encoderq_worker.executor.generation.slots import SlotScheduler
+from encoderq_worker.request import WANTS_HIDDEN, Request, Stage
+
+log = structlog.get_logger()
+
+
+class Flight(NamedTuple):
+    started: list[Sequence]
+    tokens: int
+    launched_at: float
+
+
+class GenerationExecutor(BaseExecutor[SlotScheduler]):
+    """A request that is terminated ends at once. Its slots are freed when no step holds them."""
+
+    def __init__(
+        self,
+        backend: DecoderBackend,
+        capacity: CapacityScheduler,
+        deliver: Callable[[list[Request]], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._backend = backend
+        self._batch = InFlightBatch(backend)
+        scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
+        super().__init__(scheduler, capacity, deliver, clock)
+        self._flight: Flight | None = None
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._scheduler.free)
+
+    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+        self.turned_at = self._clock()
+        if flight := self._flight:
+            self._flight = None
+            self._forward_sync(flight)
+        elif not self._scheduler.has_work:
+            self._sleep(min(sleep_s, self._deadlines.next - self._clock()))
+        self._apply_news()
+        self._scheduler.release_ended()
+        for request in self._capacity.admit():
+            request.stage = Stage.ADMITTED
+            self._scheduler.add(request)
+        if (started := self._scheduler.start()) or self._batch:
+            self._forward_async(started)
+        if self._ended:
+            ended, self._ended = self._ended, []
+            self._deliver(ended)
+
+    def _forward_async(self, started: list[Sequence]) -> None:
+        now = self._clock()
+        sources = [self._begin(sequence, now) for sequence in started]
+        rows = self._batch.next_rows()
+        try:
+            self._backend.forward_async(Step(sources, rows))
+        except Exception as error:  # noqa: BLE001 (the step may be at fault, and not the worker)
+            self._fail(error)
+        else:
+            self._flight = Flight(started, len(rows) + sum(each.length for each in started), now)
+
+    def _begin(self, sequence: Sequence, now: float) -> Source:
+        request, sounds = sequence.request, sequence.work.sounds
+        if request.stage is not Stage.RUNNING:
+            request.stage, request.started_at = Stage.RUNNING, now
+        source = request.tokens[sequence.index], sounds[sequence.index] if sounds else None
+        if request.wants & WANTS_HIDDEN:
+            return Source(*source)
+        self._batch.join(sequence)
+        return Source(*source, sequence.slot)
+
+    def _forward_sync(self, flight: Flight) -> None:
+        try:
+            hidden, choices = self._backend.forward_sync()
+        except Exception as error:  # noqa: BLE001 (as above)
+            self._fail(error)
+            return
+        sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
+        self.iterations.record(*sizes, flight.launched_at, self._clock())
+        # What came while we waited applies to this step too.
+        self._apply_news()
+        for sequence in self._batch.accept(choices):
+            self._finish(sequence, None)
+        encoded = [each for each in flight.started if each.request.wants & WANTS_HIDDEN]
+        for sequence, states in zip(encoded, hidden, strict=True):
+            self._finish(sequence, states)
+
+    def _finish(self, sequence: Sequence, states: NDArray[Any] | None) -> None:
+        self._scheduler.release(sequence)
+        request, index = sequence.request, sequence.index
+        if request.stage is Stage.ENDED:
+            return
+        if sequence.tokens[-1] < 0 if states is None else not np.isfinite(states).all():
+            item = request.items[index] if request.items else index
+            message = f"the model gave NaN or infinity for item {item}"
+            self.terminate_request_sync(request, Fault("engine_error", message, item))
+            return
+        if states is None:
+            sequence.work.generated[index] = sequence.tokens, sequence.steps
+        else:
+            request.outputs[index] = states
+        request.finished += 1
+        if request.finished == len(request.lengths):
+            self.terminate_request_sync(request, None)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, EngineLost):
+            raise error
+        log.error(
+            "the engine failed on a step", requests=self._scheduler.requests_running, exc_info=error
+        )
+        for sequence in self._scheduler.running:
+            if sequence.is_suspect:
+                message = f"the engine failed twice on this request ({type(error).__name__})"
+                self.terminate_request_sync(sequence.request, Fault("engine_error", message))
+            else:
+                self._scheduler.retry(sequence)
+
+    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
+        if reason and request.stage is not Stage.ENDED and isinstance(request.work, Decoding):
+            request.work.generated.clear()
+        super().terminate_request_sync(request, reason)

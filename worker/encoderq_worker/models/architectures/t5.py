@@ -1,0 +1,109 @@
+"""T5, and T5 1.1 and Flan-T5, whose feed-forward is gated."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from encoderq_worker.errors import ModelError, one_of
+from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
+from encoderq_worker.models.stacks import Block, Linear, Norm, Part, Search, Stack, Stacks
+from encoderq_worker.models.weights import Weight
+
+# Its positions are relative, so this is only what it was trained with, and what a slot holds.
+_TOKENS = 512
+# It was trained in bfloat16, and its feed-forward's values can pass FP16's 65,504.
+_HEADROOM = 64.0
+
+
+class T5(EncoderDecoder):
+    prefix = ""
+    tokenizer = "T5Tokenizer"
+    fixed = {}  # noqa: RUF012 (the base class says that it is a ClassVar)
+    tasks = ("generate", "encode")
+
+    @property
+    def positions(self) -> int:
+        return int(self.config.get("n_positions", _TOKENS))
+
+    @cached_property
+    def search(self) -> Search:
+        return Search(
+            start_id=int(self.generation.get("decoder_start_token_id", 0)),
+            end_id=int(self.generation.get("eos_token_id", 1)),
+            allowed=np.ones((1, self.config["vocab_size"]), np.bool_),
+            rules=np.zeros(1 + _TOKENS, np.int32),
+        )
+
+    def stacks(self) -> Stacks:
+        if not self.weights.has("decoder.final_layer_norm.weight"):
+            raise ModelError("this T5 was saved without its decoder, which is not supported")
+        layers, shape = self.config["num_layers"], (self.config["vocab_size"], self.width)
+        # A tied head's input is scaled too, which changes no choice.
+        has_head = self.weights.has("lm_head.weight")
+        return Stacks(
+            words=self.weights.get("shared.weight", *shape),
+            encoder=self._stack("encoder", layers),
+            decoder=self._stack("decoder", self.config.get("num_decoder_layers") or layers),
+            head=self.weights.get("lm_head.weight", *shape) if has_head else None,
+            activation="gated-gelu" if self._is_gated else "relu",
+            headroom=_HEADROOM,
+        )
+
+    @property
+    def _is_gated(self) -> bool:
+        kind = self.config.get("feed_forward_proj", "relu")
+        return one_of(("relu", "gated-gelu"), kind, "feed_forward_proj") != "relu"
+
+    def _stack(self, side: str, layers: int) -> Stack:
+        blocks = tuple(self._block(f"{side}.block.{n}.layer", side) for n in range(layers))
+        norm = self._norm(f"{side}.final_layer_norm")
+        return Stack(blocks, norm, self.config["num_heads"], bias=self._bias(side))
+
+    def _block(self, name: str, side: str) -> Block:
+        q, k, v, out = self._attention(f"{name}.0.SelfAttention")
+        own = Part(self._norm(f"{name}.0.layer_norm"), Linear(np.vstack([q, k, v])), Linear(out))
+        if side == "encoder":
+            return Block(own, self._feed_forward(f"{name}.1"))
+        q, k, v, out = self._attention(f"{name}.1.EncDecAttention")
+        cross = Part(self._norm(f"{name}.1.layer_norm"), Linear(q), Linear(out))
+        return Block(own, self._feed_forward(f"{name}.2"), cross, Linear(np.vstack([k, v])))
+
+    def _attention(self, name: str) -> list[Weight]:
+        size = self.config["d_kv"]
+        inner = size * self.config["num_heads"]
+        q, k, v = (self.weights.get(f"{name}.{x}.weight", inner, self.width) for x in "qkv")
+        # T5 does not scale its scores, and the kernels do.
+        return [q * math.sqrt(size), k, v, self.weights.get(f"{name}.o.weight", self.width, inner)]
+
+    def _feed_forward(self, name: str) -> Part:
+        inner, dense = self.config["d_ff"], f"{name}.DenseReluDense"
+        halves = ("wi_0", "wi_1") if self._is_gated else ("wi",)
+        into = [self.weights.get(f"{dense}.{half}.weight", inner, self.width) for half in halves]
+        out = self.weights.get(f"{dense}.wo.weight", self.width, inner)
+        return Part(self._norm(f"{name}.layer_norm"), Linear(np.vstack(into)), Linear(out))
+
+    def _norm(self, name: str) -> Norm:
+        eps = self.config.get("layer_norm_epsilon", 1e-6)
+        return Norm(self.weights.get(f"{name}.weight", self.width), None, eps)
+
+    def _bias(self, side: str) -> Weight:
+        count = self.config.get("relative_attention_num_buckets", 32)
+        reach = self.config.get("relative_attention_max_distance", 128)
+        name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        table = self.weights.get(name, count, self.config["num_heads"])
+        if side == "decoder":
+            buckets = _buckets(count, reach)
+        else:
+            before = _buckets(count // 2, reach)
+            buckets = np.concatenate([before[::-1], before[1:] + count // 2])
+        return np.ascontiguousarray(table[buckets].T)
+
+
+def _buckets(count: int, reach: int) -> np.ndarray:
+    """Of the distances from 0 to `reach`. Half hold one distance each, and the rest grow."""
+    exact = count // 2
+    growth = np.log(np.arange(exact, reach + 1) / exact) / math.log(reach / exact)
+    # A distance on a bucket's edge belongs to the farther one, whatever the rounding.
+    far = exact + (growth * (count - exact) + 1e-9).astype(int)
+    return np.concatenate([np.arange(exact), np.minimum(far, count - 1)])

@@ -1,0 +1,140 @@
+"""Whisper, with no timestamps. Its encoder takes windows of 30 seconds."""
+
+from functools import cached_property
+
+import numpy as np
+
+from encoderq_kernels.decoder_twins import FFT_SAMPLES, HOP_SAMPLES
+from encoderq_worker.errors import ModelError
+from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
+from encoderq_worker.models.stacks import Block, Hearing, Linear, Norm, Part, Search, Stack, Stacks
+from encoderq_worker.models.weights import Weight
+
+SAMPLE_RATE = 16_000
+_EPS = 1e-5
+_TEXT, _FIRST_TEXT, _LANGUAGE = range(3)
+
+
+class Whisper(EncoderDecoder):
+    prefix = "model."
+    tokenizer = "TokenizersBackend"
+    fixed = {"activation_function": "gelu", "scale_embedding": False}  # noqa: RUF012 (as in T5)
+    tasks = ("transcribe", "encode")
+
+    @property
+    def positions(self) -> int:
+        return int(self.config["max_source_positions"])
+
+    @property
+    def feature_shape(self) -> tuple[int, int]:
+        """A window's mels and frames."""
+        return int(self.config["num_mel_bins"]), 2 * self.positions
+
+    @property
+    def window_samples(self) -> int:
+        return self.feature_shape[1] * HOP_SAMPLES
+
+    @cached_property
+    def languages(self) -> dict[str, int]:
+        """The token of each language's code. Empty for a model that knows only English."""
+        if "no_timestamps_token_id" not in self.generation:
+            raise ModelError(
+                "Whisper needs a generation_config.json that names its special tokens; copy the "
+                "one of the model that this was tuned from"
+            )
+        if not self.generation.get("is_multilingual"):
+            return {}
+        return {name.strip("<|>"): token for name, token in self.generation["lang_to_id"].items()}
+
+    def prompt(self, language: str) -> list[int]:
+        """What follows the start token."""
+        last = self.generation["no_timestamps_token_id"]
+        if not self.languages:
+            return [last]
+        return [self.languages[language], self.generation["task_to_id"]["transcribe"], last]
+
+    @cached_property
+    def search(self) -> Search:
+        settings = self.generation
+        allowed = np.ones((3, self.config["vocab_size"]), np.bool_)
+        allowed[:, settings.get("suppress_tokens") or []] = False
+        allowed[_FIRST_TEXT, settings.get("begin_suppress_tokens") or []] = False
+        rules = np.full(self.config["max_target_positions"], _TEXT, np.int32)
+        rules[len(self.prompt("en"))] = _FIRST_TEXT
+        if self.languages:
+            allowed[_LANGUAGE] = False
+            allowed[_LANGUAGE, list(self.languages.values())] = True
+            rules[0] = _LANGUAGE
+        return Search(
+            start_id=int(settings["decoder_start_token_id"]),
+            end_id=int(settings["eos_token_id"]),
+            allowed=allowed,
+            rules=rules,
+            # The token that says that there is no speech.
+            watched_id=settings["no_timestamps_token_id"] - 1,
+        )
+
+    def stacks(self) -> Stacks:
+        shape, mels = (self.config["vocab_size"], self.width), self.feature_shape[0]
+        is_tied = self.config.get("tie_word_embeddings", True)
+        return Stacks(
+            words=self.weights.get("decoder.embed_tokens.weight", *shape),
+            encoder=self._stack("encoder", self.positions),
+            decoder=self._stack("decoder", self.search.positions),
+            head=None if is_tied else self.weights.get("proj_out.weight", *shape),
+            activation="gelu",
+            hearing=Hearing(
+                _mel_filters(mels),
+                self._convolution("encoder.conv1", mels),
+                self._convolution("encoder.conv2", self.width),
+            ),
+        )
+
+    def _stack(self, side: str, positions: int) -> Stack:
+        layers = range(self.config[f"{side}_layers"])
+        return Stack(
+            tuple(self._block(f"{side}.layers.{n}", side) for n in layers),
+            self._norm(f"{side}.layer_norm"),
+            self.config[f"{side}_attention_heads"],
+            self.weights.get(f"{side}.embed_positions.weight", positions, self.width),
+        )
+
+    def _block(self, name: str, side: str) -> Block:
+        inner = self.config[f"{side}_ffn_dim"]
+        feed_forward = Part(
+            self._norm(f"{name}.final_layer_norm"),
+            Linear(*self.weights.affine(f"{name}.fc1", inner, self.width)),
+            Linear(*self.weights.affine(f"{name}.fc2", self.width, inner)),
+        )
+        own = self._attention(f"{name}.self_attn", "qkv")
+        if side == "encoder":
+            return Block(own, feed_forward)
+        cross = f"{name}.encoder_attn"
+        return Block(own, feed_forward, self._attention(cross, "q"), self._joined(cross, "kv"))
+
+    def _attention(self, name: str, parts: str) -> Part:
+        norm = self._norm(f"{name}_layer_norm")
+        return Part(norm, self._joined(name, parts), self._joined(name, ["out"]))
+
+    def _joined(self, name: str, parts: str | list[str]) -> Linear:
+        shape = self.width, self.width
+        pairs = [self.weights.affine(f"{name}.{x}_proj", *shape, bias=x != "k") for x in parts]
+        return Linear(*map(np.concatenate, zip(*pairs, strict=True)))
+
+    def _norm(self, name: str) -> Norm:
+        return Norm(*self.weights.affine(name, self.width), _EPS)
+
+    def _convolution(self, name: str, channels: int) -> Linear:
+        weight, bias = self.weights.affine(name, self.width, channels, 3)
+        return Linear(weight.transpose(0, 2, 1).reshape(self.width, -1), bias)
+
+
+def _mel_filters(mels: int) -> Weight:
+    """`[frequencies, mels]`: triangles of equal area on Slaney's scale, which bends at 1 kHz."""
+    bend, step = 15, np.log(6.4) / 27
+    scale = np.linspace(0, bend + np.log(SAMPLE_RATE / 2000) / step, mels + 2)
+    edges = 1000 * np.where(scale < bend, scale / bend, np.exp((scale - bend) * step))
+    hertz = np.fft.rfftfreq(FFT_SAMPLES, 1 / SAMPLE_RATE)
+    corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    triangles = [np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in corners]
+    return np.stack(triangles, axis=1, dtype=np.float32)
