@@ -1,8 +1,9 @@
 """A worker's resident memory after many requests, and beside a long backlog.
 
-    python -m benchmarks.memory
+    python -m benchmarks.memory [WORDS]
 
 The model has no layers. Requests come through both doors, and some have deadlines or are invalid.
+WORDS is how many different words their texts hold, since the tokenizer keeps a cache of them.
 """
 
 import json
@@ -22,6 +23,7 @@ from tests.support.site import Site
 
 _AT_ONCE = 5000
 _NUMBERS = count()
+_WORDS = int(sys.argv[1]) if sys.argv[1:] else 50_000
 
 
 def send(site: Site, requests: int) -> None:
@@ -29,7 +31,8 @@ def send(site: Site, requests: int) -> None:
         writes = site.redis.pipeline(transaction=False)
         for _ in range(_AT_ONCE):
             number = next(_NUMBERS)
-            fields = {"texts": [f"text {number}"] if number % 101 else 0, "job": f"job {number}"}
+            text = f"text {number % _WORDS}"
+            fields = {"texts": [text] if number % 101 else 0, "job": f"job {number}"}
             if number % 7 == 0:
                 fields["allotted_ms"] = 3_600_000
             if number % 4 == 0:
