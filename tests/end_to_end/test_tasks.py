@@ -1,12 +1,13 @@
 """Every task through Redis, on tiny models whose reference answers are recorded."""
 
 from dataclasses import asdict
+from itertools import product
 
 import numpy as np
 import pytest
 
 from encoderq import RequestError
-from encoderq_ops.verify.compare import FP32, worst_findings
+from encoderq_ops.verify.compare import FP16, FP32, worst_findings
 from encoderq_worker.backends.check import cosines
 from tests import reference
 from tests.support.celery_side import Theirs, value
@@ -36,16 +37,32 @@ def through_celery(site, model, task, fields):
         )
 
 
-@pytest.mark.parametrize("ask", [through_the_client, through_celery])
-@pytest.mark.parametrize("model", MODELS)
-def test_every_task_gives_the_reference_answers(zoo, model, ask):
+def mismatches(site, model, ask, tolerance):
     cases, expected = reference.answers_of(model)
     ours = [
-        ask(zoo, model, case["task"], {k: v for k, v in case.items() if k != "task"})
+        ask(site, model, case["task"], {k: v for k, v in case.items() if k != "task"})
         | {"ids": answer["ids"]}
         for case, answer in zip(cases, expected, strict=True)
     ]
-    assert [x for x in worst_findings(cases, ours, expected, FP32) if not x.passes] == []
+    return [x for x in worst_findings(cases, ours, expected, tolerance) if not x.passes]
+
+
+@pytest.mark.parametrize("ask", [through_the_client, through_celery])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_task_gives_the_reference_answers(zoo, model, ask):
+    assert mismatches(zoo, model, ask, FP32) == []
+
+
+@pytest.mark.gpu
+def test_several_models_share_a_gpu_and_their_tasks_come_through_both_doors(tmp_path):
+    """Not those that choose labels, which random weights leave in near ties."""
+    models = ["cross-encoder", "bert-masked", "every-module"]
+    first, *others = (write_saved_model(name, tmp_path) for name in models)
+    with Site(tmp_path, first) as site:
+        flags = ["--matmul", "cublaslt", "--max-num-tokens", 256]
+        site.start_worker(*flags, *(f"--model={other}" for other in others))
+        for model, ask in product(models, [through_the_client, through_celery]):
+            assert mismatches(site, model, ask, FP16) == []
 
 
 def test_a_plain_reply_has_the_documented_form(zoo):
