@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import click
-from redis.connection import parse_url
+from redis import RedisError
 
-from encoderq.connection import DEFAULT_URL
+from encoderq.connection import DEFAULT_URL, connect
+from encoderq.keys import check_model_name
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -32,8 +35,11 @@ def flags(*several: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def _check_url(_context: click.Context, _parameter: click.Parameter, url: str) -> str:
     try:
-        parse_url(url)  # type: ignore[no-untyped-call]
-    except ValueError:
+        if not url.startswith("unix:"):
+            # redis-py would take any other path for database 0.
+            int(urlsplit(url).path.strip("/") or 0)
+        connect(url).connection_pool.make_connection()
+    except (ValueError, TypeError, RedisError):
         # The library's own message could quote a password.
         raise click.BadParameter(
             "it must look like redis://[user:password@]host:port/db, rediss://... or "
@@ -43,6 +49,22 @@ def _check_url(_context: click.Context, _parameter: click.Parameter, url: str) -
 
 
 redis_flag = flag("--redis", default=DEFAULT_URL, metavar="URL", callback=_check_url, help="Redis.")
+
+
+def served_name(_context: click.Context, _parameter: click.Parameter, given: str | None) -> Any:
+    """It also takes a worker's `[NAME=]ID[@REVISION]`, since both read ENCODERQ_MODEL."""
+    if given is None:
+        return None
+    name = given.partition("=")[0] if "=" in given else PurePath(given).name.partition("@")[0]
+    try:
+        return check_model_name(name)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+served_name_flag = flag(
+    "--model", metavar="NAME", callback=served_name, help="A served name.  [default: the only one]"
+)
 
 
 @contextmanager

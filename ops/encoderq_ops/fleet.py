@@ -14,7 +14,9 @@ from encoderq_worker.backends import devices
 log = structlog.get_logger()
 
 _LOOK_EVERY_S = 0.2
-# Of a worker that refused its flags, its model or its Redis. It would do so again.
+_RESTART_AFTER_S = 2.0
+# Of a worker that refused its flags, its model or its Redis. At its first start, that ends them
+# all. Later it is more likely an outage, which is no reason to stop the others.
 _REFUSALS = (1, 2)
 
 
@@ -45,6 +47,8 @@ class Fleet:
     def __init__(self, commands: list[list[str]]) -> None:
         self._commands = commands
         self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._start_at: dict[int, float] = {}
+        self._has_broken: set[int] = set()
         self._is_stopping = False
 
     def run(self) -> int:
@@ -54,20 +58,25 @@ class Fleet:
         for number in range(len(self._commands)):
             self._start(number)
         status = 0
-        while self._running:
+        while self._running or self._start_at:
             time.sleep(_LOOK_EVERY_S)
+            for number, moment in list(self._start_at.items()):
+                if self._is_stopping or time.monotonic() >= moment:
+                    del self._start_at[number]
+                    self._start(number)
             for number, child in list(self._running.items()):
                 if (code := child.poll()) is None:
                     continue
                 del self._running[number]
                 if self._is_stopping or code == 0:
                     continue
-                if code in _REFUSALS:
+                if code in _REFUSALS and number not in self._has_broken:
                     status = code
                     self._stop(signal.SIGTERM)
                 else:
                     log.warning("a worker broke, and starts again", pid=child.pid, status=code)
-                    self._start(number)
+                    self._has_broken.add(number)
+                    self._start_at[number] = time.monotonic() + _RESTART_AFTER_S
         return status
 
     def _start(self, number: int) -> None:

@@ -34,6 +34,8 @@ def connect(url: str, retry: Retry | None = None) -> Any:
         socket_timeout=SOCKET_TIMEOUT_S,
         socket_connect_timeout=SOCKET_TIMEOUT_S,
         max_connections=1 << 16,
+        # Else each new connection looks up redis-py's version, and tells it to Redis.
+        driver_info=None,
     )
 
 

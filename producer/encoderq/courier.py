@@ -70,7 +70,7 @@ class Courier:
 
     async def call(self, task: str, timeout: float | None, fields: dict[str, Any]) -> Any:
         give_up = moment(timeout)
-        ticket, packed = await self._prepare(task, fields)
+        ticket, packed = await self._prepare(task, fields, give_up)
         await self._post(ticket, packed, fields, give_up)
         try:
             while True:
@@ -86,7 +86,7 @@ class Courier:
 
     async def send(self, task: str, fields: dict[str, Any]) -> Ticket:
         """`fields` may also hold `model` and `lane`."""
-        ticket, packed = await self._prepare(task, fields)
+        ticket, packed = await self._prepare(task, fields, math.inf)
         await self._post(ticket, packed, fields, math.inf)
         return ticket
 
@@ -147,13 +147,17 @@ class Courier:
     async def close(self) -> None:
         await self._link.close()
 
-    async def _prepare(self, task: str, fields: dict[str, Any]) -> tuple[Ticket, bytes]:
+    async def _prepare(
+        self, task: str, fields: dict[str, Any], give_up: float
+    ) -> tuple[Ticket, bytes]:
         if "id" in fields or "reply_to" in fields:
             raise TypeError("the client sets id and reply_to itself")
         request = {"id": os.urandom(16).hex(), "task": task}
         request.update({name: value for name, value in fields.items() if value is not None})
         model = request.pop("model", None)
-        model = await self._default_model() if model is None else keys.check_model_name(model)
+        model = (
+            await self._default_model(give_up) if model is None else keys.check_model_name(model)
+        )
         stream = keys.requests(model, _check_lane(request.pop("lane", "live")))
         return Ticket(request["id"], task, model, stream), wire.pack_request(request)
 
@@ -171,9 +175,9 @@ class Courier:
         if allotted_ms is not None and isinstance(allotted_ms, Real) and float(allotted_ms) > 0:
             ticket.deadline = moment(float(allotted_ms) / 1000)
 
-    async def _default_model(self) -> str:
+    async def _default_model(self, give_up: float) -> str:
         if self._model is None:
-            served = await self.models()
+            served = await self._ride_out(lambda: self._link.aside(served_models), give_up)
             if not served:
                 raise NoDefaultModel(
                     "no worker is alive; start one with `encoderq worker --model ID`, or pass "

@@ -137,7 +137,12 @@ def test_steps_with_no_queue_go_to_the_default_queue(site):
 
 def test_a_step_that_cannot_be_sent_fails_and_is_set_aside(shared):
     name = uuid.uuid4().hex
-    step = {"task": "theirs.echo", "options": {"task_id": name, "countdown": "soon"}}
+    step = {
+        "task": "theirs.echo",
+        "args": [],
+        "kwargs": {},
+        "options": {"task_id": name, "countdown": "soon"},
+    }
     push(shared, message(kwargs={"texts": "a"}, workflow={"chain": [step]}))
     assert "could not be sent" in state(shared, name)["result"]["exc_message"][0]
     shared.wait_until_drained()

@@ -8,7 +8,7 @@ from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.janitor import CANCELS_KEPT_MS, Janitor
 from encoderq_worker.queue.link import Link
 from tests.support.celery_side import message, push, state
-from tests.support.site import eventually
+from tests.support.site import encoderq, eventually
 
 
 @pytest.fixture
@@ -94,3 +94,15 @@ def test_an_expired_backlog_is_shed_without_tokenising(site):
     assert [msgpack.unpackb(reply)["status"] for reply in replies] == ["timed_out"] * 3000
     assert state(site, "task")["status"] == "REVOKED"
     assert site.redis.smembers("test:tokenised") & {b"expired", b"fresh"} == {b"fresh"}
+
+
+def test_drop_removes_all_of_a_name_that_is_not_served(served):
+    def drop(name):
+        return encoderq("drop", name, "--yes", "--redis", served.url)
+
+    served.client.submit("embed", texts="a", model="typo")
+    served.redis.lpush("encoderq.typo", "a message")
+    assert drop("typo").stdout == "Dropped typo, with 2 request(s).\n"
+    assert served.redis.keys("encoderq:*:typo*") == served.redis.keys("encoderq.typo*") == []
+    assert "no queue for typo" in drop("typo").stderr
+    assert "a live worker serves tiny" in drop("tiny").stderr

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from encoderq import keys
 from encoderq.presence import live_workers
 from encoderq_worker.threads import EXIT_BROKEN
 from tests.support.celery_side import message, push, state
@@ -121,3 +122,26 @@ def test_a_request_that_kills_workers_is_set_aside_and_can_be_replayed(site):
     assert dead("purge").returncode == 2
     assert dead("purge", "--all").stdout == "Purged 1.\n"
     assert dead("list").stdout == "None.\n"
+
+
+def test_a_suspect_that_runs_long_does_not_keep_live_requests_out(site):
+    site.redis.xgroup_create(site.stream("bulk"), keys.GROUP, mkstream=True)
+    suspect = site.send("bulk", texts=["a " * 30] * 300 + ["hold"])
+    ((_, ((entry, _),)),) = site.redis.xreadgroup(keys.GROUP, "dead", {site.stream("bulk"): ">"})
+    site.redis.xclaim(site.stream("bulk"), keys.GROUP, "dead", 0, [entry], time=1, retrycount=2)
+    worker = site.start_worker(faulty=True)
+    site.wait_until_launched("hold")
+    # The engine is held, so this one is answered only because it is invalid.
+    site.wait_until_heard()
+    site.release()
+    assert site.only_reply(suspect)["status"] == "ok"
+    assert any("try it alone" in line["event"] for line in log_of(worker))
+
+
+def test_a_worker_that_is_stopped_in_mid_request_logs_only_json_and_no_error(site):
+    worker = site.start_worker("--max-num-tokens", 64, "--drain-s", 0)
+    site.send(texts=["a " * 60] * 8000)
+    eventually(lambda: site.depth().held)
+    assert worker.stop() == 0
+    assert len(log_of(worker)) == len(worker.log.read_text().splitlines())
+    assert "error" not in {line["level"] for line in log_of(worker)}

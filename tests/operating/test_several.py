@@ -35,9 +35,9 @@ def test_one_models_backlog_does_not_hold_up_another(site, other):
 
 def test_other_weights_under_a_name_are_refused_unless_they_replace(site, other):
     old = site.start_worker()
+    flags = ["--redis", site.url, "--model", f"tiny={other}", "--name", old.name]
+    refused = encoderq("worker", *flags)
     also_other = site.start_worker("--model", other)
-
-    refused = encoderq("worker", "--redis", site.url, "--model", f"tiny={other}")
     assert refused.returncode == 1
     assert "--replace" in refused.stderr
     revision = site.ask(texts="a")["revision"]
@@ -88,6 +88,17 @@ def test_a_fleet_restarts_a_killed_worker_and_stops_whole(site):
     children = psutil.Process(parent.process.pid).children()
     assert parent.stop() == 0
     assert [child.is_running() for child in children] == [False, False]
+
+
+def test_a_fleet_outlasts_a_worker_that_cannot_start_again_for_a_while(site):
+    parent = start_fleet(site, site.model_folder)
+    eventually(lambda: live_workers(site.redis))
+    site.server.stop()
+    os.kill(psutil.Process(parent.process.pid).children()[0].pid, signal.SIGKILL)
+    eventually(lambda: "cannot use Redis" in parent.log.read_text())
+    site.server.start()
+    site.server.wait_until_ready()
+    assert site.ask(texts="a")["status"] == "ok"
 
 
 def test_a_fleet_stops_if_one_worker_refuses_to_start(site):

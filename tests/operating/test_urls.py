@@ -8,6 +8,7 @@ import pytest
 from encoderq import Client
 from encoderq.celery import make_app
 from encoderq_ops.processes import LocalWorker, PrivateRedis, free_port
+from tests.support.celery_side import message, push, state
 from tests.support.site import PATIENCE_S, encoderq, environment
 
 PASSWORD = "s3cr3t/@:#?word"
@@ -82,3 +83,30 @@ def test_both_doors_and_control(tmp_path_factory, tiny, way):
         )
         assert wrong.returncode == 1
     assert "s3cr3t" not in repr([*shown, wrong.stderr])
+
+
+def test_an_acl_user_is_told_what_it_lacks_and_a_refused_step_blocks_no_other(site):
+    keys = ["~encoderq*", "~celery*", "~_kombu*", "~unacked*", "~*.pidbox*"]
+    site.redis.execute_command("ACL", "SETUSER", "u", "on", ">pw", "+@all", "resetchannels", *keys)
+    url = site.url.replace("//", "//u:pw@")
+    assert "&*" in encoderq("worker", "--model", site.model_folder, "--redis", url).stderr
+
+    site.redis.execute_command("ACL", "SETUSER", "u", "&*")
+    site.start_worker("--redis", url)
+    for queue in ("forbidden", "celery"):
+        step = {
+            "task": "theirs.echo",
+            "args": [],
+            "kwargs": {},
+            "options": {"task_id": queue, "queue": queue},
+        }
+        push(site, message(kwargs={"texts": "a"}, workflow={"chain": [step]}))
+    site.wait_until_drained()
+    assert "KeyRefused" in state(site, "forbidden")["result"]["exc_message"][0]
+    assert site.redis.llen("celery") == 1
+
+
+@pytest.mark.parametrize("ending", ["O", "0?foo=1"])
+def test_a_mistyped_url_is_refused(site, ending):
+    finished = encoderq("status", "--redis", site.url.removesuffix("0") + ending)
+    assert (finished.returncode, "must look like" in finished.stderr) == (2, True)

@@ -245,6 +245,19 @@ def test_its_job_can_be_cancelled_from_elsewhere(served, tmp_path):
     eventually(lambda: not served.redis.exists("test:release"))
 
 
+def test_a_cancel_stops_it_even_if_none_of_its_requests_is_open(idle, tmp_path):
+    out = tmp_path / "out.npy"
+    with piped(idle, out, "--model", "some/owner/idle@main") as run:
+        run.stdin.write(corpus(30_000))
+        run.stdin.flush()
+        eventually(lambda: checkpoint(out)["rows"])
+        idle.wait_until_drained()
+        idle.client.cancel_job(checkpoint(out)["job"])
+        idle.let_pass(300)
+        assert "the job was cancelled" in run.communicate(corpus())[1]
+    assert (run.returncode, out.exists()) == (1, False)
+
+
 def test_a_guess_about_the_file_is_told_before_the_work_starts(idle, tmp_path):
     (tmp_path / "in.txt").write_bytes("café\n".encode("cp1252"))
     said = embed(idle, tmp_path / "in.txt", tmp_path / "out.npy").stderr

@@ -147,5 +147,7 @@ def test_a_timeout_also_bounds_the_wait_for_room_and_for_redis(site):
     site.server.stop()
     with pytest.raises(TimeoutError, match="Redis is away"):
         client.embed("a", timeout=0.05)
+    with pytest.raises(TimeoutError, match="Redis is away"):
+        Client(site.url, reconnect_s=1e6).embed("a", timeout=0.05)
     with pytest.raises(redis.ConnectionError):
         Client(site.url, model="tiny", reconnect_s=0.05).embed("a")

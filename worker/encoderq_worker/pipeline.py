@@ -84,12 +84,18 @@ class Pipeline:
             else Executor(backend, capacity, self._deliver, live=live)
         )
         self._lanes = {lane: LaneStages(self, lane, canvas_app) for lane in LANES}
+        self._executing: threading.Thread | None = None
 
     def start(self) -> list[threading.Thread]:
         """Gives the threads that claim."""
         self.executor.turn(sleep_s=0)
-        start_thread(f"{self.spec.name}.executor", self._execute)
+        self._executing = start_thread(f"{self.spec.name}.executor", self._execute)
         return [stages.start() for stages in self._lanes.values()]
+
+    def wait_until_stopped(self) -> None:
+        """So that no batch is launched while Python shuts down. A hung one is not waited for."""
+        if self._executing:
+            self._executing.join(timeout=1)
 
     def _execute(self) -> None:
         while not self.host.link.closed.is_set():

@@ -30,6 +30,7 @@ from encoderq_worker.queue.host import Host
 from encoderq_worker.queue.janitor import SWEEP_EVERY_S, Janitor
 from encoderq_worker.queue.leases import Leases
 from encoderq_worker.queue.link import Link
+from encoderq_worker.queue.server_checks import check_server, result_database
 from encoderq_worker.request import Request
 from encoderq_worker.threads import die, start_thread
 
@@ -45,10 +46,8 @@ class Service:
         if not names or len(set(names)) < len(names):
             raise StartupError("each model needs a name of its own; give one with --model NAME=ID")
         link, holdings = Link(config.redis), Holdings()
-        link.check_server()
-        results = (
-            link.database_at(config.result_backend) if config.result_backend else link.database
-        )
+        check_server(link)
+        results = result_database(link, config)
         follower = CancelFollower(link, holdings, names, self._cancel)
         self.host = Host(config, name, link, holdings, follower, results)
         self.pipelines: dict[str, Pipeline] = {}
@@ -99,6 +98,7 @@ class Service:
         host = self.host
         give_up = time.monotonic() + (host.config.drain_s if drain else 0)
         self._health.phase = "stopping"
+        log.info("stopping", held=len(host.holdings))
         for stopping in (self._stopping, *(each.stopping for each in self.pipelines.values())):
             stopping.set()
         for thread in self._claimers:
@@ -109,6 +109,8 @@ class Service:
         with suppress(redis.RedisError):
             self._leases.hand_back()
             self._heartbeat.leave()
+        for pipeline in self.pipelines.values():
+            pipeline.wait_until_stopped()
         if self._flush_traces:
             self._flush_traces()
         log.info("stopped", handed_back=len(host.holdings))

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from encoderq import Client, EmbedResult, EncoderqError
+from encoderq.connection import connect
 from encoderq.courier import Courier
 from encoderq.links import finish
 from encoderq.links.blocking import BlockingLink
@@ -19,6 +20,7 @@ from encoderq.window import Window
 from encoderq_ops.bulk import batches
 from encoderq_ops.bulk.batches import Batch
 from encoderq_ops.bulk.checkpoint import Checkpoint
+from encoderq_ops.bulk.job_watch import JobWatch
 from encoderq_ops.bulk.outputs import Output
 from encoderq_ops.bulk.progress import Progress
 from encoderq_ops.bulk.spool import Spool
@@ -64,6 +66,7 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
     job = f"embed-{os.urandom(6).hex()}"
     fresh = Checkpoint(job=job, settings=settings, input_bytes=reader.source.size)
     courier = Courier(BlockingLink(plan.redis), sample.model, _MAX_QUEUED, _PATIENCE_S, _PATIENCE_S)
+    watch = JobWatch(connect(plan.redis), job)
 
     with Spool(plan.out, fresh, sample.vectors[0], plan.restart) as spool:
         start = spool.state
@@ -85,6 +88,7 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
             try:
                 with closing(window):
                     for batch, fraction in _oldest(to_do, window, reader):
+                        watch.check()
                         spool.append(batch, finish(window.take()))
                         output.check()
                         progress.update(spool.state.rows, spool.state.failed, fraction)

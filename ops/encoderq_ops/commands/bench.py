@@ -16,7 +16,7 @@ from encoderq_ops.bench.measurements import MEASUREMENTS, Bench
 from encoderq_ops.bench.peers import run_peer
 from encoderq_ops.bench.producer import Plan
 from encoderq_ops.bench.workers import Workers
-from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag
+from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, served_name_flag
 from encoderq_ops.texts import read_texts
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -43,7 +43,7 @@ def _check_plot(_c: Any, _p: Any, path: Path | None) -> Path | None:
 @click.command("bench")
 @click.argument("file", type=_FILE)
 @redis_flag
-@flag("--model", metavar="NAME", help="A served name.  [default: the only one]")
+@served_name_flag
 @flag("--column", default="text", help="The field of FILE that holds the text.")
 @flag("--queries", type=_FILE, help="Texts for the one-text requests.  [default: FILE]")
 @flag(

@@ -16,7 +16,7 @@ from encoderq_ops.bulk.outputs import beside
 from encoderq_ops.bulk.run import Plan, embed_file
 from encoderq_ops.bulk.spool import FAILED
 from encoderq_ops.bulk.writers import WRITERS
-from encoderq_ops.flags import COUNT, Command, flag, redis_flag
+from encoderq_ops.flags import COUNT, Command, flag, redis_flag, served_name_flag
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import Reader
 from encoderq_ops.reading.rows import Format, Layout
@@ -57,7 +57,7 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
     help="A .npy, .parquet or .jsonl file.",
 )
 @redis_flag
-@flag("--model", metavar="NAME", help="A served name.  [default: the only one]")
+@served_name_flag
 @flag("--column", metavar="NAME", help="The column or field of the texts.  [default: text]")
 @flag("--id-column", metavar="NAME", help="A column to carry over to the output.")
 @flag("--input-format", type=click.Choice(get_args(Format)), help="[default: by name and content]")

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from encoderq.connection import connect
+from encoderq.connection import OUTAGES, connect
 from encoderq_ops import status
 from encoderq_ops.flags import flag, redis_flag
 
@@ -21,7 +21,14 @@ def command(redis: str, watch: bool, as_json: bool) -> None:
     with connect(redis) as connection:
         earlier = None
         while True:
-            now = status.read(connection)
+            try:
+                now = status.read(connection)
+            except OUTAGES as error:
+                if earlier is None:
+                    raise
+                click.echo(f"Redis does not answer: {error}", err=True)
+                time.sleep(_WATCH_EVERY_S)
+                continue
             if watch and not as_json:
                 click.clear()
             click.echo(json.dumps(now) if as_json else status.render(now, earlier))

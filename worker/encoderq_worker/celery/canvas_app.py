@@ -7,7 +7,7 @@ it sees no error from Redis: every call is repeated until it works.
 import logging
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 from celery import Celery, group, states
@@ -15,15 +15,23 @@ from celery.backends.base import SyncBackendMixin
 from celery.backends.redis import RedisBackend
 from kombu.exceptions import OperationalError
 from redis.backoff import ConstantBackoff
+from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
 from encoderq.celery import make_app
 from encoderq.connection import connect, with_database
 from encoderq_worker.queue.host import Host
+from encoderq_worker.queue.link import Link
+
+T = TypeVar("T")
 
 _RETRY_S = 0.1
 # A chord's last member holds a claim for twice this, and a dead worker's must lapse soon.
 _CLAIM_S = 3
+
+
+class KeyRefused(Exception):
+    """A workflow's queue or chord has a key of another type, or one that our ACL user lacks."""
 
 
 class _Backend(SyncBackendMixin, RedisBackend):  # type: ignore[misc]
@@ -81,9 +89,19 @@ def _persistent(send: Callable[..., Any], host: Host) -> Callable[..., Any]:
             return send(producer, *args, **options)
         except OperationalError as error:
             raise redis.ConnectionError(str(error)) from error
+
+    return lambda *args, **options: unless_refused(host.link, lambda: send_once(*args, **options))
+
+
+def unless_refused(link: Link, call: Callable[[], T]) -> T:
+    """As `Link.persist`, but a workflow names keys of its own, which Redis may always refuse."""
+
+    def once() -> T:
+        try:
+            return call()
         except redis.ResponseError as error:
-            if "WRONGTYPE" in str(error):
-                raise ValueError("a step's queue is a key of another type") from None
+            if isinstance(error, NoPermissionError) or "WRONGTYPE" in str(error):
+                raise KeyRefused from None
             raise
 
-    return lambda *args, **options: host.link.persist(lambda: send_once(*args, **options))
+    return link.persist(once)

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.apps import worker as program
 from celery.exceptions import SecurityWarning
 from celery.worker import heartbeat, state
 
@@ -81,6 +82,8 @@ def run_node(service: Service) -> int:
     # Its advice is for tasks that run code, and names a flag that we do not have.
     warnings.simplefilter("ignore", SecurityWarning)
     signals.setup_logging.connect(_keep_our_logging)
+    # Celery would print lines that are not JSON, and on SIGHUP would start the program again.
+    program.safe_say = program.install_worker_restart_handler = lambda *_, **__: None
 
     worker = app.Worker(
         hostname=host.name,

@@ -15,6 +15,7 @@ from celery import Celery
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 
+from encoderq_worker.celery.canvas_app import unless_refused
 from encoderq_worker.celery.envelope import Envelope
 from encoderq_worker.celery.states import RESULTS, decode_state
 from encoderq_worker.queue.link import Link
@@ -50,10 +51,11 @@ class Workflows:
             group_index=envelope.group_index,
             root_id=envelope.root_id or request.id,
         )
+        persist: Callable[..., Any] = partial(unless_refused, self._link)
         try:
-            state, value = self._link.persist(lambda: self._stored(request.id, body))
-            self._link.persist(lambda: self._send_steps(context, state, value))
-            is_settled = self._link.persist(lambda: self._return_to_chords(context, state, value))
+            state, value = persist(lambda: self._stored(request.id, body))
+            persist(lambda: self._send_steps(context, state, value))
+            is_settled = persist(lambda: self._return_to_chords(context, state, value))
         except Stopped:
             raise
         except Exception as error:  # noqa: BLE001 (a malformed signature must not end the worker)

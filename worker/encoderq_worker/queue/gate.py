@@ -4,12 +4,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from encoderq_worker.request import Origin
+
 
 class Gate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside = 0
         self._is_shut = False
+        #: The last one that was tried.
+        self.suspect: Origin | None = None
 
     @contextmanager
     def passing(self) -> Iterator[None]:

@@ -62,6 +62,9 @@ class Holdings:
         with self._changed:
             return self._cancels.latest_ids(most)
 
+    def __contains__(self, origin: object) -> bool:
+        return origin in self._requests
+
     def __len__(self) -> int:
         return len(self._requests)
 

@@ -28,8 +28,8 @@ log = structlog.get_logger()
 # A suspect is tried alone this often before it is given up on.
 _TRIES_ALONE = 2
 _LOOK_FOR_LAPSED_S = 0.5
-# Suspects have the worker for this long at a time, and then other requests have it as long.
-_SUSPECTS_TURN_S = 1.0
+# Suspects have the worker for about this long at a time, and then other requests have it as long.
+_SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
 
 
@@ -56,6 +56,7 @@ class Intake:
         self._doorbell = Doorbell(host.link, model, lane, stopping)
         self._look_for_lapsed_at = 0.0
         self._try_suspects_at = 0.0
+        self._drain_s = _SUSPECTS_TURN_S
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def run(self) -> None:
@@ -81,18 +82,25 @@ class Intake:
         return "lapsed" if is_settled and now >= self._look_for_lapsed_at else "new"
 
     def _try_suspects(self) -> None:
-        """With nothing else in the worker, a crash is the suspect's own, and harms no other."""
-        with self._host.gate.shut():
-            is_alone = self._wait_until_alone()
-            turn_ends = time.monotonic() + _SUSPECTS_TURN_S
-            while is_alone and time.monotonic() < turn_ends:
-                if not self._claim(Allowance(1, 1, 1), "suspect").entries:
-                    break
-                is_alone = self._wait_until_alone()
-        self._try_suspects_at = time.monotonic() + _SUSPECTS_TURN_S
+        """With nothing else in the worker, a crash is the suspect's own, and harms no other.
 
-    def _wait_until_alone(self) -> bool:
-        while not self._stopping.is_set():
+        One that outlasts its turn goes on beside other requests, but never beside another suspect.
+        """
+        gate, holdings = self._host.gate, self._host.holdings
+        if gate.suspect not in holdings:
+            log.warning("workers died holding a request; claims pause to try it alone")
+            with gate.shut():
+                is_alone = self._wait_until_alone(time.monotonic() + self._drain_s)
+                # Else a suspect could wait for ever behind requests that each take longer.
+                self._drain_s = _SUSPECTS_TURN_S if is_alone else 2 * self._drain_s
+                turn_ends = time.monotonic() + _SUSPECTS_TURN_S
+                while is_alone and (entries := self._claim(Allowance(1, 1, 1), "suspect").entries):
+                    gate.suspect = entries[0].origin
+                    is_alone = self._wait_until_alone(turn_ends)
+        self._try_suspects_at = time.monotonic() + self._drain_s
+
+    def _wait_until_alone(self, give_up: float) -> bool:
+        while not self._stopping.is_set() and time.monotonic() < give_up:
             if self._host.holdings.wait_until_empty(_PATIENCE_S):
                 return True
         return False

@@ -1,9 +1,13 @@
 """Removes what would otherwise grow without end: old cancels, and the consumers of dead workers."""
 
+import structlog
+
 from encoderq import keys, queues
 from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.link import Link
 from encoderq_worker.queue.streams import entry_order
+
+log = structlog.get_logger()
 
 CANCELS_KEPT_MS = 24 * 3600 * 1000
 SWEEP_EVERY_S = 600.0
@@ -23,6 +27,11 @@ class Janitor:
         if self._oldest_cancel_ms(now_ms) < (before_ms := now_ms - CANCELS_KEPT_MS):
             # Cancels are for every model, also for one whose workers are all down.
             self._trim(queues.lane_keys(queues.queued_models(self._redis)), [before_ms])
+            if self._oldest_cancel_ms(now_ms) < before_ms - CANCELS_KEPT_MS:
+                log.warning(
+                    "cancels pile up behind a request that has been queued for days; find its "
+                    "model with encoderq status, and serve it or run encoderq drop"
+                )
         self._holdings.forget_cancels_before(min(self._oldest_cancel_ms(now_ms), before_ms))
 
     def _oldest_cancel_ms(self, if_none: int) -> int:

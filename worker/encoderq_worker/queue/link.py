@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import redis
 import structlog
 
-from encoderq.connection import connect, lua, with_database, without_secrets
+from encoderq.connection import connect, lua, without_secrets
 from encoderq_worker.errors import StartupError
 from encoderq_worker.threads import Stopped
 
@@ -22,7 +22,6 @@ _LOG_EVERY_S = 10.0
 
 class Link:
     def __init__(self, url: str) -> None:
-        self._url = url
         self.shown_url = without_secrets(url)
         try:
             self.redis = connect(url)
@@ -57,41 +56,3 @@ class Link:
                 if failed:
                     log.info("Redis works again")
                 return result
-
-    def database_at(self, url: str) -> int:
-        """The number of a database of this same Redis, given as a URL or as the number itself."""
-        try:
-            if url.isdecimal():
-                with connect(with_database(self._url, int(url))) as other:
-                    other.ping()
-                return int(url)
-            with connect(url) as other:
-                if other.info()["run_id"] == self.redis.info()["run_id"]:
-                    return int(other.get_connection_kwargs().get("db", 0))
-        except (redis.RedisError, ValueError) as error:
-            raise StartupError(f"cannot use --result-backend: {error}") from None
-        raise StartupError(
-            "--result-backend must be a database of the same Redis as --redis, because a result "
-            "is stored and its request removed in one step"
-        )
-
-    def check_server(self) -> None:
-        """Refuse a Redis that cannot work, and warn of one that can lose requests."""
-        try:
-            info = self.redis.info()
-        except redis.RedisError as error:
-            raise StartupError(
-                f"cannot use Redis at {self.shown_url}: {error} "
-                "Start Redis, or name another with --redis"
-            ) from None
-        if info.get("cluster_enabled"):
-            raise StartupError("Redis Cluster is not supported; use a Redis with one primary")
-        if info.get("role") != "master":
-            raise StartupError(f"{self.shown_url} is a replica; use its primary")
-        if int(str(info["redis_version"]).partition(".")[0]) < 7:
-            raise StartupError(f"Redis is {info['redis_version']}, and 7.0 or later is needed")
-
-        if not info.get("aof_enabled"):
-            log.warning("Redis can lose queued requests when it restarts; set appendonly yes")
-        if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
-            log.warning("Redis may evict requests or replies; set maxmemory-policy noeviction")

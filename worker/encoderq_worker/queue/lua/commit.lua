@@ -3,7 +3,9 @@
 --
 -- Lua has no rollback, so whatever could fail is looked at before the entry is deleted.
 --
--- KEYS[1]  encoderq:dead  capped stream of entries that were set aside, with why
+-- KEYS[1]  encoderq:dead  capped stream of entries that were set aside: `whole` (1 or 0), `why`,
+--          `stream`, `entry`, a stored result's `result` and `database`, and `field:<name>` for each
+--          of the entry's own
 -- ARGV[1]  the group
 -- ARGV[2]  msgpack: how long replies and results are kept, our database and the results', and then
 --          for each outcome:

@@ -16,7 +16,8 @@ for i = 1, #others, 2 do
     local other = cmsgpack.unpack(others[i + 1])
     if other.expires_ms <= now then
         redis.call('HDEL', KEYS[1], others[i])
-    elseif others[i] ~= worker and action ~= 'replace' then
+    elseif action ~= 'replace' then
+        -- Also under our own name, which another worker may have been given too.
         for model, fingerprint in pairs(beat.models) do
             local theirs = other.models[model]
             if theirs and theirs ~= fingerprint and redis.call('HGET', KEYS[3], model) ~= fingerprint then

@@ -1,0 +1,30 @@
+"""`encoderq drop`."""
+
+import click
+
+from encoderq import keys, queues
+from encoderq.connection import connect
+from encoderq.presence import served_models
+from encoderq_ops.flags import redis_flag, served_name
+
+
+@click.command("drop")
+@click.argument("name", callback=served_name)
+@redis_flag
+@click.confirmation_option(prompt="Its queued requests will never be answered. Go on?")
+def command(name: str, redis: str) -> None:
+    """Delete the queues of a name that no worker serves, such as a mistyped one."""
+    with connect(redis) as connection:
+        if name in served_models(connection):
+            raise click.ClickException(f"a live worker serves {name}; stop it first")
+        depths = queues.depths(connection, [name]).values()
+        delayed = [
+            f"{keys.envelopes(name, lane)}:{part}"
+            for lane in keys.LANES
+            for part in ("delayed", "due", "sent")
+        ]
+        writes = connection.pipeline().unlink(*queues.lane_keys([name]), *delayed)
+        if not any(writes.hdel(keys.MODELS, name).hdel(keys.WEIGHTS, name).execute()):
+            raise click.ClickException(f"there is no queue for {name}; see encoderq status")
+    count = sum(depth.waiting + depth.held + depth.delayed for depth in depths)
+    click.echo(f"Dropped {name}, with {count:,} request(s).")
