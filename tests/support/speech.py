@@ -8,7 +8,9 @@ from pathlib import Path
 import av
 import numpy as np
 import onnxruntime
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
+
+from tests.support.models import source
 
 RATE = 16_000
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -25,8 +27,10 @@ TRAIN, COAT, RIVER = SENTENCES
 @cache
 def _voice():
     repository, name = _VOICE
-    config = json.loads(Path(hf_hub_download(repository, f"{name}.json")).read_bytes())
-    return config, onnxruntime.InferenceSession(hf_hub_download(repository, name))
+    if (folder := source(repository)) == repository:
+        folder = snapshot_download(repository, allow_patterns=[name, f"{name}.json"])
+    config = json.loads(Path(folder, f"{name}.json").read_bytes())
+    return config, onnxruntime.InferenceSession(Path(folder, name))
 
 
 @cache

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq_kernels.decoder_twins import Rows
-from encoderq_worker.models.stacks import Search
+from encoderq_worker.models.stacks import Search, Stacks
 from encoderq_worker.request import TokenIds
 
 
@@ -48,6 +48,11 @@ class Lookahead(NamedTuple):
         return (self.window + self.guesses) * (self.ngram - 1)
 
 
+def lookahead_for(model: Stacks) -> Lookahead:
+    """A text's own n-grams are the best guesses, and long ones hold. Audio has only the window."""
+    return Lookahead(4, 3, 4) if model.hearing else Lookahead(1, 9, 3)
+
+
 class DecoderBackend(ABC):
     """It runs one step at a time, since each needs the one before."""
 
@@ -60,7 +65,7 @@ class DecoderBackend(ABC):
     max_num_tokens: int
     #: For the decoder, in one step.
     max_rows: int
-    #: What suits the device, and the largest batch in which it still pays.
+    #: Unless a request gives its own; and the largest batch in which it pays.
     lookahead: Lookahead
     lookahead_batch_size: int
 

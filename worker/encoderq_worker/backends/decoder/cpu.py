@@ -9,10 +9,10 @@ from encoderq_kernels import decoder_twins
 from encoderq_kernels.twins import Floats
 from encoderq_worker.backends.decoder.base import (
     DecoderBackend,
-    Lookahead,
     Source,
     Step,
     StepOutput,
+    lookahead_for,
     places_of,
 )
 from encoderq_worker.backends.decoder.passes import DecoderPass, EncoderPass, slot_values
@@ -29,14 +29,14 @@ class CpuDecoder(DecoderBackend):
 
     name = "cpu"
     device = "CPU"
-    lookahead = Lookahead(1, 5, 2)
-    lookahead_batch_size = 2
+    # A product of a few rows costs three times that of one, which is about what lookahead saves.
+    lookahead_batch_size = 0
 
     def __init__(
         self, model: Stacks, search: Search, slot_tokens: int, config: WorkerConfig
     ) -> None:
         fitting = _CACHE_BYTES // (4 * slot_values(model, search, slot_tokens))
-        self.search = search
+        self.search, self.lookahead = search, lookahead_for(model)
         self.max_batch_size = config.decoder_slots or min(max(fitting, 1), _MOST_SLOTS)
         self.max_num_tokens = config.max_num_tokens or slot_tokens
         self.max_rows = self.max_batch_size + decoder_twins.MAX_FED
