@@ -49,6 +49,12 @@ def test_a_wav_that_was_streamed_is_read_to_its_end():
     np.testing.assert_array_equal(decoded(bytes(file)), np.rint(TONE * 32768))
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm():
+    file = file_of(TONE)
+    assert b"Lavf" in file
+    assert len(decoded(file.replace(b"Lavf", "Café".encode("latin-1")))) == len(TONE)
+
+
 def test_files_that_were_joined_are_read_whole():
     parts = [file_of(TONE, "adts", "aac", *kind) for kind in ((44100, "stereo"), (16000, "mono"))]
     assert len(decoded(b"".join(parts))) == pytest.approx(2 * len(TONE), abs=0.3 * RATE)

@@ -23,6 +23,8 @@ _OPTIONS = {
     "codec_whitelist": ",".join(_CODECS),
     "max_streams": "16",
 }
+# Tags that are not UTF-8 would fail the file in PyAV 18, which is the last for Python 3.11.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__[:3] == "18." else {}
 _RATES = range(1000, 768_001)
 # Bounds the work, which a high rate and many channels would multiply.
 _MOST_VALUES_A_SECOND = 8 * 96_000
@@ -44,7 +46,7 @@ _LEAST_STEADY_MOMENTS = 10
 def decode(file: bytes, rate: int, most_s: float) -> Iterator[Samples]:
     """The first audio stream, a little at a time. Its channels are averaged."""
     try:
-        container = av.open(io.BytesIO(file), options=_OPTIONS, metadata_errors="ignore")
+        container = av.open(io.BytesIO(file), options=_OPTIONS, **_LENIENT_TAGS)
     except (av.FFmpegError, OSError, ValueError):
         raise invalid(f"audio cannot be decoded: it is not a whole file of {_FORMATS}") from None
     with container:
