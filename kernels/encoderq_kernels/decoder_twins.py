@@ -163,12 +163,17 @@ def attend_encoded(rows: Rows, queries: Floats, cache: Floats, heads: int, out: 
 
 
 def choose(
-    rows: Rows, logits: Floats, allowed: NDArray[np.bool_], watched: int, out: NDArray[np.void]
+    rows: Rows,
+    logits: Floats,
+    allowed: NDArray[np.bool_],
+    watched: int | None,
+    out: NDArray[np.void],
 ) -> None:
     """Greedy search. Of equal logits the first wins."""
     best = np.where(allowed[rows["rule"]], logits, -np.inf).argmax(axis=1)
     out["id"] = np.where(np.isfinite(logits).all(axis=1), best, -1)
-    with np.errstate(invalid="ignore"):
+    out["watched"] = 0
+    if watched is not None:
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
         out["watched"] = weights[:, watched] / weights.sum(axis=1)
 

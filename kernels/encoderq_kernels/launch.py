@@ -46,7 +46,7 @@ def compile_for(source: sources.Source, capability: int) -> tuple[bytes, str]:
 
 
 @cache
-def _kernel(source: sources.Source) -> cupy.cuda.Function:
+def kernel(source: sources.Source) -> cupy.cuda.Function:
     module = cupy.cuda.Module()
     module.load(compile_for(source, int(cupy.cuda.Device().compute_capability))[0])
     return module.get_function(source.name)
@@ -71,7 +71,7 @@ def embed(
     padding = np.int32(-1 if padding_id is None else padding_id)
     segment = None if splits is None else second_segment
     tables = (words, positions, segment, padding, gain, bias, np.float32(eps))
-    _kernel(sources.embed(width))(
+    kernel(sources.embed(width))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (texts.count, texts.offsets, splits, ids, *tables, np.int32(rows), out),
@@ -81,12 +81,12 @@ def embed(
 def gelu(values: cupy.ndarray) -> None:
     vectors = values.size // sources.WIDTH_MULTIPLE
     blocks = math.ceil(vectors / (_THREADS * sources.GELU_UNROLL))
-    _kernel(sources.gelu())((blocks,), (_THREADS,), (values, np.int32(vectors)))
+    kernel(sources.gelu())((blocks,), (_THREADS,), (values, np.int32(vectors)))
 
 
 def gated_gelu(x: cupy.ndarray, out: cupy.ndarray) -> None:
     width, vectors = (size // sources.WIDTH_MULTIPLE for size in (out.shape[1], out.size))
-    _kernel(sources.gated_gelu())(
+    kernel(sources.gated_gelu())(
         (math.ceil(vectors / _THREADS),), (_THREADS,), (x, np.int32(width), np.int32(vectors), out)
     )
 
@@ -95,7 +95,7 @@ def rotate(texts: Texts, qkv: cupy.ndarray, turns: cupy.ndarray) -> None:
     """In place. The caller must keep lengths within `turns`."""
     head_size = 2 * turns.shape[2]
     heads = qkv.shape[1] // 3 // head_size
-    _kernel(sources.rotate(head_size))(
+    kernel(sources.rotate(head_size))(
         (math.ceil(len(qkv) * _WARP / _THREADS),),
         (_THREADS,),
         (texts.count, texts.offsets, turns, np.int32(heads), qkv),
@@ -120,7 +120,7 @@ def norm(
     """
     rows, width = out.shape
     affine = (gain, bias, np.float32(eps))
-    _kernel(sources.norm(width, residual is not None, fp8_out is not None, used_width))(
+    kernel(sources.norm(width, residual is not None, fp8_out is not None, used_width))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (x, residual, *affine, np.int32(rows), out, fp8_out, np.float32(fp8_scale)),
@@ -129,7 +129,7 @@ def norm(
 
 def quantise(values: cupy.ndarray, out: cupy.ndarray, fp8_scale: float) -> None:
     vectors = values.size // sources.WIDTH_MULTIPLE
-    _kernel(sources.quantise())(
+    kernel(sources.quantise())(
         (math.ceil(vectors / _THREADS),),
         (_THREADS,),
         (values, np.int32(vectors), out, np.float32(fp8_scale)),
@@ -141,7 +141,7 @@ def allocate_tiles(max_tokens: int, max_texts: int) -> cupy.ndarray:
 
 
 def plan_tiles(texts: Texts, tiles: cupy.ndarray) -> None:
-    _kernel(sources.plan_tiles())((1,), (_THREADS,), (texts.count, texts.offsets, tiles))
+    kernel(sources.plan_tiles())((1,), (_THREADS,), (texts.count, texts.offsets, tiles))
 
 
 def attention(
@@ -161,7 +161,7 @@ def attention(
     blocks = math.ceil(1.5 * rows / sources.TILE_ROWS)
     scale = np.float32(math.log2(math.e) / math.sqrt(head_size))
     reach = 0 if bias is None else bias.shape[1] // 2
-    _kernel(sources.attention(head_size, out.dtype == np.uint8, window, reach))(
+    kernel(sources.attention(head_size, out.dtype == np.uint8, window, reach))(
         (heads, blocks),
         (sources.TILE_ROWS // 16 * _WARP,),
         (tiles, qkv, scale, out, np.float32(fp8_scale), bias),
@@ -178,7 +178,7 @@ def pool(
 ) -> None:
     """`out` is FP32 or FP16, with a row for as many texts as there can be. Rows may lie apart."""
     stride = np.int32(out.strides[0] // out.dtype.itemsize)
-    _kernel(sources.pool(hidden.shape[1], mode, out.dtype == np.float32))(
+    kernel(sources.pool(hidden.shape[1], mode, out.dtype == np.float32))(
         (len(out),),
         (sources.POOL_THREADS,),
         (texts.count, texts.offsets, skips, normalize, hidden, out, stride),
@@ -195,7 +195,7 @@ def dense(
 ) -> None:
     """`out` is FP32 or FP16. Any columns that it has beyond `weight`'s rows become zero."""
     rows, stride = out.shape
-    _kernel(sources.dense(activation, out.dtype == np.float32))(
+    kernel(sources.dense(activation, out.dtype == np.float32))(
         _tiles(rows, stride),
         (_THREADS,),
         (
@@ -216,7 +216,7 @@ def normalize_rows(
 ) -> None:
     """`out` is FP32. `x` is FP32 or FP16, and may have spare columns."""
     rows, width = out.shape
-    _kernel(sources.normalize_rows(x.dtype == np.float32))(
+    kernel(sources.normalize_rows(x.dtype == np.float32))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (texts.count, normalize, x, np.int32(x.shape[1]), out, np.int32(width)),
@@ -233,7 +233,7 @@ def pool_sparse(
 ) -> None:
     """Pools the logits `x @ weight.T + bias`. `out` is FP32, `[texts, words]`."""
     _zero(out)
-    _kernel(sources.pool_sparse(pooling))(
+    kernel(sources.pool_sparse(pooling))(
         _tiles(len(x), len(weight)),
         (_THREADS,),
         (texts.count, texts.offsets, x, weight, bias, *map(np.int32, weight.shape), out),
@@ -246,7 +246,7 @@ def list_terms(weights: cupy.ndarray, spans: cupy.ndarray, terms: cupy.ndarray) 
     It gets the start and end within `terms` of all the lists together, and then of each row's.
     """
     _zero(spans)
-    _kernel(sources.list_terms())(
+    kernel(sources.list_terms())(
         (len(weights),), (_THREADS,), (weights, np.int32(weights.shape[1]), spans, terms)
     )
 

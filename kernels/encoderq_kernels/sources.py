@@ -45,28 +45,28 @@ def _read(name: str) -> str:
     return (files("encoderq_kernels") / "cuda" / name).read_text(encoding="utf-8")
 
 
-def _source(name: str, **constants: int) -> Source:
+def source(name: str, **constants: int) -> Source:
     return Source(name, tuple(constants.items()))
 
 
 def embed(width: int) -> Source:
-    return _source("embed", WIDTH=width)
+    return source("embed", WIDTH=width)
 
 
 def gelu() -> Source:
-    return _source("gelu", UNROLL=GELU_UNROLL)
+    return source("gelu", UNROLL=GELU_UNROLL)
 
 
 def gated_gelu() -> Source:
-    return _source("gated_gelu")
+    return source("gated_gelu")
 
 
 def rotate(head_size: int) -> Source:
-    return _source("rotate", HEAD=head_size)
+    return source("rotate", HEAD=head_size)
 
 
 def plan_tiles() -> Source:
-    return _source("plan_tiles", ROWS=TILE_ROWS)
+    return source("plan_tiles", ROWS=TILE_ROWS)
 
 
 def attention(
@@ -76,37 +76,37 @@ def attention(
     # The most blocks for which each thread still has the registers that it needs.
     blocks = 5 if head_size == 32 else 4
     distances = {"WINDOW": -1 if window is None else window, "REACH": reach}
-    return _source(
+    return source(
         "attention", HEAD=head_size, ROWS=TILE_ROWS, BLOCKS_PER_SM=blocks, FP8=fp8, **distances
     )
 
 
 def norm(width: int, add: bool, fp8: bool, used_width: int | None = None) -> Source:
-    return _source("norm_rows", WIDTH=width, USED_WIDTH=used_width or width, ADD=add, FP8=fp8)
+    return source("norm_rows", WIDTH=width, USED_WIDTH=used_width or width, ADD=add, FP8=fp8)
 
 
 def quantise() -> Source:
-    return _source("quantise")
+    return source("quantise")
 
 
 def pool(width: int, mode: PoolingMode, fp32: bool = True) -> Source:
     number = POOLING_MODES.index(mode)
-    return _source("pool", WIDTH=width, MODE=number, THREADS=POOL_THREADS, FP32=fp32)
+    return source("pool", WIDTH=width, MODE=number, THREADS=POOL_THREADS, FP32=fp32)
 
 
 def dense(activation: Activation, fp32: bool) -> Source:
     number = ACTIVATIONS.index(activation)
-    return _source("dense", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
+    return source("dense", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
 
 
 def normalize_rows(fp32: bool) -> Source:
-    return _source("normalize_rows", FP32=fp32)
+    return source("normalize_rows", FP32=fp32)
 
 
 def pool_sparse(pooling: SparsePooling) -> Source:
     ways = {"SUM": pooling.reduce == "sum", "LOG_TWICE": pooling.activation == "log1p_relu"}
-    return _source("pool_sparse", TILE=PRODUCT_TILE, THREADS=THREADS, **ways)
+    return source("pool_sparse", TILE=PRODUCT_TILE, THREADS=THREADS, **ways)
 
 
 def list_terms() -> Source:
-    return _source("list_terms", THREADS=THREADS)
+    return source("list_terms", THREADS=THREADS)

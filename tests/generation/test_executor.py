@@ -8,7 +8,7 @@ import pytest
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.errors import cancelled
 from encoderq_worker.request import Stage
-from tests.support.generating import Rig, ids_of
+from tests.support.generating import Rig, ids_of, write_tiny_t5
 
 SLOTS = 4
 
@@ -166,3 +166,9 @@ def test_a_lost_device_ends_the_loop(tiny_t5):
     rig.forward_async = forward_async
     with pytest.raises(EngineLost):
         rig.run(texts=["a"])
+
+
+def test_values_beyond_fp16_are_handled(tmp_path, backend):
+    model = write_tiny_t5(tmp_path / "loud", gain=150)
+    ours, exact = (Rig(model, name).run("encode", texts=["text"]) for name in (backend, "cpu"))
+    np.testing.assert_allclose(ours.result()["hidden"], exact.result()["hidden"], atol=0.05)

@@ -5,6 +5,10 @@ import pytest
 
 from encoderq import wire
 from encoderq_kernels import decoder_twins
+from encoderq_worker.backends.decoder import check
+from encoderq_worker.backends.decoder.cpu import CpuDecoder
+from encoderq_worker.errors import StartupError
+from encoderq_worker.models.spec import load_stacks
 from tests.reference.generation import CLIPS, EVERY, FLAN, PROMPTS, T5, WHISPER, clips, recorded
 from tests.support.generating import Rig, ids_of
 from tests.support.models import source
@@ -12,7 +16,7 @@ from tests.support.speech import file_of
 
 # In FP16, a choice may differ where the reference's two best logits were closer than this.
 NEAR_TIE = {"cpu": 0, "tensorrt": 0.05}
-STATES_WITHIN = {"cpu": 2e-3, "tensorrt": 0.05}
+STATES_WITHIN = {"cpu": 2e-3, "tensorrt": 0.01}
 
 
 def assert_same(request, expected, backend):
@@ -104,3 +108,15 @@ def test_speech_gets_the_references_tokens(together, backend):
     for request, expected, (_, language) in zip(requests, recorded(WHISPER), CLIPS, strict=False):
         assert_same(request, expected, backend)
         assert request.result()["language"] == (language or "en")
+
+
+def test_the_check_at_the_start_tells_a_wrong_weight():
+    rig = Rig(source(T5))
+    (stacks, search), (text,) = load_stacks(rig.spec), rig.tokenizer.encode([PROMPTS[2][0]])[0]
+    assert check.obstacle(stacks) is None
+    expected = check.probe(rig.real, stacks, text)
+    check.compare(expected * 1.001, expected)
+    stacks.decoder.blocks[1].memory.weight[:] *= -1
+    wrong = CpuDecoder(stacks, search, rig.spec.max_tokens, rig.config)
+    with pytest.raises(StartupError, match="disagree with the CPU path"):
+        check.compare(check.probe(wrong, stacks, text), expected)

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from encoderq_kernels import sources, twins
+from encoderq_kernels import decoder_sources, sources, twins
 
 cupy = pytest.importorskip("cupy", reason="CuPy has no build for this platform")
 
@@ -29,6 +29,18 @@ SOURCES = [
     *map(sources.attention, sources.HEAD_SIZES),
     *(sources.pool(768, mode) for mode in twins.POOLING_MODES),
     sources.pool(sources.MAX_WIDTH, "mean"),
+    decoder_sources.look_up(),
+    decoder_sources.pre_norm(384),
+    decoder_sources.project("gelu", fp32=True),
+    decoder_sources.project_few("relu", fp32=False, tile=(32, 32)),
+    decoder_sources.gate(),
+    decoder_sources.keep_accepted(),
+    decoder_sources.attend_cache(64, is_self=True),
+    decoder_sources.attend_cache(32, is_self=False),
+    decoder_sources.choose(),
+    decoder_sources.log_mel(),
+    decoder_sources.level_mel(),
+    decoder_sources.unfold(fp32=True),
 ]
 FP8_SOURCES = [
     sources.quantise(),

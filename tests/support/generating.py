@@ -20,7 +20,8 @@ from encoderq_worker.request import Origin, Request, Stage
 @cache
 def _opened(model, **settings):
     spec, config = ModelSpec.load(model), WorkerConfig(**settings)
-    return spec, config, Tokenizer(spec), open_decoder(spec, config, find_gpu(config))
+    tokenizer = Tokenizer(spec)
+    return spec, config, tokenizer, open_decoder(spec, tokenizer, config, find_gpu(config))
 
 
 class Rig:

@@ -34,7 +34,11 @@ class LaneStages:
         self._name = f"{spec.name}.{lane}"
         both: list[Door] = [PlainDoor(spec, host.config), CeleryDoor(spec, host.config)]
         doors = {door.stream(lane): door for door in both}
-        self._room = Room(backend.max_batch_size, backend.max_num_tokens, spec.takes_audio)
+        tokens = backend.max_num_tokens
+        if "generate" in spec.tasks:
+            # Texts stay for many steps, so it takes more of them to keep every slot busy.
+            tokens = max(tokens, backend.max_batch_size * spec.max_tokens // 4)
+        self._room = Room(backend.max_batch_size, tokens, spec.takes_audio)
         self._intake = Intake(
             host, spec.name, lane, doors, self._room, pipeline.stopping, self._accept
         )

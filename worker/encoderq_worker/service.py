@@ -67,7 +67,7 @@ class Service:
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = (
-                open_decoder(spec, config, gpu)
+                open_decoder(spec, tokenizer, config, gpu)
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )

@@ -1,6 +1,7 @@
 """Chooses a model's back end, and has it built, checked and warm."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib.util import find_spec
 
 import structlog
@@ -9,12 +10,14 @@ from encoderq_kernels import sources
 from encoderq_worker.backends import check, devices
 from encoderq_worker.backends.base import Backend
 from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
+from encoderq_worker.backends.decoder import check as decoder_check
 from encoderq_worker.backends.decoder.base import DecoderBackend
 from encoderq_worker.backends.decoder.cpu import CpuDecoder
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError
 from encoderq_worker.models.network import Attention, Network
 from encoderq_worker.models.spec import ModelSpec, load_network, load_stacks
+from encoderq_worker.models.stacks import Search, Stacks
 from encoderq_worker.models.tokenizer import Tokenizer
 
 log = structlog.get_logger()
@@ -81,11 +84,20 @@ def open_backend(
     return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
 
 
-def open_decoder(spec: ModelSpec, config: WorkerConfig, gpu: devices.Gpu | str) -> DecoderBackend:
+def open_decoder(
+    spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
+) -> DecoderBackend:
     """For a model that has a decoder."""
     _check_room(spec, config)
     model, search = load_stacks(spec)
-    why = gpu if isinstance(gpu, str) else _fall_back(config, "decoders run on the CPU alone")
+    if isinstance(gpu, str):
+        why = gpu
+    elif obstacle := decoder_check.obstacle(model):
+        why = _fall_back(config, obstacle)
+    else:
+        why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
+        log.info("chose a back end", model=spec.name, backend="cuda", precision="fp16", why=why)
+        return _open_gpu_decoder(spec, model, search, tokenizer, config)
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
     return CpuDecoder(model, search, spec.max_tokens, config)
 
@@ -154,4 +166,20 @@ def _open_gpu(
     brief = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
     # A text that is longer than this runs alone.
     backend.brief_num_tokens = max([min(spec.max_tokens, _LEAST_BRIEF_TOKENS), *brief])
+    return backend
+
+
+def _open_gpu_decoder(
+    spec: ModelSpec, model: Stacks, search: Search, tokenizer: Tokenizer, config: WorkerConfig
+) -> DecoderBackend:
+    from encoderq_worker.backends.decoder.gpu import GpuDecoder
+    from encoderq_worker.backends.gpu.calls import opening
+
+    (text,), _ = tokenizer.encode(check.PROBE_TEXTS[-1:])
+    small = replace(config, decoder_slots=1, max_num_tokens=None)
+    reference = CpuDecoder(model, search, spec.max_tokens, small)
+    with ThreadPoolExecutor(1) as thread, opening("--decoder-slots or --max-num-tokens"):
+        expected = thread.submit(decoder_check.probe, reference, model, text)
+        backend = GpuDecoder(model, search, spec.max_tokens, config)
+        decoder_check.compare(decoder_check.probe(backend, model, text), expected.result())
     return backend

@@ -85,7 +85,7 @@ class Search:
     #: For each position that the decoder has, the rule for the token after it.
     rules: NDArray[np.int32]
     #: The token whose probability is reported.
-    watched_id: int = 0
+    watched_id: int | None = None
 
     @property
     def positions(self) -> int:

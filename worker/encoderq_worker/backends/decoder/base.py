@@ -78,6 +78,10 @@ class DecoderBackend(ABC):
         """Wait for the step. Its choices last until the next one."""
 
     @abstractmethod
+    def logits(self, rows: int) -> NDArray[Any]:
+        """Those of the last step's first rows."""
+
+    @abstractmethod
     def memory_bytes(self) -> int:
         """Memory in use on the device."""
 

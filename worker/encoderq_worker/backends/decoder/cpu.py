@@ -44,7 +44,7 @@ class CpuDecoder(DecoderBackend):
         self._slot_tokens = slot_tokens
         common = (ThreadedTwins(), model, np.empty, np.float32)
         self._encoder = EncoderPass(*common, self.max_num_tokens)
-        self.decoder = DecoderPass(
+        self._decoder = DecoderPass(
             *common,
             self.max_rows,
             search=search,
@@ -61,8 +61,11 @@ class CpuDecoder(DecoderBackend):
         # What is not finite is found in the output, and fails its own request.
         with np.errstate(all="ignore"):
             hidden = self._encode(sources) if sources else []
-            choices = self.decoder.run(rows) if len(rows) else self.decoder.choices[:0]
+            choices = self._decoder.run(rows) if len(rows) else self._decoder.choices[:0]
         return StepOutput(hidden, choices)
+
+    def logits(self, rows: int) -> Floats:
+        return np.array(self._decoder.logits[:rows])
 
     def memory_bytes(self) -> int:
         return int(psutil.Process().memory_info().rss)
@@ -76,6 +79,6 @@ class CpuDecoder(DecoderBackend):
         ids = np.concatenate([source.ids for source in sources])
         offsets = np.array([0, *accumulate(len(source.ids) for source in sources)], np.int32)
         places = places_of(sources, self._slot_tokens)
-        hidden = self._encoder.run(ids, offsets, places, self.decoder.memory)
+        hidden = self._encoder.run(ids, offsets, places, self._decoder.memory)
         parts = zip(sources, np.split(hidden, offsets[1:-1]), strict=True)
         return [states.copy() for source, states in parts if source.slot is None]

@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any, Protocol
 
 import cupy
-from cupy.cuda import nvtx, runtime
+from cupy.cuda import runtime
 
 from encoderq_kernels import launch
-from encoderq_worker.backends.base import SLOTS, BatchOutput, EngineLost, PackedBatch
+from encoderq_worker.backends.base import SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.gpu.buckets import token_buckets
+from encoderq_worker.backends.gpu.calls import call, nvtx_range, opening
 from encoderq_worker.backends.gpu.kernel_steps import launch_kernel
 from encoderq_worker.backends.gpu.slot import Buffers, Slot
 from encoderq_worker.backends.gpu.steps import Kernel, Step, assign_buffers
@@ -18,7 +19,6 @@ from encoderq_worker.backends.gpu.text_head import TextHead
 from encoderq_worker.backends.gpu.token_head import GpuTokenHead, open_token_head
 from encoderq_worker.backends.gpu.weights import Weights
 from encoderq_worker.config import WorkerConfig
-from encoderq_worker.errors import StartupError
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
 
@@ -44,17 +44,8 @@ class Library(Protocol):
 
 
 def open_gpu(spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str) -> "GpuBackend":
-    try:
+    with opening("--max-num-tokens or --gpu-weights-percent"):
         return GpuBackend(spec, network, config, matmul)
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise StartupError(
-            f"{error} Free some GPU memory, or lower --max-num-tokens or --gpu-weights-percent"
-        ) from error
-    except runtime.CUDARuntimeError as error:
-        raise StartupError(
-            f"CUDA failed: {error}. The GPU path needs a driver for CUDA 13 (580 or later); "
-            "--backend cpu needs none"
-        ) from error
 
 
 class GpuBackend:
@@ -94,14 +85,14 @@ class GpuBackend:
                 slot.capture(tokens, self.forward)
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
-        with _call(f"{self._model} forward_async {len(batch.ids)} tokens"):
+        with call(f"{self._model} forward_async {len(batch.ids)} tokens"):
             if batch.wants_head:
                 self._start_with_head(slot, batch)
             else:
                 self.slots[slot].start(batch)
 
     def forward_sync(self, slot: int) -> BatchOutput:
-        with _call(f"{self._model} forward_sync"):
+        with call(f"{self._model} forward_sync"):
             batch = self._with_head.pop(slot, None)
             output = self.slots[slot].finish()
             if batch is None:
@@ -118,7 +109,7 @@ class GpuBackend:
 
         @contextmanager
         def named(name: str) -> Iterator[None]:
-            with _range(name):
+            with nvtx_range(name):
                 yield
             launched(name)
 
@@ -169,27 +160,3 @@ class GpuBackend:
         from encoderq_worker.backends.tensorrt.engines import Engines
 
         return Engines(network, self.buckets, config.engine_cache, self.device)
-
-
-@contextmanager
-def _range(name: str) -> Iterator[None]:
-    """Shows in NVIDIA's profilers, and costs next to nothing without one."""
-    nvtx.RangePush(name)
-    try:
-        yield
-    finally:
-        nvtx.RangePop()
-
-
-@contextmanager
-def _call(name: str) -> Iterator[None]:
-    try:
-        with _range(name):
-            yield
-    except runtime.CUDARuntimeError:
-        # After a fault in a kernel, every later CUDA call of the process fails too.
-        try:
-            runtime.deviceSynchronize()
-        except runtime.CUDARuntimeError as error:
-            raise EngineLost(f"the CUDA context is lost: {error}") from error
-        raise

@@ -1,0 +1,10 @@
+// One token that the decoder is fed. decoder_twins.ROW explains the fields.
+
+constexpr int MASK_WORDS = 4;
+
+struct FedRow {
+    int id, position, rule, number, slot, past, encoded, moved, moved_from;
+    unsigned mask[MASK_WORDS];
+
+    __device__ __forceinline__ bool is_padding() const { return slot < 0; }
+};

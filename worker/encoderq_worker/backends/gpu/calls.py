@@ -1,0 +1,47 @@
+"""What stands around a back end's calls to CUDA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cupy
+from cupy.cuda import nvtx, runtime
+
+from encoderq_worker.backends.base import EngineLost
+from encoderq_worker.errors import StartupError
+
+
+@contextmanager
+def opening(memory_flags: str) -> Iterator[None]:
+    try:
+        yield
+    except cupy.cuda.memory.OutOfMemoryError as error:
+        raise StartupError(f"{error} Free some GPU memory, or lower {memory_flags}") from error
+    except runtime.CUDARuntimeError as error:
+        raise StartupError(
+            f"CUDA failed: {error}. The GPU path needs a driver for CUDA 13 (580 or later); "
+            "--backend cpu needs none"
+        ) from error
+
+
+@contextmanager
+def nvtx_range(name: str) -> Iterator[None]:
+    """Shows in NVIDIA's profilers, and costs next to nothing without one."""
+    nvtx.RangePush(name)
+    try:
+        yield
+    finally:
+        nvtx.RangePop()
+
+
+@contextmanager
+def call(name: str) -> Iterator[None]:
+    try:
+        with nvtx_range(name):
+            yield
+    except runtime.CUDARuntimeError:
+        # After a fault in a kernel, every later CUDA call of the process fails too.
+        try:
+            runtime.deviceSynchronize()
+        except runtime.CUDARuntimeError as error:
+            raise EngineLost(f"the CUDA context is lost: {error}") from error
+        raise
