@@ -48,7 +48,7 @@ def bench(name: str, url: str, texts: str, measures: str, *flags: object) -> Non
     command += ["--queries", given.short, "--seconds", given.seconds, *flags]
     command += [f"--measure={each}" for each in measures.split()]
     finished = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=False)
-    if not finished.returncode:
+    if finished.stdout:
         (given.out / f"{name}.json").write_bytes(finished.stdout)
         sys.stdout.write(f"\n{name}\n{as_text(json.loads(finished.stdout)['rows'])}\n")
     sys.stdout.flush()

@@ -42,10 +42,15 @@ def test_a_table_by_default(bench):
     [
         (["--peer", "no command"], "NAME=COMMAND"),
         (["--plot", "plot.bmp"], ".png"),
-        (["--peer", "quiet=true"], "not a JSON object"),
     ],
 )
 def test_a_bad_flag_is_named(bench, flags, words):
     finished = bench("--measure", "idle", *flags)
     assert finished.returncode
     assert words in finished.stderr
+
+
+def test_a_peer_that_fails_costs_no_other_figure(bench):
+    finished = bench("--measure", "idle", "--peer", "quiet=true", "--json")
+    assert (finished.returncode, "not a JSON object" in finished.stderr) == (1, True)
+    assert [row["name"] for row in json.loads(finished.stdout)["rows"]] == ["idle"]

@@ -31,21 +31,33 @@ def as_text(rows: list[Row]) -> str:
     return table(["", *_COLUMNS], figures) + "\n\n" + table(["mean ms in", *STAGES], stages)
 
 
+def as_line(row: Row) -> str:
+    figures = (f"{row[key]:{how}} {head}" for head, (key, how) in _COLUMNS.items() if key in row)
+    return f"{_label(row)}: {'; '.join(figures)}"
+
+
 def save_plot(rows: list[Row], title: str, path: Path) -> None:
     """Needs matplotlib."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    panels = {
+        _plot_rates: [row for row in rows if "texts_per_s" in row and not _is_light(row)],
+        _plot_latencies: [row for row in rows if row["name"] == "arrivals"],
+        _plot_stages: [row for row in rows if _is_light(row)],
+    }
+    panels = {plot: its_rows for plot, its_rows in panels.items() if its_rows}
+    figure = Figure(figsize=(4.6 * len(panels), 3), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    rates, latencies, stages = figure.subplots(1, 3)
-    at_full_load = [row for row in rows if "texts_per_s" in row and not _is_light(row)]
-    bars = rates.barh(list(map(_label, at_full_load)), [r["texts_per_s"] for r in at_full_load])
-    rates.bar_label(bars, fmt="{:,.0f}", padding=2)
-    rates.set(title="Texts a second", xticks=[], xmargin=0.25)
-    rates.invert_yaxis()
-    _plot_latencies(latencies, [row for row in rows if row["name"] == "arrivals"])
-    _plot_stages(stages, [row for row in rows if _is_light(row)])
+    for number, (plot, its_rows) in enumerate(panels.items(), 1):
+        plot(figure.add_subplot(1, len(panels), number), its_rows)
     figure.savefig(path, dpi=100)
+
+
+def _plot_rates(axes: Any, rows: list[Row]) -> None:
+    bars = axes.barh(list(map(_label, rows)), [row["texts_per_s"] for row in rows])
+    axes.bar_label(bars, fmt="{:,.0f}", padding=2)
+    axes.set(title="Texts a second", xticks=[], xmargin=0.25)
+    axes.invert_yaxis()
 
 
 def _plot_latencies(axes: Any, rows: list[Row]) -> None:

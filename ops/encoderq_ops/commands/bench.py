@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from encoderq import Client
+from encoderq import Client, EncoderqError
 from encoderq.connection import connect
 from encoderq_ops.bench import report
-from encoderq_ops.bench.measurements import MEASUREMENTS, Bench
+from encoderq_ops.bench.measurements import MEASUREMENTS, Bench, Row
 from encoderq_ops.bench.peers import run_peer
 from encoderq_ops.bench.producer import Plan
 from encoderq_ops.bench.workers import Workers
@@ -107,12 +107,19 @@ def command(
         workers = Workers(connection, model)
         plan = Plan(url=redis, model=model, texts=texts, seconds=seconds)
         bench = Bench(plan=plan, workers=workers, queries=short, **settings)
-        rows = [row for name in measure or MEASUREMENTS for row in MEASUREMENTS[name](bench)]
+        rows = [
+            _shown(row) for name in measure or MEASUREMENTS for row in MEASUREMENTS[name](bench)
+        ]
         described = workers.describe()
     if engine:
         profile = [sys.executable, "-m", "encoderq_ops", "profile", *shlex.split(engine), str(file)]
         peers["engine alone"] = [*profile, "--column", column, "--seconds", str(seconds), "--json"]
-    rows += [run_peer(name, peer) for name, peer in peers.items()]
+    failures = []
+    for name, peer in peers.items():
+        try:
+            rows.append(_shown(run_peer(name, peer)))
+        except EncoderqError as error:
+            failures.append(str(error))
 
     devices = ", ".join("{device} ({backend})".format_map(each) for each in described)
     title = f"{model} on {devices}"
@@ -120,3 +127,11 @@ def command(
     click.echo(json.dumps(figures, indent=2) if as_json else f"{title}\n\n{report.as_text(rows)}")
     if plot:
         report.save_plot(rows, title, plot)
+    if failures:
+        raise click.ClickException("; ".join(failures))
+
+
+def _shown(row: Row) -> Row:
+    """At once, so that a run that is cut short still leaves what it measured."""
+    click.echo(report.as_line(row), err=True)
+    return row

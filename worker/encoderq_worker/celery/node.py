@@ -33,6 +33,16 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._has_started = False
 
     def start(self, consumer: Any) -> None:
+        hub = consumer.hub
+
+        def after_first_tick() -> None:
+            hub.on_tick.discard(after_first_tick)
+            hub.call_soon(self._start_service, consumer)
+
+        # kombu subscribes to control commands in the event loop's first tick.
+        hub.on_tick.add(after_first_tick)
+
+    def _start_service(self, consumer: Any) -> None:
         if self._has_started:
             return
         self._has_started = True
