@@ -16,7 +16,7 @@ from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.prepare import Preparer
 from encoderq_worker.queue.door import Door
-from encoderq_worker.queue.finisher import THREADS, Finisher
+from encoderq_worker.queue.finisher import Finisher
 from encoderq_worker.queue.host import Host
 from encoderq_worker.queue.intake import Intake
 from encoderq_worker.queue.plain_door import PlainDoor
@@ -51,8 +51,7 @@ class LaneStages:
     def start(self) -> threading.Thread:
         """Gives the thread that claims."""
         start_thread(f"{self._name}.workflows", self._workflows.run)
-        for number in range(THREADS):
-            start_thread(f"{self._name}.finish.{number}", self.finisher.run)
+        start_thread(f"{self._name}.finish", self.finisher.run)
         return start_thread(f"{self._name}.intake", self._intake.run)
 
     def _accept(self, to_run: list[Request], ended: list[Request]) -> None:

@@ -1,6 +1,5 @@
 """Commits one lane's outcomes, a batch at a time."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from queue import SimpleQueue
 from typing import Any, Protocol
@@ -21,7 +20,6 @@ LOST, WRITTEN, LATE = range(3)
 # Redis does nothing else during a call, so each is kept short.
 _OUTCOMES_A_CALL = 512
 _BYTES_A_CALL = 4 << 20
-THREADS = 2
 
 
 class Sequel(Protocol):
@@ -47,28 +45,20 @@ class Finisher:
         self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
         self._settings += [str(host.link.database), str(host.result_database)]
         self._ended: SimpleQueue[list[Request]] = SimpleQueue()
-        self._encoding = threading.Lock()
-        self._next_calls: Iterator[dict[Request, Outcome]] = iter(())
 
     def put(self, requests: list[Request]) -> None:
         self._ended.put(requests)
 
     def run(self) -> None:
-        """For `THREADS` threads: one encodes the next call while Redis works on the other's."""
         while True:
-            self._commit(self._next_call())
+            self._commit_what_has_ended()
 
-    def _next_call(self) -> dict[Request, Outcome]:
-        with self._encoding:
-            while (call := next(self._next_calls, None)) is None:
-                self._next_calls = self._calls(self._all_that_has_ended())
-            return call
-
-    def _all_that_has_ended(self) -> list[Request]:
+    def _commit_what_has_ended(self) -> None:
         requests = self._ended.get()
         for _ in range(self._ended.qsize()):
             requests = requests + self._ended.get()
-        return requests
+        for call in self._calls(requests):
+            self._commit(call)
 
     def _calls(self, requests: list[Request]) -> Iterator[dict[Request, Outcome]]:
         call: dict[Request, Outcome] = {}

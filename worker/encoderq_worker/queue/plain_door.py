@@ -29,7 +29,7 @@ class PlainDoor:
     def __init__(self, spec: ModelSpec, config: WorkerConfig) -> None:
         self._spec = spec
         self._config = config
-        # Making one costs more than packing a small reply. The finisher calls it under a lock.
+        # Making one costs more than packing a small reply. Only the lane's finisher uses it.
         self._pack = msgpack.Packer(default=wire.tensor).pack
 
     def stream(self, lane: Lane) -> str:
