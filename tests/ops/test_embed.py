@@ -294,7 +294,7 @@ def test_an_output_is_replaced_only_when_asked_and_with_its_side_files(idle, tmp
         ("out.csv", [], ".npy, .parquet or .jsonl"),
         ("absent/out.npy", [], "no folder"),
         ("in.jsonl", ["--overwrite"], "is the input"),
-        ("out.npy", ["--model", "a/b"], "no live worker serves 'a/b'; choose among idle"),
+        ("out.npy", ["--model", "a/b"], "no live worker serves 'b'; choose among idle"),
         ("out.npy", ["--column", "body"], "there are 'text'"),
         ("out.npy", ["--dimensions", 999], "from 1 to 64"),
         ("out.npy", ["--encoding", "hex"], "utf-8"),

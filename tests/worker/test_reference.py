@@ -7,7 +7,7 @@ import pytest
 from encoderq_ops.verify.compare import FP32
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends.cpu import CpuBackend
-from encoderq_worker.models.architectures import ARCHITECTURES
+from encoderq_worker.models.architectures import ARCHITECTURES, EncoderDecoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASKS
@@ -28,11 +28,15 @@ def test_a_tiny_model_equals_the_reference(name, tmp_path):
     assert_equals_its_recording(name, spec, on_the_cpu(spec), FP32)
 
 
-def test_the_tiny_models_cover_every_architecture_and_task():
+def test_the_tiny_models_cover_every_encoder_and_its_tasks():
+    """tests/generation has the recordings of the encoder-decoders."""
+    encoders = {
+        name for name, kind in ARCHITECTURES.items() if not issubclass(kind, EncoderDecoder)
+    }
     kinds = {files.get("config.json", {}).get("model_type") for files in TINY_MODELS.values()}
     tasks = {case["task"] for name in TINY_MODELS for case in reference.answers_of(name)[0]}
-    assert kinds >= set(ARCHITECTURES)
-    assert tasks == set(TASKS)
+    assert kinds >= encoders
+    assert tasks == set(TASKS) - {"generate", "transcribe"}
 
 
 @pytest.mark.parametrize("model_id", reference.REAL_MODELS)
