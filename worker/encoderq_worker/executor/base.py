@@ -17,6 +17,8 @@ LONGEST_SLEEP_S = 0.5
 
 
 class Scheduler(Protocol):
+    def add(self, request: Request) -> None: ...
+
     def remove(self, request: Request) -> None: ...
 
 
@@ -68,7 +70,19 @@ class BaseExecutor(ABC, Generic[S]):
         request.ended_at = self._clock()
         self._ended.append(request)
 
-    def _sleep(self, seconds: float) -> None:
+    def _admit(self) -> None:
+        for request in self._capacity.admit():
+            request.stage = Stage.ADMITTED
+            self._scheduler.add(request)
+
+    def _deliver_ended(self) -> None:
+        if self._ended:
+            ended, self._ended = self._ended, []
+            self._deliver(ended)
+
+    def _sleep(self, most_s: float) -> None:
+        """Until there is news, or a deadline."""
+        seconds = min(most_s, self._deadlines.next - self._clock())
         with suppress(Empty):
             self._receive(*self._inbox.get(timeout=max(seconds, 0)))
 

@@ -45,16 +45,12 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         if self._flights and not (has_work and self._free_slots):
             self._forward_sync(self._flights.popleft())
         elif not has_work:
-            self._sleep(min(sleep_s, self._deadlines.next - self._clock()))
+            self._sleep(sleep_s)
         self._apply_news()
-        for request in self._capacity.admit():
-            request.stage = Stage.ADMITTED
-            self._scheduler.add(request)
+        self._admit()
         if self._free_slots and (pieces := self._scheduler.next_batch()):
             self._forward_async(pieces)
-        if self._ended:
-            ended, self._ended = self._ended, []
-            self._deliver(ended)
+        self._deliver_ended()
 
     def _forward_async(self, pieces: list[Piece]) -> None:
         now = self._clock()

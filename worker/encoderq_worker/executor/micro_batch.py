@@ -28,10 +28,6 @@ class Piece(NamedTuple):
     end: int
     is_retry: bool = False
 
-    @property
-    def num_tokens(self) -> int:
-        return self.request.offsets[self.end] - self.request.offsets[self.first]
-
 
 class LiveTraffic:
     """Shared by the models on one device, since a live request waits behind any model's batch."""

@@ -53,17 +53,13 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._flight = None
             self._forward_sync(flight)
         elif not self._scheduler.has_work:
-            self._sleep(min(sleep_s, self._deadlines.next - self._clock()))
+            self._sleep(sleep_s)
         self._apply_news()
         self._scheduler.release_ended()
-        for request in self._capacity.admit():
-            request.stage = Stage.ADMITTED
-            self._scheduler.add(request)
+        self._admit()
         if (started := self._scheduler.start()) or self._batch:
             self._forward_async(started)
-        if self._ended:
-            ended, self._ended = self._ended, []
-            self._deliver(ended)
+        self._deliver_ended()
 
     def _forward_async(self, started: list[Sequence]) -> None:
         now = self._clock()
