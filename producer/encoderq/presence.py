@@ -6,6 +6,10 @@ import msgpack
 
 from encoderq import keys
 
+#: A heartbeat has the time that requests spent in each: in Redis, being read and tokenised, waiting
+#: for a batch, in batches, and being answered.
+STAGES = ("queue", "prepare", "wait", "compute", "commit")
+
 
 def live_workers(redis: Any) -> dict[str, dict[str, Any]]:
     """Each live worker's last heartbeat, by the worker's name."""

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from encoderq.presence import STAGES
 from encoderq_ops.bench.measurements import Row
-from encoderq_ops.bench.workers import STAGES
 from encoderq_ops.status import table
 
 _COLUMNS = {

@@ -5,9 +5,8 @@ from collections import Counter
 from typing import Any
 
 from encoderq import EncoderqError
-from encoderq.presence import live_workers
+from encoderq.presence import STAGES, live_workers
 
-STAGES = ("queue", "prepare", "wait", "compute", "commit")
 _POLL_S = 0.02
 _PATIENCE_S = 30
 

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
 
+from encoderq.presence import STAGES
 from encoderq_worker.queue.door import DELAYED
 from encoderq_worker.queue.link import Link
 from encoderq_worker.request import Request
 
-#: In Redis, being read and tokenised, waiting for a batch, in batches, and being answered.
-STAGES = ("queue", "prepare", "wait", "compute", "commit")
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
 
 

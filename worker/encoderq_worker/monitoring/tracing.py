@@ -13,7 +13,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from encoderq_worker.monitoring.stats import STAGES, moments
+from encoderq.presence import STAGES
+from encoderq_worker.monitoring.stats import moments
 from encoderq_worker.queue.door import DELAYED
 from encoderq_worker.queue.link import Link
 from encoderq_worker.request import Request
