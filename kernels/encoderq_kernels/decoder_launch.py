@@ -10,10 +10,10 @@ import cupy
 import numpy as np
 
 from encoderq_kernels import decoder_sources, launch
-from encoderq_kernels.decoder_sources import WIDE_THREADS
+from encoderq_kernels.decoder_sources import WIDE_THREADS, Tile
 from encoderq_kernels.decoder_twins import MAX_FED, Activation
 from encoderq_kernels.launch import kernel
-from encoderq_kernels.sources import PRODUCT_TILE, THREADS, WIDTH_MULTIPLE
+from encoderq_kernels.sources import HOPPER, PRODUCT_TILE, THREADS, WIDTH_MULTIPLE
 
 Array: TypeAlias = cupy.ndarray
 
@@ -21,6 +21,9 @@ _WARP = 32
 # A projection into this many columns fills the GPU with large tiles, however few its rows.
 _MANY_COLUMNS = 16_384
 _SMALL_TILE_UP_TO_ROWS = 64
+# On Hopper, the first of these that gives most multiprocessors a block is the fastest.
+_TILES = [Tile(128, 128, 256, stages=3), Tile(64, 64, 128, stages=4), Tile(64, 32, 128, stages=8)]
+_ENOUGH_BLOCKS = 90
 
 
 def log_mel(samples: Array, filters: Array, out: Array) -> None:
@@ -68,25 +71,19 @@ def project(
 ) -> None:
     """`out` is FP16 or FP32. The number of rows never changes a row's result."""
     rows, (columns, depth), fp32 = len(x), weight.shape, out.dtype == np.float32
-    if few_rows and columns < _MANY_COLUMNS:
-        tile = (16, 8) if rows <= _SMALL_TILE_UP_TO_ROWS else (32, 32)
+    sizes = _ints(rows, columns, add)
+    arguments = (x, weight, np.int32(depth), bias, places, out, *sizes, np.float32(scale))
+    if launch.capability() == HOPPER:
+        filling = (x for x in _TILES if math.prod(x.grid(rows, columns)) >= _ENOUGH_BLOCKS)
+        tile = next(filling, _TILES[-1])
+        source = decoder_sources.project_together(activation, fp32, tile)
+    elif few_rows and columns < _MANY_COLUMNS:
+        tile = Tile(16, 8) if rows <= _SMALL_TILE_UP_TO_ROWS else Tile(32, 32)
         source = decoder_sources.project_few(activation, fp32, tile)
     else:
-        tile, source = (PRODUCT_TILE, PRODUCT_TILE), decoder_sources.project(activation, fp32)
-    kernel(source)(
-        (math.ceil(rows / tile[0]), math.ceil(columns / tile[1])),
-        (THREADS,),
-        (
-            x,
-            weight,
-            np.int32(depth),
-            bias,
-            places,
-            out,
-            *_ints(rows, columns, add),
-            np.float32(scale),
-        ),
-    )
+        tile, source = Tile(PRODUCT_TILE, PRODUCT_TILE), decoder_sources.project(activation, fp32)
+    function = kernel(source, tile.shared_bytes)
+    function(tile.grid(rows, columns), (tile.threads,), arguments, shared_mem=tile.shared_bytes)
 
 
 def gate(x: Array, scale: float, out: Array) -> None:

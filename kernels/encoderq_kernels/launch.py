@@ -11,7 +11,7 @@ from functools import cache
 
 import cupy
 import numpy as np
-from cupy.cuda import nvrtc, runtime
+from cupy.cuda import driver, nvrtc, runtime
 
 from encoderq_kernels import sources
 from encoderq_kernels.twins import Activation, PoolingMode, SparsePooling
@@ -31,9 +31,9 @@ class Texts:
 def compile_for(source: sources.Source, capability: int) -> tuple[bytes, str]:
     """The machine code and the compiler's warnings. It needs no GPU.
 
-    `cupy.RawKernel` would do, but cannot name Hopper's own target, which attention needs.
+    `cupy.RawKernel` would do, but cannot name Hopper's own target, which some kernels need.
     """
-    target = "sm_90a" if capability == 90 else f"sm_{capability}"
+    target = "sm_90a" if capability == sources.HOPPER else f"sm_{capability}"
     program = nvrtc.createProgram(source.code, source.name, [], [])
     try:
         nvrtc.compileProgram(program, [f"-arch={target}", "--std=c++17", "--ftz=true"])
@@ -45,11 +45,20 @@ def compile_for(source: sources.Source, capability: int) -> tuple[bytes, str]:
         nvrtc.destroyProgram(program)
 
 
+def capability() -> int:
+    return int(cupy.cuda.Device().compute_capability)
+
+
 @cache
-def kernel(source: sources.Source) -> cupy.cuda.Function:
+def kernel(source: sources.Source, shared_bytes: int = 0) -> cupy.cuda.Function:
+    """`shared_bytes` is the shared memory that its launches will ask for."""
     module = cupy.cuda.Module()
-    module.load(compile_for(source, int(cupy.cuda.Device().compute_capability))[0])
-    return module.get_function(source.name)
+    module.load(compile_for(source, capability())[0])
+    function = module.get_function(source.name)
+    if shared_bytes:
+        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(function.ptr, limit, shared_bytes)
+    return function
 
 
 def embed(

@@ -35,7 +35,8 @@ def test_requests_join_and_leave_at_every_step(rig):
     rig.turn(3)
     short = rig.submit(texts=["short"], max_new_tokens=2, lookahead=False)
     rig.finish(long)
-    assert batch_sizes(rig.steps) == [1, 1, 1, 2, 2, 1, 1, 1, 1]
+    # A request's first step is the encoder's.
+    assert batch_sizes(rig.steps) == [0, 1, 1, 1, 2, 2, 1, 1, 1, 1]
     assert rig.delivered == [short, long]
     assert ids_of(long) == alone(rig, "long", 9) != alone(rig, "short", 9)
 
@@ -125,7 +126,7 @@ def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
 
 def test_an_ending_clears_the_texts_that_had_finished(rig):
     request = rig.submit(texts=["a"] * (SLOTS + 1), max_new_tokens=3, lookahead=False)
-    rig.turn(4)
+    rig.turn(5)
     assert len(ids_of(request)) == SLOTS
     rig.executor.terminate([request], cancelled())
     rig.turn()

@@ -32,7 +32,7 @@ SOURCES = [
     decoder_sources.look_up(),
     decoder_sources.pre_norm(384),
     decoder_sources.project("gelu", fp32=True),
-    decoder_sources.project_few("relu", fp32=False, tile=(32, 32)),
+    decoder_sources.project_few("relu", fp32=False, tile=decoder_sources.Tile(32, 32)),
     decoder_sources.gate(),
     decoder_sources.keep_accepted(),
     decoder_sources.attend_cache(64, is_self=True),
@@ -47,8 +47,13 @@ FP8_SOURCES = [
     sources.norm(sources.MAX_WIDTH, add=False, fp8=True),
     *(sources.attention(size, fp8=True) for size in sources.HEAD_SIZES),
 ]
+HOPPER_SOURCES = [
+    decoder_sources.project_together("gelu", True, decoder_sources.Tile(128, 128, 256, 3)),
+    decoder_sources.project_together("relu", False, decoder_sources.Tile(64, 32, 128, 8)),
+]
 CASES = [
     *product(SOURCES, [sources.MIN_COMPUTE_CAPABILITY, 90]),
+    *product(HOPPER_SOURCES, [90]),
     *product(FP8_SOURCES, [sources.FP8_COMPUTE_CAPABILITY, 90]),
 ]
 

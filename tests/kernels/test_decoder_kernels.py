@@ -95,9 +95,20 @@ def test_pre_norm_takes_values_beyond_fp16(has_bias):
     agree("pre_norm", x, halves(384), bias, 1e-6, halves(11, 384))
 
 
+@pytest.fixture(params=["its own", "Ampere's"])
+def products(request, monkeypatch):
+    """Hopper has a kernel of its own, and can run the others too."""
+    from encoderq_kernels import decoder_launch
+
+    if request.param == "Ampere's":
+        monkeypatch.setattr(decoder_launch, "HOPPER", None)
+
+
 @pytest.mark.parametrize("few_rows", [False, True])
-@pytest.mark.parametrize(("rows", "depth"), [(1, 512), (17, 240), (131, 1032)])
-def test_project(rows, depth, few_rows):
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(1, 512), (17, 240), (131, 1032), (2001, 72), (6001, 264)]
+)
+def test_project(products, rows, depth, few_rows):
     x, weight, bias = halves(rows, depth), halves(137, depth, spread=0.05), halves(137)
     wide, narrow, ways = np.float32(halves(rows, 137)), halves(rows, 136), {"few_rows": few_rows}
     agree("project", x, weight, None, wide, **ways)
@@ -109,13 +120,14 @@ def test_project(rows, depth, few_rows):
     agree("project", *even, narrow, places=places, **ways)
 
 
-def test_a_rows_projection_is_the_same_in_any_batch():
-    x, weight, out = halves(100, 1024), halves(64, 1024), np.ones((100, 64), np.float32)
-    few, many = (
+def test_a_rows_projection_is_the_same_in_any_batch(products):
+    x, weight, out = halves(3000, 1024), halves(512, 1024), np.ones((3000, 512), np.float32)
+    few, *more = (
         on_gpu("project", x[:n], weight, None, out[:n], add=True, few_rows=True)[-1]
-        for n in (3, 100)
+        for n in (3, 100, 1000, 3000)
     )
-    np.testing.assert_array_equal(few, many[:3])
+    for many in more:
+        np.testing.assert_array_equal(few, many[:3])
 
 
 def test_gate_scales_before_it_narrows():

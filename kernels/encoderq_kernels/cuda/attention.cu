@@ -171,7 +171,8 @@ struct Queries {
         begin_products();
 #pragma unroll
         for (int d = 0; d < HEAD / 16; ++d) group_multiply<false>(scores, q[d], describe<2 * HEAD>(keys) + 2 * d, d > 0);
-        finish_products();
+        end_products();
+        wait_for_products();
         hold(scores);
         distances.apply(scores);
         raise(scores, scale);
@@ -185,7 +186,8 @@ struct Queries {
 #pragma unroll
         for (int k = 0; k < KEYS / 16; ++k)
             group_multiply<true>(weighted, weights[k], describe<2 * HEAD>(values) + 2 * HEAD * k, true);
-        finish_products();
+        end_products();
+        wait_for_products();
         hold(weighted);
     }
 #endif

@@ -18,7 +18,7 @@ project(const half_t* x, const half_t* weight, int depth, const half_t* bias, co
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
         const int m = i / 8, half = i / 4 % 2, n = i % 4;
-        const float(&sums)[4] = product.sums[m][n];
-        projection.put(top + 16 * m + 8 * half, left + 8 * n, sums[2 * half], sums[2 * half + 1]);
+        float pair[] = {product.sums[m][n][2 * half], product.sums[m][n][2 * half + 1]};
+        projection.put(projection.row_of(top + 16 * m + 8 * half), left + 8 * n, pair);
     }
 }

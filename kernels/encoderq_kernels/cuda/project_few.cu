@@ -60,7 +60,8 @@ project_few(const half_t* x, const half_t* weight, int depth, const half_t* bias
             total = make_float4(total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w);
         }
         const int row = top + tile / ACROSS * 16, column = left + tile % ACROSS * 8 + lane % 4 * 2;
-        projection.put(row, column, total.x, total.y);
-        projection.put(row + 8, column, total.z, total.w);
+        float upper[] = {total.x, total.y}, lower[] = {total.z, total.w};
+        projection.put(projection.row_of(row), column, upper);
+        projection.put(projection.row_of(row + 8), column, lower);
     }
 }

@@ -1,7 +1,10 @@
 // What becomes of the sums of x @ weight.T, as decoder_twins.project defines it.
-// Only FP32 is added to, and only FP32 may have an odd number of columns.
+// Only FP32 is added to, and only FP32 may have a number of columns that is no multiple of VECTOR.
 
 typedef Precision<FP32>::type out_t;
+
+__device__ __forceinline__ float2 as_vector(const float (&v)[2]) { return make_float2(v[0], v[1]); }
+__device__ __forceinline__ float4 as_vector(const float (&v)[4]) { return make_float4(v[0], v[1], v[2], v[3]); }
 
 struct Projection {
     const half_t* bias;
@@ -10,30 +13,48 @@ struct Projection {
     int rows, columns, add;
     float scale;
 
-    // The sums of an even column and the next.
-    __device__ __forceinline__ void put(int row, int column, float left, float right) const {
-        if (row >= rows || column >= columns) return;
-        if (places && (row = places[row]) < 0) return;
-        out_t* to = out + size_t(row) * columns + column;
-        const bool has_right = column + 1 < columns;
-        left = finish(left, column);
-        if (has_right) right = finish(right, column + 1);
-#if FP32
-        if (columns % 2) {
-            to[0] = left + (add ? to[0] : 0);
-            if (has_right) to[1] = right + (add ? to[1] : 0);
-        } else {
-            float2* pair = reinterpret_cast<float2*>(to);
-            const float2 before = add ? *pair : make_float2(0, 0);
-            *pair = make_float2(left + before.x, right + before.y);
-        }
-#else
-        *reinterpret_cast<unsigned*>(to) = pack_pair(left, right);
-#endif
+    // Null if the row goes nowhere.
+    __device__ __forceinline__ out_t* row_of(int row) const {
+        if (row >= rows || (places && (row = places[row]) < 0)) return nullptr;
+        return out + size_t(row) * columns;
     }
 
-    // The same bits wherever it is inlined: the last product is never fused with the addition.
-    __device__ __forceinline__ float finish(float sum, int column) const {
-        return __fmul_rn(scale, activate(sum + (bias ? load(bias + column) : 0), ACTIVATION));
+    // The sums of N columns, from a multiple of N on. They take up to 16 bytes.
+    template <int N>
+    __device__ __forceinline__ void put(out_t* row, int column, float (&sums)[N]) const {
+        if (!row || column >= columns) return;
+        if (bias)
+#pragma unroll
+            for (int j = 0; j < N; ++j) sums[j] += load(bias + (FP32 ? min(column + j, columns - 1) : column + j));
+        // The same bits wherever it is inlined: this product is never fused with an addition.
+#pragma unroll
+        for (int j = 0; j < N; ++j) sums[j] = __fmul_rn(scale, activate(sums[j], ACTIVATION));
+        write(row + column, columns - column, sums);
+    }
+
+   private:
+    template <int N>
+    __device__ __forceinline__ void write(half_t* to, int, const float (&values)[N]) const {
+        if constexpr (N == VECTOR) store_vector(to, values);
+        else *reinterpret_cast<unsigned*>(to) = pack_pair(values[0], values[1]);
+    }
+
+    // No other thread adds to these. The addition is atomic so that nothing waits for the old value.
+    template <int N>
+    __device__ __forceinline__ void write(float* to, int room, const float (&values)[N]) const {
+        if (columns % N == 0) {
+            const auto all = as_vector(values);
+            auto* place = reinterpret_cast<decltype(as_vector(values))*>(to);
+            if (!add) return void(*place = all);
+#if __CUDA_ARCH__ >= 900
+            return void(atomicAdd(place, all));
+#endif
+        }
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            if (j >= room) break;
+            if (add) atomicAdd(to + j, values[j]);
+            else to[j] = values[j];
+        }
     }
 };

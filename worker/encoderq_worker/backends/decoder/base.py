@@ -23,7 +23,7 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The encoder runs first, so that a source's first rows can be in the same step."""
+    """A source's first rows come in a later step, so the encoder can run beside the decoder."""
 
     sources: list[Source]
     rows: Rows
@@ -75,7 +75,7 @@ class DecoderBackend(ABC):
 
     @abstractmethod
     def forward_sync(self) -> StepOutput:
-        """Wait for the step. Its choices last until the next one."""
+        """Wait for the step's output. Its choices last until the next step."""
 
     @abstractmethod
     def logits(self, rows: int) -> NDArray[Any]:

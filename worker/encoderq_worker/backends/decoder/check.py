@@ -11,7 +11,7 @@ from encoderq_worker.errors import StartupError
 from encoderq_worker.models.stacks import Stacks
 from encoderq_worker.request import TokenIds
 
-# Enough for each of the two shapes that the decoder's products have.
+# A few and many, since the decoder's products are tiled differently for each.
 _ROWS = (4, 80)
 
 
@@ -33,6 +33,8 @@ def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
         places = np.arange(len(model.encoder.positions))
         times = np.arange(len(places) * HOP_SAMPLES)
         source = Source(places, np.asarray(8000 * np.sin(times**2 / 1e6), np.int16), slot=0)
+    backend.forward_async(Step([source], np.zeros(0, ROW)))
+    backend.forward_sync()
     found, past = [], 0
     for count in _ROWS:
         rows = np.zeros(count, ROW)
@@ -40,7 +42,7 @@ def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
         rows["past"], rows["encoded"] = past, len(source.ids)
         rows["position"] = np.minimum(past + rows["number"], backend.search.positions - 1)
         rows["id"] = np.append(backend.search.start_id, text).take(rows["position"], mode="wrap")
-        backend.forward_async(Step([] if past else [source], rows))
+        backend.forward_async(Step([], rows))
         backend.forward_sync()
         found.append(backend.logits(count))
         past += count

@@ -15,16 +15,17 @@ from encoderq_worker.backends.decoder.base import (
     StepOutput,
     lookahead_for,
 )
-from encoderq_worker.backends.decoder.gpu_buffers import Graphs, Staged, allocate, upload
+from encoderq_worker.backends.decoder.gpu_buffers import Staged, allocate, upload
 from encoderq_worker.backends.decoder.gpu_encoder import GpuEncoder
 from encoderq_worker.backends.decoder.passes import DecoderPass, slot_values
 from encoderq_worker.backends.gpu import pinned
 from encoderq_worker.backends.gpu.buckets import token_buckets
-from encoderq_worker.backends.gpu.calls import call
+from encoderq_worker.backends.gpu.calls import call, used_memory_bytes
+from encoderq_worker.backends.gpu.graphs import Graphs
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.models.stacks import Search, Stacks
 
-_MOST_SLOTS = 512
+_MOST_SLOTS = 2048
 # Of the memory that is free at the start.
 _CACHE_SHARE = 0.25
 _NUM_TOKENS = 12_288
@@ -48,7 +49,8 @@ class GpuDecoder(DecoderBackend):
         self.max_num_tokens = config.max_num_tokens or max(_NUM_TOKENS, slot_tokens)
         self.max_rows = slots + _ROWS_FOR_LOOKAHEAD
         self._steps: list[Step] = []
-        self._stream = cupy.cuda.Stream(non_blocking=True)
+        # Ahead of the encoder's, which then fills the gaps.
+        self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         with self._stream:
             uploaded = upload(model)
             if model.hearing:
@@ -68,32 +70,31 @@ class GpuDecoder(DecoderBackend):
             self._rows.host[:] = _PADDING
             self._choices = pinned.empty((self.max_rows,), CHOICE)
             memory = self._decoder.memory
-            self._encoder = GpuEncoder(uploaded, memory, self.max_num_tokens, self._stream)
+            self._encoder = GpuEncoder(uploaded, memory, self.max_num_tokens)
             sizes = [16, *token_buckets(self.max_rows, fine=True)]
             self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
     def forward_async(self, step: Step) -> None:
         with call("decoder forward_async"):
-            if step.sources:
-                with self._stream:
-                    self._encoder.start(step.sources)
             if len(step.rows):
+                self._stream.wait_event(self._encoder.done)
                 self._start(step.rows)
+            if step.sources:
+                self._encoder.start(step.sources)
         self._steps.append(step)
 
     def forward_sync(self) -> StepOutput:
         sources, rows = self._steps.pop()
         with call("decoder forward_sync"):
             self._stream.synchronize()
-        hidden = self._encoder.wanted_states() if sources else []
+            hidden = self._encoder.wanted_states() if sources else []
         return StepOutput(hidden, self._choices[: len(rows)])
 
     def logits(self, rows: int) -> Floats:
         return np.asarray(self._decoder.logits[:rows].get())
 
     def memory_bytes(self) -> int:
-        free, total = runtime.memGetInfo()
-        return int(total - free)
+        return used_memory_bytes()
 
     def _start(self, rows: Rows) -> None:
         # As plain numbers, since NumPy copies records field by field.

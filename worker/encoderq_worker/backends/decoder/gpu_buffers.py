@@ -1,34 +1,11 @@
-"""What both passes need on the GPU: weights, runtime buffers and CUDA graphs."""
+"""What both passes need on the GPU: weights and runtime buffers."""
 
-from bisect import bisect_left
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
 from encoderq_worker.backends.gpu import pinned
-
-
-class Graphs:
-    """A pass, recorded for each of `sizes`. A batch is padded to the next of them."""
-
-    def __init__(self, stream: Any, sizes: list[int], enqueue: Callable[[int], None]) -> None:
-        self._stream, self._sizes, self._graphs = stream, sizes, []
-        for size in sizes:
-            # Run once first: loading a kernel is not allowed during a capture.
-            enqueue(size)
-            stream.synchronize()
-            stream.begin_capture()
-            enqueue(size)
-            self._graphs.append(stream.end_capture())
-            self._graphs[-1].upload(stream)
-
-    def padded(self, count: int) -> int:
-        return self._sizes[bisect_left(self._sizes, count)]
-
-    def launch(self, count: int) -> None:
-        self._graphs[bisect_left(self._sizes, count)].launch(self._stream)
 
 
 class Staged:

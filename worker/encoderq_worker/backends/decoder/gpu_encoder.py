@@ -1,7 +1,6 @@
 """An encoder-decoder's encoder on the GPU."""
 
 from itertools import accumulate
-from typing import Any
 
 import cupy
 import numpy as np
@@ -9,22 +8,27 @@ import numpy as np
 from encoderq_kernels import decoder_launch, launch
 from encoderq_kernels.decoder_twins import HOP_SAMPLES
 from encoderq_kernels.twins import Floats
-from encoderq_worker.backends.decoder.base import (
-    Source,
-    places_of,
-)
-from encoderq_worker.backends.decoder.gpu_buffers import Graphs, Staged, allocate
+from encoderq_worker.backends.decoder.base import Source, places_of
+from encoderq_worker.backends.decoder.gpu_buffers import Staged, allocate
 from encoderq_worker.backends.decoder.passes import EncoderPass
 from encoderq_worker.backends.gpu import pinned
 from encoderq_worker.backends.gpu.buckets import token_buckets
+from encoderq_worker.backends.gpu.graphs import Graphs
 from encoderq_worker.models.stacks import Hearing, Stacks
 
 
 class GpuEncoder:
-    """It leaves the keys and values of its states in `memory`, on the device."""
+    """It leaves the keys and values of its states in `memory`, on the device.
 
-    def __init__(self, model: Stacks, memory: cupy.ndarray, most_tokens: int, stream: Any) -> None:
-        self._hearing, self._memory, self._stream = model.hearing, memory, stream
+    It has a stream of its own. So it multiplies while the decoder reads its caches, and while the
+    host prepares the next step.
+    """
+
+    def __init__(self, model: Stacks, memory: cupy.ndarray, most_tokens: int) -> None:
+        self._hearing, self._memory = model.hearing, memory
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        #: Comes after all that has been started.
+        self.done = cupy.cuda.Event(disable_timing=True)
         _, slots, self._slot_tokens, _ = memory.shape
         self._pass = EncoderPass(decoder_launch, model, allocate, np.float16, most_tokens)
         self._ids, self._places = (Staged((most_tokens,), np.int32) for _ in range(2))
@@ -40,13 +44,17 @@ class GpuEncoder:
             self._samples = Staged((windows, frames * HOP_SAMPLES), np.int16)
             self._features = pinned.empty(self._pass.features.shape, np.float32)
             sizes = [self._slot_tokens * count for count in range(1, 1 + windows)]
-        self._graphs = Graphs(stream, sizes, self._enqueue)
+        cupy.cuda.get_current_stream().synchronize()
+        self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
     def start(self, sources: list[Source]) -> None:
         offsets = [0, *accumulate(len(source.ids) for source in sources)]
         tokens = offsets[-1]
+        # The last pass may not have read its input yet.
+        self._stream.synchronize()
         if self._hearing:
-            self._hear(sources, self._hearing)
+            with self._stream:
+                self._hear(sources, self._hearing)
         self._texts.host[: 1 + len(offsets)] = [len(sources), *offsets]
         self._ids.host[:tokens] = np.concatenate([source.ids for source in sources])
         self._places.host[:tokens] = places_of(sources, self._slot_tokens)
@@ -56,9 +64,11 @@ class GpuEncoder:
         self._wanted = [slice(start, end) for source, start, end in spans if source.slot is None]
         if self._wanted:
             pinned.copy(self._states.data.ptr, self._hidden[:tokens], self._stream, up=False)
+        self.done.record(self._stream)
 
     def wanted_states(self) -> list[Floats]:
-        """When the stream has finished."""
+        if self._wanted:
+            self._stream.synchronize()
         return [self._hidden[span].copy() for span in self._wanted]
 
     def _enqueue(self, tokens: int) -> None:

@@ -11,7 +11,7 @@ from cupy.cuda import runtime
 from encoderq_kernels import launch
 from encoderq_worker.backends.base import SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.gpu.buckets import token_buckets
-from encoderq_worker.backends.gpu.calls import call, nvtx_range, opening
+from encoderq_worker.backends.gpu.calls import call, nvtx_range, opening, used_memory_bytes
 from encoderq_worker.backends.gpu.kernel_steps import launch_kernel
 from encoderq_worker.backends.gpu.slot import Buffers, Slot
 from encoderq_worker.backends.gpu.steps import Kernel, Step, assign_buffers
@@ -81,8 +81,7 @@ class GpuBackend:
         ]
         runtime.deviceSynchronize()
         for slot in self.slots:
-            for tokens in self.buckets:
-                slot.capture(tokens, self.forward)
+            slot.capture(self.buckets, self.forward)
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         with call(f"{self._model} forward_async {len(batch.ids)} tokens"):
@@ -101,8 +100,7 @@ class GpuBackend:
                 return self._token_head().collect(slot, batch, output)
 
     def memory_bytes(self) -> int:
-        free, total = runtime.memGetInfo()
-        return int(total - free)
+        return used_memory_bytes()
 
     def forward(self, buffers: Buffers, launched: Callable[[str], None] = lambda _: None) -> None:
         """Enqueue one pass on the current stream. `launched` hears each step's name after it."""

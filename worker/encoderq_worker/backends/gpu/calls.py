@@ -10,6 +10,12 @@ from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.errors import StartupError
 
 
+def used_memory_bytes() -> int:
+    """On the whole device, by any process."""
+    free, total = runtime.memGetInfo()
+    return int(total - free)
+
+
 @contextmanager
 def opening(memory_flags: str) -> Iterator[None]:
     try:

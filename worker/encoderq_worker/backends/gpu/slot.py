@@ -11,6 +11,7 @@ import numpy as np
 from encoderq_kernels import launch
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.backends.gpu import pinned
+from encoderq_worker.backends.gpu.graphs import Graphs
 from encoderq_worker.backends.gpu.steps import Fp8, Tensor
 from encoderq_worker.models.network import Value
 
@@ -48,7 +49,7 @@ class Slot:
         self._number = number
         self._owners = owners
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._graphs: dict[int, cupy.cuda.Graph] = {}
+        self._graphs: Graphs
         self._batch: PackedBatch | None = None
 
         # All input is one array, so that one copy brings it: count, offsets, flags, splits, ids.
@@ -74,23 +75,16 @@ class Slot:
         self.hidden = self._arrays[owners[output]]
         self.texts = launch.Texts(*cupy.split(self._input, self._cuts)[:2])
 
-    def capture(self, tokens: int, forward: Callable[[Buffers], None]) -> None:
-        """Record `forward` as the graph for a bucket. Buckets must come smallest first."""
-        buffers = self.buffers(tokens)
-        with self.stream:
-            # Run once first: loading a kernel is not allowed during a capture.
-            forward(buffers)
-            self.stream.synchronize()
-            self.stream.begin_capture()
+    def capture(self, buckets: list[int], forward: Callable[[Buffers], None]) -> None:
+        def enqueue(tokens: int) -> None:
             used = self._host_input[: self._cuts[-1] + tokens]
             pinned.copy(self._input.data.ptr, used, self.stream, up=True)
-            forward(buffers)
-            graph = self.stream.end_capture()
-        graph.upload(self.stream)
-        self._graphs[tokens] = graph
+            forward(self.buffers(tokens))
+
+        self._graphs = Graphs(self.stream, buckets, enqueue)
 
     def bucket_of(self, batch: PackedBatch) -> int:
-        return next(tokens for tokens in self._graphs if tokens >= len(batch.ids))
+        return self._graphs.padded(len(batch.ids))
 
     def buffers(self, tokens: int) -> Buffers:
         *_, normalize, splits, ids = cupy.split(self._input, self._cuts)
@@ -118,7 +112,7 @@ class Slot:
             self._splits[:texts] = 0 if batch.splits is None else batch.splits
         self._ids[:tokens] = batch.ids
         self._batch = batch
-        self._graphs[self.bucket_of(batch)].launch(self.stream)
+        self._graphs.launch(tokens)
         if batch.wants_hidden:
             pinned.copy(self.hidden.data.ptr, self._host_hidden[:tokens], self.stream, up=False)
 

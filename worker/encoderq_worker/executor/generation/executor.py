@@ -77,10 +77,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         if request.stage is not Stage.RUNNING:
             request.stage, request.started_at = Stage.RUNNING, now
         source = request.tokens[sequence.index], sounds[sequence.index] if sounds else None
-        if request.wants & WANTS_HIDDEN:
-            return Source(*source)
-        self._batch.join(sequence)
-        return Source(*source, sequence.slot)
+        return Source(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
 
     def _forward_sync(self, flight: Flight) -> None:
         try:
@@ -94,9 +91,12 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         self._apply_news()
         for sequence in self._batch.accept(choices):
             self._finish(sequence, None)
-        encoded = [each for each in flight.started if each.request.wants & WANTS_HIDDEN]
-        for sequence, states in zip(encoded, hidden, strict=True):
-            self._finish(sequence, states)
+        states = iter(hidden)
+        for sequence in flight.started:
+            if sequence.request.wants & WANTS_HIDDEN:
+                self._finish(sequence, next(states))
+            else:
+                self._batch.join(sequence)
 
     def _finish(self, sequence: Sequence, states: NDArray[Any] | None) -> None:
         self._scheduler.release(sequence)
