@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from encoderq_worker.backends.base import SLOTS, BatchOutput, EngineLost
+from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, EngineLost
 from encoderq_worker.errors import cancelled
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.executor import Executor
@@ -17,6 +17,7 @@ from encoderq_worker.executor.micro_batch import BULK_SHARE
 from encoderq_worker.request import Origin, Request, Stage
 
 TEXTS, TOKENS, BRIEF, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
+EXPRESS = 10
 
 
 class Bench:
@@ -25,8 +26,9 @@ class Bench:
     max_batch_size, max_num_tokens, brief_num_tokens = TEXTS, TOKENS, BRIEF
     buckets = (10, 20, 40)
 
-    def __init__(self):
-        self.now = 0.0
+    def __init__(self, express=0):
+        self.express_num_tokens = express
+        self.now, self.is_slow = 0.0, False
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
         self.delivered = []
         self.executor = Executor(self, self.capacity, self.delivered.extend, lambda: self.now)
@@ -34,13 +36,16 @@ class Bench:
         self.flying, self.batches, self.faults = {}, [], {}
 
     def forward_async(self, slot, batch):
-        assert slot in set(range(SLOTS)) - set(self.flying)
-        assert len(batch.ids) <= TOKENS
+        assert slot not in self.flying
+        assert len(batch.ids) <= [*[TOKENS] * SLOTS, self.express_num_tokens][slot]
         numbers = batch.ids[batch.offsets[:-1]].tolist()
         assert 0 < len(numbers) <= TEXTS
         assert all(self.owners[number].stage is not Stage.ENDED for number in numbers)
         self.flying[slot] = numbers
         self.batches.append([self.owners[number] for number in numbers])
+
+    def is_done(self, slot):
+        return slot in self.flying and not self.is_slow
 
     def forward_sync(self, slot):
         numbers = self.flying.pop(slot)
@@ -68,6 +73,7 @@ class Bench:
 
     def finish(self):
         """Runs to the end, and checks all that must hold then."""
+        self.is_slow = False
         self.turn(3 * len(self.owners) + 3 * len(self.texts_of))
         assert Counter(self.delivered) == dict.fromkeys(self.texts_of, 1)
         assert not self.flying
@@ -159,6 +165,65 @@ def test_live_goes_before_bulk_and_keeps_batches_brief_for_a_while(bench):
     assert bench.batches == [[bulk] * 4, [live, bulk], [bulk] * 2, [bulk] * 4]
 
 
+@pytest.fixture
+def busy():
+    """It has an express slot, and two batches of bulk work that are still running."""
+    bench = Bench(EXPRESS)
+    bench.bulk, bench.is_slow = bench.submit(*[10] * 400, lane="bulk"), True
+    bench.turn(5)
+    assert bench.batches == [[bench.bulk] * 4] * 2
+    return bench
+
+
+def test_a_little_live_work_overtakes_bulk_batches_and_leaves_them_full(busy):
+    lives = [busy.submit(3), busy.submit(3, 3)]
+    busy.turn(2)
+    assert (busy.delivered, set(busy.flying)) == (lives, {0, 1})
+    busy.is_slow = False
+    busy.turn()
+    assert busy.batches[2:] == [[lives[0], lives[1], lives[1]], [busy.bulk] * 4]
+    busy.finish()
+
+
+def test_more_live_work_goes_first_in_an_ordinary_batch(busy):
+    live = busy.submit(EXPRESS, 1)
+    busy.turn(3)
+    assert len(busy.batches) == 2
+    busy.is_slow = False
+    busy.turn()
+    assert (busy.batches[2], set(busy.flying)) == ([live, live], {0, 1})
+
+
+def test_nothing_is_express_without_bulk_work():
+    bench = Bench(EXPRESS)
+    bench.submit(3)
+    bench.turn()
+    assert list(bench.flying) == [0]
+
+
+def test_bulk_keeps_its_share_under_a_stream_of_express_work(busy):
+    for _ in range(300):
+        busy.submit(EXPRESS)
+        busy.turn()
+    share = sum(batch.count(busy.bulk) for batch in busy.batches) / sum(map(len, busy.batches))
+    assert BULK_SHARE <= share < 0.5
+
+
+def test_a_batch_that_takes_too_long_is_waited_for(busy):
+    busy.now += 0.9
+    busy.turn()
+    assert len(busy.batches) == 3
+
+
+def test_an_express_batch_that_fails_is_run_again_in_pieces(busy):
+    mate, victim = busy.submit(3), busy.submit(3)
+    busy.faults[busy.texts_of[victim][0]] = RuntimeError()
+    busy.turn()
+    assert len(busy.flying[EXPRESS_SLOT]) == 2
+    busy.finish()
+    assert (mate.status, victim.status) == ("ok", "error")
+
+
 @pytest.mark.parametrize(("texts", "sizes"), [(3, [2, 1]), (4, [4])])
 def test_a_batch_that_would_be_much_padding_stops_at_a_buckets_edge(bench, texts, sizes):
     bench.submit(*[9] * texts, lane="bulk")
@@ -210,14 +275,16 @@ ACTIONS = st.one_of(
         st.sampled_from(["live", "bulk"]),
         st.sampled_from([math.inf, math.inf, 0.5, 2]),
     ),
-    st.tuples(st.sampled_from(["turn", "turn", "wait", "cancel", "break"]), st.integers(0, 50)),
+    st.tuples(
+        st.sampled_from(["turn", "turn", "wait", "cancel", "break", "lag"]), st.integers(0, 50)
+    ),
 )
 
 
-@settings(max_examples=400)
-@given(st.lists(ACTIONS, min_size=5, max_size=60))
-def test_any_history_keeps_the_limits_and_ends_each_request_once(actions):
-    bench, excused = Bench(), set()
+@settings(max_examples=600)
+@given(st.lists(ACTIONS, min_size=5, max_size=60), st.sampled_from([0, EXPRESS]))
+def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, express):
+    bench, excused = Bench(express), set()
     for action in actions:
         requests = list(bench.texts_of)
         match action:
@@ -227,6 +294,8 @@ def test_any_history_keeps_the_limits_and_ends_each_request_once(actions):
                 bench.turn(1 + number % 3)
             case ("wait", number):
                 bench.now += number / 50
+            case ("lag", number):
+                bench.is_slow = bool(number % 2)
             case ("cancel", number) if requests:
                 excused.add(victim := requests[number % len(requests)])
                 bench.executor.terminate([victim], cancelled())

@@ -7,7 +7,7 @@ import pytest
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, choice, devices, measure
-from encoderq_worker.backends.base import PackedBatch
+from encoderq_worker.backends.base import EXPRESS_SLOT, PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenizer import Tokenizer
@@ -90,6 +90,15 @@ class TestOnGpu:
             expected = cpu.forward(batch)
             assert check.cosines(output.pooled, expected.pooled).min() > pooled
             assert check.cosines(output.hidden, expected.hidden).min() > hidden
+
+    def test_an_express_batch_among_others_gives_the_same_bits(self, opened, batches, way):
+        backend = opened(way)
+        for batch, expected in zip(batches, list(forward_in_pairs(backend, batches)), strict=True):
+            for slot, each in ((0, batches[-1]), (1, batches[1]), (EXPRESS_SLOT, batch)):
+                backend.forward_async(slot, each)
+            output, *_ = [backend.forward_sync(slot) for slot in (EXPRESS_SLOT, 0, 1)]
+            assert backend.is_done(EXPRESS_SLOT)
+            np.testing.assert_array_equal(output.hidden, expected.hidden)
 
     def test_a_vector_does_not_depend_on_its_batch_mates(self, opened, text, way):
         batches = [PackedBatch.of([text(12)]), PackedBatch.of([text(200), text(12), text(40)])]

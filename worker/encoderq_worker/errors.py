@@ -46,3 +46,13 @@ def cancelled() -> Fault:
 
 def timed_out() -> Fault:
     return Fault("timed_out", "the request's allotted time ran out")
+
+
+def not_finite(item: int) -> Fault:
+    return Fault("engine_error", f"the model gave NaN or infinity for item {item}", item)
+
+
+def failed_twice(error: Exception) -> Fault:
+    return Fault(
+        "engine_error", f"the engine failed twice on this request ({type(error).__name__})"
+    )

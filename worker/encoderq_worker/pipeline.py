@@ -11,7 +11,7 @@ from encoderq_worker.celery.workflows import Workflows
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.executor import Executor
 from encoderq_worker.executor.generation.executor import GenerationExecutor
-from encoderq_worker.executor.micro_batch import LiveTraffic
+from encoderq_worker.executor.micro_batch import Traffic
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.prepare import Preparer
@@ -71,7 +71,7 @@ class Pipeline:
         spec: ModelSpec,
         tokenizer: Tokenizer,
         backend: Backend | DecoderBackend,
-        live: LiveTraffic,
+        traffic: Traffic,
         canvas_app: Any,
     ) -> None:
         self.host = host
@@ -84,7 +84,7 @@ class Pipeline:
         self.executor = (
             GenerationExecutor(backend, capacity, self._deliver)
             if isinstance(backend, DecoderBackend)
-            else Executor(backend, capacity, self._deliver, live=live)
+            else Executor(backend, capacity, self._deliver, traffic=traffic)
         )
         self._lanes = {lane: LaneStages(self, lane, canvas_app) for lane in LANES}
         self._executing: threading.Thread | None = None

@@ -14,7 +14,7 @@ from encoderq_worker.backends.choice import find_gpu, open_backend, open_decoder
 from encoderq_worker.celery.canvas_app import make_canvas_app
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError, cancelled
-from encoderq_worker.executor.micro_batch import LiveTraffic
+from encoderq_worker.executor.micro_batch import Traffic
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenizer import Tokenizer
 from encoderq_worker.monitoring.health import Health
@@ -63,7 +63,7 @@ class Service:
         gpu = find_gpu(config)
         self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
         self._monitor()
-        live, canvas_app = LiveTraffic(), make_canvas_app(self.host)
+        traffic, canvas_app = Traffic(), make_canvas_app(self.host)
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = (
@@ -71,7 +71,7 @@ class Service:
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )
-            pipeline = Pipeline(self.host, spec, tokenizer, backend, live, canvas_app)
+            pipeline = Pipeline(self.host, spec, tokenizer, backend, traffic, canvas_app)
             self.pipelines[spec.name] = pipeline
 
     def start(self, on_idle: Callable[[], None]) -> None:

@@ -11,6 +11,9 @@ from encoderq_worker.request import TokenIds
 
 # Micro-batches in flight at once: one runs while the other is filled or read.
 SLOTS = 2
+# One more slot, if the device can let a small batch overtake those that are running.
+EXPRESS_SLOT = SLOTS
+ALL_SLOTS = SLOTS + 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +59,16 @@ class Backend(Protocol):
     max_num_tokens: int
     #: The largest batch that is brief enough for a live request to wait behind.
     brief_num_tokens: int
+    #: The largest batch of `EXPRESS_SLOT`, or 0 if there is no such slot.
+    express_num_tokens: int
     #: The numbers of tokens that batches are padded to, smallest first. Empty if none is padded.
     buckets: list[int]
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         """Start a batch in a free slot, and return at once."""
+
+    def is_done(self, slot: int) -> bool:
+        """Whether `forward_sync` would not have to wait."""
 
     def forward_sync(self, slot: int) -> BatchOutput:
         """Wait for the slot's batch. The slot is free afterwards, even if this raises."""

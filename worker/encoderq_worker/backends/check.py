@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.backends.base import SLOTS, Backend, BatchOutput, PackedBatch
+from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, Backend, BatchOutput, PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.errors import StartupError
 from encoderq_worker.request import TokenIds
@@ -47,9 +47,10 @@ def check_buckets(
     for tokens in buckets:
         chosen = _fill(list(map(len, probes)), tokens, backend.max_batch_size)
         batch = _batch_of([probes[index] for index in chosen], reference)
-        for slot in range(SLOTS):
+        slots = [*range(SLOTS), *[EXPRESS_SLOT] * (tokens <= backend.express_num_tokens)]
+        for slot in slots:
             backend.forward_async(slot, batch)
-        for slot in range(SLOTS):
+        for slot in slots:
             pooled = backend.forward_sync(slot).pooled
             compare = _compare_logits if reference.spec.scores_texts else _compare_vectors
             compare(pooled, expected[chosen], f"{tokens}-token engines", precision)

@@ -80,6 +80,7 @@ class CpuEncoder:
 class CpuBackend:
     name = "cpu"
     device = "CPU"
+    express_num_tokens = 0
 
     def __init__(
         self, spec: ModelSpec, network: Network, max_batch_size: int, max_num_tokens: int | None
@@ -96,6 +97,9 @@ class CpuBackend:
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         self._running[slot] = self._thread.submit(self._encoder.forward, batch)
+
+    def is_done(self, slot: int) -> bool:
+        return self._running[slot].done()
 
     def forward_sync(self, slot: int) -> BatchOutput:
         return self._running.pop(slot).result()

@@ -1,4 +1,4 @@
-"""An encoder's loop: it keeps two micro-batches in flight."""
+"""An encoder's loop: it keeps two micro-batches in flight, and lets live work overtake them."""
 
 import time
 from collections import deque
@@ -7,15 +7,20 @@ from typing import NamedTuple
 
 import structlog
 
-from encoderq_worker.backends.base import SLOTS, Backend, EngineLost, PackedBatch
-from encoderq_worker.errors import Fault
+from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, Backend, EngineLost, PackedBatch
+from encoderq_worker.errors import failed_twice, not_finite
 from encoderq_worker.executor.base import LONGEST_SLEEP_S, BaseExecutor
 from encoderq_worker.executor.capacity import CapacityScheduler
-from encoderq_worker.executor.micro_batch import LiveTraffic, MicroBatchScheduler, Piece
+from encoderq_worker.executor.micro_batch import MicroBatchScheduler, Piece, Traffic
 from encoderq_worker.executor.packing import pack, unpack
 from encoderq_worker.request import Request, Stage
 
 log = structlog.get_logger()
+
+# How often a batch that may be overtaken is looked at. The other one keeps the device busy.
+_POLL_S = 0.0003
+# After this it is waited for, so that a hung or lost device shows as it does for any batch.
+_LONGEST_POLLING_S = 0.5
 
 
 class Flight(NamedTuple):
@@ -32,38 +37,63 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         capacity: CapacityScheduler,
         deliver: Callable[[list[Request]], None],
         clock: Callable[[], float] = time.monotonic,
-        live: LiveTraffic | None = None,
+        traffic: Traffic | None = None,
     ) -> None:
-        super().__init__(MicroBatchScheduler(backend, clock, live), capacity, deliver, clock)
+        super().__init__(MicroBatchScheduler(backend, clock, traffic), capacity, deliver, clock)
         self._backend = backend
         self._flights: deque[Flight] = deque()
-        self._free_slots = list(range(SLOTS))
+        self._express: Flight | None = None
 
     def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
         self.turned_at = self._clock()
-        has_work = self._scheduler.has_work or not self._inbox.empty()
-        if self._flights and not (has_work and self._free_slots):
-            self._forward_sync(self._flights.popleft())
-        elif not has_work:
-            self._sleep(sleep_s)
+        self._wait(sleep_s)
         self._apply_news()
         self._admit()
-        if self._free_slots and (pieces := self._scheduler.next_batch()):
-            self._forward_async(pieces)
+        if pieces := self._scheduler.next_express_batch():
+            self._express = self._forward_async(EXPRESS_SLOT, pieces)
+        if len(self._flights) < SLOTS and (pieces := self._scheduler.next_batch()):
+            slot = min(set(range(SLOTS)) - {flight.slot for flight in self._flights})
+            if flight := self._forward_async(slot, pieces):
+                self._flights.append(flight)
         self._deliver_ended()
 
-    def _forward_async(self, pieces: list[Piece]) -> None:
+    def _wait(self, sleep_s: float) -> None:
+        """For a batch or for news, unless another batch can be launched now."""
+        flights, has_work = self._flights, self._scheduler.has_work or not self._inbox.empty()
+        if express := self._express:
+            self._express = None
+            self._forward_sync(express)
+            self._deliver_ended()
+            if flights and self._backend.is_done(flights[0].slot):
+                self._forward_sync(flights.popleft())
+        elif has_work and len(flights) < SLOTS:
+            pass
+        elif not flights:
+            self._sleep(sleep_s)
+        elif self._may_be_overtaken(flights[0]):
+            self._sleep(min(sleep_s, _POLL_S))
+        else:
+            self._forward_sync(flights.popleft())
+
+    def _may_be_overtaken(self, flight: Flight) -> bool:
+        return (
+            self._scheduler.may_overtake
+            and self._clock() - flight.launched_at < _LONGEST_POLLING_S
+            and not self._backend.is_done(flight.slot)
+        )
+
+    def _forward_async(self, slot: int, pieces: list[Piece]) -> Flight | None:
         now = self._clock()
         for request, _, _, _ in pieces:
             if request.stage is not Stage.RUNNING:
                 request.stage, request.started_at = Stage.RUNNING, now
-        flight = Flight(self._free_slots.pop(), pieces, pack(pieces), now)
+        flight = Flight(slot, pieces, pack(pieces), now)
         try:
             self._backend.forward_async(flight.slot, flight.batch)
         except Exception as error:  # noqa: BLE001 (the batch may be at fault, and not the worker)
             self._fail(flight, error)
-        else:
-            self._flights.append(flight)
+            return None
+        return flight
 
     def _forward_sync(self, flight: Flight) -> None:
         try:
@@ -71,17 +101,16 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(flight, error)
             return
-        self._free_slots.append(flight.slot)
         sizes = len(flight.pieces), len(flight.batch.offsets) - 1, len(flight.batch.ids)
-        self.iterations.record(*sizes, flight.launched_at, self._clock())
+        busy_since = min(each.launched_at for each in (flight, *self._flights))
+        self.iterations.record(*sizes, flight.launched_at, self._clock(), busy_since)
         # What came while we waited applies to this batch too.
         self._apply_news()
         for (request, first, end, _), rows, broken in unpack(flight.pieces, flight.batch, output):
             if request.stage is Stage.ENDED:
                 continue
             if broken is not None:
-                message = f"the model gave NaN or infinity for item {broken}"
-                self.terminate_request_sync(request, Fault("engine_error", message, broken))
+                self.terminate_request_sync(request, not_finite(broken))
                 continue
             request.outputs[first] = rows
             request.finished += end - first
@@ -92,10 +121,8 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         if isinstance(error, EngineLost):
             raise error
         log.error("the engine failed on a batch", requests=len(flight.pieces), exc_info=error)
-        self._free_slots.append(flight.slot)
         for piece in flight.pieces:
             if piece.is_retry:
-                message = f"the engine failed twice on this request ({type(error).__name__})"
-                self.terminate_request_sync(piece.request, Fault("engine_error", message))
+                self.terminate_request_sync(piece.request, failed_twice(error))
             else:
                 self._scheduler.retry(piece)

@@ -27,10 +27,13 @@ class Iterations:
         self.recent: deque[Iteration] = deque(maxlen=_REMEMBERED)
         self.ended_at = 0.0
 
-    def record(self, requests: int, texts: int, tokens: int, start: float, end: float) -> None:
+    def record(
+        self, requests: int, texts: int, tokens: int, start: float, end: float, busy_since: float
+    ) -> None:
+        """`busy_since` is before `start` if this batch has overtaken another."""
         self.count += 1
         self.texts += texts
         self.tokens += tokens
-        self.busy_s += end - max(start, self.ended_at)
+        self.busy_s += end - max(busy_since, self.ended_at)
         self.ended_at = end
         self.recent.append(Iteration(self.count, requests, texts, tokens, (end - start) * 1000))

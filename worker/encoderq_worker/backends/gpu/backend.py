@@ -9,7 +9,7 @@ import cupy
 from cupy.cuda import runtime
 
 from encoderq_kernels import launch
-from encoderq_worker.backends.base import SLOTS, BatchOutput, PackedBatch
+from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.gpu.buckets import token_buckets
 from encoderq_worker.backends.gpu.calls import call, nvtx_range, opening, used_memory_bytes
 from encoderq_worker.backends.gpu.kernel_steps import launch_kernel
@@ -23,6 +23,7 @@ from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
 
 DEFAULT_NUM_TOKENS = 16384
+_EXPRESS_NUM_TOKENS = 4096
 
 
 class Library(Protocol):
@@ -58,6 +59,8 @@ class GpuBackend:
         self.max_num_tokens = config.max_num_tokens or DEFAULT_NUM_TOKENS
         self.brief_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
+        self.express_num_tokens = min(_EXPRESS_NUM_TOKENS, self.max_num_tokens)
+        self._slot_tokens = [*[self.max_num_tokens] * SLOTS, self.express_num_tokens]
 
         self._model = spec.name
         self._input, self._output = network.input, network.output
@@ -70,18 +73,19 @@ class GpuBackend:
             Slot(
                 number,
                 max_texts=self.max_batch_size,
-                max_tokens=self.max_num_tokens,
+                max_tokens=most,
+                overtakes=number == EXPRESS_SLOT,
                 owners=assign_buffers(network.input, self.library.steps),
                 output=network.output,
                 pooled_width=spec.pooled_width,
                 has_splits=spec.scores_texts or not spec.include_prompt,
                 scratch_bytes=self.library.scratch_bytes,
             )
-            for number in range(SLOTS)
+            for number, most in enumerate(self._slot_tokens)
         ]
         runtime.deviceSynchronize()
-        for slot in self.slots:
-            slot.capture(self.buckets, self.forward)
+        for slot, most in zip(self.slots, self._slot_tokens, strict=True):
+            slot.capture([tokens for tokens in self.buckets if tokens <= most], self.forward)
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         with call(f"{self._model} forward_async {len(batch.ids)} tokens"):
@@ -89,6 +93,9 @@ class GpuBackend:
                 self._start_with_head(slot, batch)
             else:
                 self.slots[slot].start(batch)
+
+    def is_done(self, slot: int) -> bool:
+        return self.slots[slot].is_done
 
     def forward_sync(self, slot: int) -> BatchOutput:
         with call(f"{self._model} forward_sync"):
@@ -135,7 +142,7 @@ class GpuBackend:
 
     def _lazy_token_head(self, network: Network) -> Callable[[], GpuTokenHead]:
         """It is opened at first use: a masked-language head is large, and many never ask for it."""
-        head, most, words = network.token_head, self.max_num_tokens, None
+        head, sizes, words = network.token_head, self._slot_tokens, None
         # The head reads all of the table for every few tokens, and the host is too far for that.
         if head and head.ends_in(network.embeddings.words) and not self.weights.words_on_host:
             words = self.weights.embeddings["words"]
@@ -144,7 +151,7 @@ class GpuBackend:
         def opened() -> GpuTokenHead:
             if head is None:
                 raise RuntimeError("the model has no head for tokens")
-            return open_token_head(head, words, most)
+            return open_token_head(head, words, sizes)
 
         return opened
 

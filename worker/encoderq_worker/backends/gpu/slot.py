@@ -40,6 +40,7 @@ class Slot:
         *,
         max_texts: int,
         max_tokens: int,
+        overtakes: bool,
         owners: dict[Tensor, Tensor],
         output: Value,
         pooled_width: int,
@@ -48,7 +49,8 @@ class Slot:
     ) -> None:
         self._number = number
         self._owners = owners
-        self.stream = cupy.cuda.Stream(non_blocking=True)
+        # The blocks of a stream with priority take each multiprocessor as soon as it has room.
+        self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if overtakes else 0)
         self._graphs: Graphs
         self._batch: PackedBatch | None = None
 
@@ -115,6 +117,10 @@ class Slot:
         self._graphs.launch(tokens)
         if batch.wants_hidden:
             pinned.copy(self.hidden.data.ptr, self._host_hidden[:tokens], self.stream, up=False)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.stream.done)
 
     def finish(self) -> BatchOutput:
         batch, self._batch = self._batch, None

@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from encoderq_kernels import launch
-from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.gpu.layers import Layers
 from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.models.network import Network
@@ -17,8 +17,12 @@ class TextHead:
         self._skips_prompt = not spec.include_prompt
         self._is_plain = len(self._modes) == 1 and not network.text_layers
         self._layers = Layers(network.text_layers, exact_end=True)
-        self._room = [self._layers.allocate(max_texts) for _ in range(SLOTS)]
-        shape = SLOTS, 0 if self._is_plain else max_texts, len(self._modes) * network.output.width
+        self._room = [self._layers.allocate(max_texts) for _ in range(ALL_SLOTS)]
+        shape = (
+            ALL_SLOTS,
+            0 if self._is_plain else max_texts,
+            len(self._modes) * network.output.width,
+        )
         self._joined = cupy.zeros(shape, np.float16)
 
     def launch(self, buffers: Buffers, hidden: cupy.ndarray) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from encoderq_kernels import launch, twins
-from encoderq_worker.backends.base import SLOTS, BatchOutput, PackedBatch
+from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.backends.gpu.layers import Layers
 from encoderq_worker.backends.gpu.weights import upload
 from encoderq_worker.models.heads import Dense, Layer, TokenHead
@@ -28,10 +28,12 @@ class GpuTokenHead(Protocol):
         """`output`, with this head's part."""
 
 
-def open_token_head(head: TokenHead, words: cupy.ndarray | None, max_tokens: int) -> GpuTokenHead:
+def open_token_head(
+    head: TokenHead, words: cupy.ndarray | None, slot_tokens: list[int]
+) -> GpuTokenHead:
     """`words` is the head's last matrix, if the GPU holds that already as the table of words."""
     if head.sparse is None:
-        return _Logits(head.layers, max_tokens)
+        return _Logits(head.layers, slot_tokens)
     *transform, decoder = head.layers
     if not isinstance(decoder, Dense):
         raise TypeError("a masked-language head must end in a dense layer")
@@ -39,14 +41,14 @@ def open_token_head(head: TokenHead, words: cupy.ndarray | None, max_tokens: int
         matrix, bias = words, *upload([decoder.bias])
     else:
         matrix, bias = upload([decoder.weight, decoder.bias])
-    return _Terms(transform, matrix, bias, head.sparse, max_tokens)
+    return _Terms(transform, matrix, bias, head.sparse, slot_tokens)
 
 
 class _Logits:
-    def __init__(self, layers: list[Layer], max_tokens: int) -> None:
+    def __init__(self, layers: list[Layer], slot_tokens: list[int]) -> None:
         self._labels = len(layers[-1].bias)
         self._layers = Layers(layers, exact_end=True)
-        self._room = [self._layers.allocate(max_tokens) for _ in range(SLOTS)]
+        self._room = [self._layers.allocate(tokens) for tokens in slot_tokens]
         self._logits: dict[int, cupy.ndarray] = {}
         runtime.deviceSynchronize()
 
@@ -67,14 +69,14 @@ class _Terms:
         matrix: cupy.ndarray,
         bias: cupy.ndarray,
         pooling: twins.SparsePooling,
-        max_tokens: int,
+        slot_tokens: list[int],
     ) -> None:
         self._transform = Layers(transform, exact_end=False)
-        self._room = [self._transform.allocate(max_tokens) for _ in range(SLOTS)]
+        self._room = [self._transform.allocate(tokens) for tokens in slot_tokens]
         self._decoder = matrix, bias
         self._pooling = pooling
         self._lists: dict[int, tuple[cupy.ndarray, ...]] = {}
-        self._texts = [0] * SLOTS
+        self._texts = [0] * len(slot_tokens)
         runtime.deviceSynchronize()
 
     def reserve(self, slot: int, batch: PackedBatch) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from cupy.cuda import runtime
 from numpy.typing import NDArray
 
-from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.gpu import pinned
 from encoderq_worker.backends.gpu.placement import device_bytes, device_type, place
 from encoderq_worker.backends.gpu.steps import Step
@@ -48,8 +48,8 @@ class Weights:
         ]
         # Slots run at once and at different layers, so each has its own copies.
         largest = max(map(len, self._blocks), default=0)
-        self._landings = cupy.empty((SLOTS, _STEPS_AHEAD, largest), np.uint8)
-        self._copiers = [cupy.cuda.Stream(non_blocking=True) for _ in range(SLOTS)]
+        self._landings = cupy.empty((ALL_SLOTS, _STEPS_AHEAD, largest), np.uint8)
+        self._copiers = [cupy.cuda.Stream(non_blocking=True) for _ in range(ALL_SLOTS)]
         runtime.deviceSynchronize()
 
     def each(self, slot: int) -> Iterator[tuple[Step, list[cupy.ndarray]]]:

@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import structlog
 
-from encoderq_worker.backends.base import SLOTS
+from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.gpu.plan import Product
 from encoderq_worker.backends.gpu.slot import Buffers
 from encoderq_worker.backends.tensorrt import builder, library
@@ -31,7 +31,7 @@ class Engine:
     def __init__(self, plan: bytes, compiled: bytes = b"") -> None:
         self.loader = library.Loader(plan, compiled)
         self.scratch_bytes: int = self.loader.engine.device_memory_size_v2
-        self._contexts = [self.loader.new_context() for _ in range(SLOTS)]
+        self._contexts = [self.loader.new_context() for _ in range(ALL_SLOTS)]
 
     def launch(self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
         _run(self._contexts[buffers.slot], step, buffers, weights)

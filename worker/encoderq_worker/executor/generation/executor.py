@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.backends.decoder.base import DecoderBackend, Source, Step
-from encoderq_worker.errors import Fault
+from encoderq_worker.errors import Fault, failed_twice, not_finite
 from encoderq_worker.executor.base import LONGEST_SLEEP_S, BaseExecutor
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.generation.batch import InFlightBatch
@@ -86,7 +86,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._fail(error)
             return
         sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
-        self.iterations.record(*sizes, flight.launched_at, self._clock())
+        self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
         # What came while we waited applies to this step too.
         self._apply_news()
         for sequence in self._batch.accept(choices):
@@ -105,8 +105,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             return
         if sequence.tokens[-1] < 0 if states is None else not np.isfinite(states).all():
             item = request.items[index] if request.items else index
-            message = f"the model gave NaN or infinity for item {item}"
-            self.terminate_request_sync(request, Fault("engine_error", message, item))
+            self.terminate_request_sync(request, not_finite(item))
             return
         if states is None:
             sequence.work.generated[index] = sequence.tokens, sequence.steps
@@ -124,8 +123,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         )
         for sequence in self._scheduler.running:
             if sequence.is_suspect:
-                message = f"the engine failed twice on this request ({type(error).__name__})"
-                self.terminate_request_sync(sequence.request, Fault("engine_error", message))
+                self.terminate_request_sync(sequence.request, failed_twice(error))
             else:
                 self._scheduler.retry(sequence)
 
