@@ -10,7 +10,7 @@ import transformers
 from common import arguments, report
 
 parser = arguments(__doc__)
-parser.add_argument("--batch-sizes", nargs="+", type=int, default=[256, 1024, 2048])
+parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1024, 2048, 4096, 8192])
 parser.add_argument("--answers", type=int, metavar="N", help="give those of the first N texts")
 parser.add_argument("--max-new-tokens", type=int, default=128)
 given = parser.parse_args()
@@ -54,4 +54,7 @@ if given.answers:
         answers(given.texts[first : min(first + 16, given.answers)])
 else:
     for size in given.batch_sizes:
-        rate(size)
+        try:
+            rate(min(size, len(given.texts)))
+        except torch.OutOfMemoryError:
+            report(peer="transformers", batch_size=size, error="out of memory")

@@ -1,5 +1,6 @@
 """Messages as bytes: msgpack, with each array as a tensor map."""
 
+import sys
 from collections.abc import Iterable, Set
 from functools import cache
 from typing import Any
@@ -11,14 +12,17 @@ from numpy.typing import NDArray
 
 def tensor(array: NDArray[Any]) -> dict[str, Any]:
     """For msgpack to write. Its data is a view of the array."""
-    little = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-    return {"dtype": _dtype_name(array.dtype), "shape": array.shape, "data": little.data}
+    name, little = _on_the_wire(array.dtype)
+    return {"dtype": name, "shape": array.shape, "data": np.ascontiguousarray(array, little).data}
 
 
 # `dtype.name` is computed in Python on each use, and costs more than the rest of a small reply.
 @cache
-def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name
+def _on_the_wire(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any]]:
+    return (
+        dtype.name,
+        dtype if sys.byteorder == "little" and dtype.isnative else dtype.newbyteorder("<"),
+    )
 
 
 def array(tensor_map: dict[str, Any]) -> NDArray[Any]:
