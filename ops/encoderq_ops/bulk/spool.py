@@ -48,11 +48,12 @@ class Spool(ExitStack):
             self._lock()
             self.state = fresh if restart else self._resumed(fresh)
             self.state.save(self.folder / _CHECKPOINT)
+            self._sizes = {name: self.state.sizes.get(name, 0) for name in self._files}
             for name, file in self._files.items():
-                file.truncate(self.state.sizes.get(name, 0))
+                file.truncate(self._sizes[name])
                 file.seek(0, os.SEEK_END)
             if not self.state.sizes:
-                self._files[VECTORS].write(self._npy_header())
+                self._write(VECTORS, self._npy_header())
             self.push(opened.pop_all())
         # The disk's waits are another thread's, so that the workers are fed meanwhile.
         self._stop = threading.Event()
@@ -68,24 +69,24 @@ class Spool(ExitStack):
                 failures.setdefault(place, Failure(piece.code, piece.message))
                 vectors = self.no_vector[np.newaxis]
             else:
-                vectors, truncated = piece.vectors, truncated + sum(piece.truncated)
+                vectors, truncated = piece.vectors, truncated + piece.truncated.count(True)
                 if lost := [n - place for n in failures if place <= n < place + len(vectors)]:
                     vectors[lost] = self.no_vector
-            self._files[VECTORS].write(vectors.data)
+            self._write(VECTORS, vectors.data)
             place += len(vectors)
-        self._files[IDS].write(batch.id_lines)
-        for n, failure in sorted(failures.items()):
-            where = {"row": state.rows + n, "line": batch.lines[n], "id": batch.ids[n]}
-            self._files[FAILED].write(json_line(where | failure._asdict()))
-        for file in self._files.values():
-            file.flush()
-        self.state = replace(
-            state,
+        if batch.id_lines:
+            self._write(IDS, batch.id_lines)
+        if failures:
+            self._write(FAILED, _failure_lines(batch, state.rows))
+        self.state = Checkpoint(
+            job=state.job,
+            settings=state.settings,
+            input_bytes=state.input_bytes,
             rows=state.rows + place,
             digest=batch.digest,
             failed=state.failed + len(failures),
             truncated=state.truncated + truncated,
-            sizes={name: file.tell() for name, file in self._files.items()},
+            sizes=self._sizes.copy(),
         )
 
     def allow_mending(self) -> None:
@@ -105,6 +106,10 @@ class Spool(ExitStack):
             (self.folder / name).unlink(missing_ok=True)
         with suppress(OSError):  # what else is in it is not ours
             self.folder.rmdir()
+
+    def _write(self, name: str, data: bytes | memoryview) -> None:
+        self._sizes[name] += self._files[name].write(data)
+        self._files[name].flush()
 
     def _lock(self) -> None:
         if sys.platform != "win32":
@@ -145,3 +150,12 @@ class Spool(ExitStack):
         fields = {"descr": self.no_vector.dtype.str, "fortran_order": False, "shape": shape}
         start = np.lib.format.magic(1, 0) + struct.pack("<H", NPY_HEADER_BYTES - 10)
         return (start + repr(fields).encode()).ljust(NPY_HEADER_BYTES - 1) + b"\n"
+
+
+def _failure_lines(batch: Batch, first_row: int) -> bytes:
+    return b"".join(
+        json_line(
+            {"row": first_row + n, "line": batch.lines[n], "id": batch.ids[n]} | why._asdict()
+        )
+        for n, why in sorted(batch.failures.items())
+    )

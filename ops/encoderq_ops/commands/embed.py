@@ -1,5 +1,6 @@
 """`encoderq embed`."""
 
+import gc
 import signal
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from encoderq_ops.reading.rows import Format, Layout
 
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
+_LARGE_BLOCK_BYTES = 1 << 23
 _TASK_FIELDS = ("prompt", "prompt_name", "normalize", "dimensions", "dtype", "overflow")
 
 
@@ -92,6 +94,7 @@ def command(*, file: Path, overwrite: bool, **given: Any) -> None:
     plan = Plan(fields={name: given.pop(name) for name in _TASK_FIELDS}, **given)
     _check_out(file, plan.out, overwrite)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _settle_memory()
     start = time.monotonic()
     try:
         with Reader(file, layout) as reader:
@@ -121,6 +124,14 @@ def _check_out(file: Path, out: Path, overwrite: bool) -> None:
         raise click.ClickException(f"{out} exists; to replace it, add --overwrite")
     if out.suffix.lower() == ".parquet":
         arrow()
+
+
+def _settle_memory() -> None:
+    # Or the collector goes through all that was imported, for a tenth of a second at the exit.
+    gc.freeze()
+    # glibc gives back free memory beyond twice the largest block that was ever freed. Without this
+    # one, which is never touched, it would give back each batch's buffers and fault them in again.
+    bytes(_LARGE_BLOCK_BYTES)
 
 
 def _sum_up(end: Checkpoint, rate: float, out: Path) -> None:
