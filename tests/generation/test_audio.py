@@ -1,5 +1,8 @@
 import io
 import struct
+import subprocess
+import sys
+import wave
 
 import av
 import numpy as np
@@ -14,7 +17,15 @@ WINDOW = 30 * RATE
 
 
 def decoded(file, most_s=60):
-    return np.concatenate([np.int16([]), *audio.decode(file, RATE, most_s)])
+    windows = audio.windows(audio.decode(file, RATE, most_s), WINDOW)
+    return np.concatenate([np.int16([]), *(each for each in windows if each is not None)])
+
+
+def wav_of(*channels):
+    with wave.open(file := io.BytesIO(), "wb") as output:
+        output.setparams((len(channels), 2, RATE, 0, "NONE", ""))
+        output.writeframes(np.rint(np.stack(channels, axis=1) * 32768).astype("<i2").tobytes())
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -23,6 +34,9 @@ def decoded(file, most_s=60):
         ("wav", "pcm_s16le", 8000, "mono"),
         ("wav", "pcm_mulaw", 8000, "mono"),
         ("wav", "pcm_f32le", 96000, "7.1"),
+        ("wav", "g722", 16000, "mono"),
+        ("wav", "g726", 8000, "mono"),
+        ("mp2", "mp2", 44100, "stereo"),
         ("flac", "flac", 44100, "stereo"),
         ("mp3", "libmp3lame", 44100, "stereo"),
         ("ipod", "aac", 48000, "stereo"),
@@ -49,6 +63,49 @@ def test_a_wav_that_was_streamed_is_read_to_its_end():
     np.testing.assert_array_equal(decoded(bytes(file)), np.rint(TONE * 32768))
 
 
+def test_a_wav_whose_header_counts_only_its_first_block_is_read_to_its_end():
+    file = wav_of(TONE[:1000])[:44] + wav_of(TONE)[44:]
+    np.testing.assert_array_equal(decoded(file), np.rint(TONE * 32768))
+
+
+ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(ID3, b""), (b"", ID3), (b"", b"TAG" + b"x" * 125), (b"", b"LIST\4\0\0\0INFO")],
+    ids=["ID3 before", "ID3 after", "ID3v1", "chunk"],
+)
+def test_tags_around_a_wav_are_not_heard(before, after):
+    np.testing.assert_array_equal(decoded(before + wav_of(TONE) + after), np.rint(TONE * 32768))
+
+
+@pytest.mark.parametrize(
+    ("gains", "mixed"), [((1, -1), 1), ((1, -0.9), 0.95), ((1, 0), 0.5), ((0, 1, -1, 1), 0.75)]
+)
+def test_channels_do_not_cancel_each_other(gains, mixed):
+    samples = decoded(wav_of(*(gain * TONE for gain in gains)))
+    np.testing.assert_allclose(samples, mixed * TONE * 32768, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("codec", "gain"), [("pcm_s24le", 1e-4), ("pcm_f32le", 1e-4), ("pcm_f32le", 32768)]
+)
+def test_what_16_bits_cannot_hold_keeps_its_shape(codec, gain):
+    samples = decoded(file_of(gain * TONE, codec=codec))
+    assert np.corrcoef(samples, TONE)[0, 1] > 0.999
+
+
+def test_a_click_past_full_scale_does_not_drown_the_rest():
+    samples = decoded(file_of(np.float32([*TONE, 1e6]), codec="pcm_f32le"))
+    np.testing.assert_array_equal(samples, [*np.rint(TONE * 32768), 32767])
+
+
+def test_crackle_in_the_last_of_16_bits_stays_silence():
+    crackle = np.concatenate([silence(3), hiss(0.5, 2e-5), silence(3)])
+    assert audio.is_silent(decoded(file_of(crackle, rate=8000)))
+
+
 def test_a_tag_that_is_not_utf_8_does_no_harm():
     file = file_of(TONE)
     assert b"Lavf" in file
@@ -63,7 +120,7 @@ def test_files_that_were_joined_are_read_whole():
 @pytest.mark.parametrize("length", [1, WINDOW, WINDOW + 1, 33 * RATE, 100 * RATE])
 def test_windows_cover_every_sample_once(length):
     samples = np.int16(hiss(100, 1000)[:length])
-    parts = iter(np.array_split(samples, 7))
+    parts = iter(np.array_split(np.float32(samples / 32768), 7))
     windows = [each for each in audio.windows(parts, WINDOW) if each is not None]
     np.testing.assert_array_equal(np.concatenate(windows), samples)
     assert max(map(len, windows)) <= WINDOW
@@ -71,7 +128,7 @@ def test_windows_cover_every_sample_once(length):
 
 
 def test_a_window_ends_in_a_pause():
-    samples = np.int16(np.concatenate([hiss(26, 1000), silence(0.5), hiss(9, 1000)]))
+    samples = np.concatenate([hiss(26, 0.03), silence(0.5), hiss(9, 0.03)])
     assert 26 < len(next(audio.windows(iter([samples]), WINDOW))) / RATE < 26.5
 
 
@@ -99,6 +156,21 @@ def _with_rate(rate):
     return file[:24] + struct.pack("<II", rate, 2 * rate) + file[32:]
 
 
+def _big_endian():
+    header = "4sI4s4sIHHIIHH4sI"
+    _, *fields = struct.unpack_from(f"<{header}", file := wav_of(TONE))
+    samples = np.frombuffer(file[44:], "<i2").byteswap().tobytes()
+    return struct.pack(f">{header}", b"RIFX", *fields) + samples
+
+
+def _claiming(packets):
+    file = bytearray(file_of(TONE, "ipod", "aac"))
+    tables = {b"stsz": (1, packets), b"stts": (1, packets, 1024), b"stsc": (1, 1, packets)}
+    for name, numbers in tables.items():
+        struct.pack_into(f">{len(numbers)}I", file, file.rindex(name) + 8, *numbers)
+    return bytes(file)
+
+
 def _damaged():
     file = bytearray(file_of(hiss(5, 0.1), "ipod", "aac"))
     file[2000:12000] = b"\x55" * 10_000
@@ -113,6 +185,9 @@ def _damaged():
         (lambda: file_of(TONE, "ipod", "aac")[:3000], "invalid_request", "not a whole file"),
         (_video, "invalid_request", "file has none"),
         (_damaged, "invalid_request", "aac is damaged"),
+        (lambda: _claiming(20_000_000), "invalid_request", "aac is damaged"),
+        (_big_endian, "unsupported", "big-endian WAV"),
+        (lambda: wav_of(*[TONE] * 65), "unsupported", "65 channels"),
         (lambda: file_of(TONE, "matroska", "ac3", 48000), "unsupported", "codec is ac3"),
         (lambda: file_of(TONE * np.nan, "wav", "pcm_f32le"), "invalid_request", "NaN"),
         (lambda: _with_rate(1), "unsupported", "1 samples a second"),
@@ -123,6 +198,22 @@ def test_what_cannot_be_read_is_named(make, code, words):
     with pytest.raises(Fault, match=words) as raised:
         decoded(make())
     assert raised.value.code == code
+
+
+_PEAK_KB = """
+import re, sys
+from encoderq_worker import audio, errors
+try:
+    list(audio.decode(sys.stdin.buffer.read(), 16000, 60))
+except errors.Fault:
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_header_cannot_claim_much_memory():
+    peak_kb = subprocess.check_output([sys.executable, "-c", _PEAK_KB], input=_claiming(20_000_000))
+    assert int(peak_kb) < 400_000
 
 
 def test_high_rates_and_many_channels_count_against_the_limit():

@@ -1,19 +1,27 @@
 """From an audio file's bytes to windows of mono samples, with bounded work and no other input."""
 
+import ctypes
 import io
+import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from encoderq_worker.errors import Fault, invalid
 
+#: Full scale is 1, which a file of floats may pass.
+Wave = NDArray[np.float32]
 Samples = NDArray[np.int16]
 
 _FORMATS = "WAV, FLAC, MP3, M4A, AAC, Ogg, WebM or AIFF"
 _CODECS = ["flac", "mp3float", "mp3", "aac", "alac", "opus", "libopus", "vorbis", "libvorbis"]
+# Those of telephones, voice mail and radio, which come in the same containers.
+_CODECS += ["gsm_ms", "g722", "g726", "amrnb", "amrwb", "speex", "mp2", "mp2float"]
 _CODECS += [name for name in sorted(av.codecs_available) if name.startswith(("pcm_", "adpcm_"))]
 # FFmpeg also knows playlists and scripts, which name files and URLs. Only these containers are
 # read, no protocol may be opened, and no picture or video is decoded while it probes.
@@ -25,11 +33,24 @@ _OPTIONS = {
 }
 # Tags that are not UTF-8 would fail the file in PyAV 18, which is the last for Python 3.11.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__[:3] == "18." else {}
+# FFmpeg builds an index as long as a header claims: gigabytes, for a small M4A that is damaged.
+# This limit on each of its allocations has room for 16 hours of AAC. PyAV has no setting for it.
+_MOST_ALLOCATED = 64 << 20
+ctypes.CDLL(av._core.__file__).av_max_alloc(ctypes.c_size_t(_MOST_ALLOCATED))
+# What taggers append to any file.
+_APPENDED_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _RATES = range(1000, 768_001)
+_MOST_CHANNELS = 64
 # Bounds the work, which a high rate and many channels would multiply.
 _MOST_VALUES_A_SECOND = 8 * 96_000
 # A file that was cut, or has a tag in an odd place, has a packet or two that cannot be decoded.
 _MOST_BAD_PACKETS = 2
+# A channel is of opposite phase if the sum has less than this share of the difference's power.
+_CANCELLED = 0.1
+_FULL_SCALE = 32768
+# Speech that is fainter than this suffers from being rounded to 16 bits.
+_LEAST_LEVEL = 1 / 1024
+_MOST_GAIN = 256
 # A window ends at the quietest moment in the last part of it, so that no word is cut in two.
 _SEARCHED_SHARE = 1 / 4
 # In samples: 0.2 s at 16 kHz.
@@ -43,41 +64,41 @@ _STEADY = 2.0
 _LEAST_STEADY_MOMENTS = 10
 
 
-def decode(file: bytes, rate: int, most_s: float) -> Iterator[Samples]:
-    """The first audio stream, a little at a time. Its channels are averaged."""
-    try:
-        container = av.open(io.BytesIO(file), options=_OPTIONS, **_LENIENT_TAGS)
-    except (av.FFmpegError, OSError, ValueError):
-        raise invalid(f"audio cannot be decoded: it is not a whole file of {_FORMATS}") from None
-    with container:
+def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
+    """The first audio stream, a little at a time. Its channels are mixed to one."""
+    with _open(file) as container:
         if not container.streams.audio:
             raise invalid(f"audio cannot be decoded: this {container.format.name} file has none")
         context = container.streams.audio[0].codec_context
         if context is None or context.name not in _CODECS:
             codec = "unknown" if context is None else context.name
             raise Fault("unsupported", f"audio cannot be decoded: its codec is {codec}")
+        # FFmpeg takes its bytes in the wrong order, which gives noise.
+        if file.startswith(b"RIFX") and context.name.endswith("le"):
+            raise Fault("unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)")
         try:
-            yield from _resampled(_bounded(_frames(container), most_s), rate)
+            for frame in _resampled(_bounded(_frames(container), most_s), rate):
+                yield _mono(frame) if _is_deep(context) else _rounded(_mono(frame))
         except (av.FFmpegError, OSError, ValueError):
             message = f"audio cannot be decoded: its {context.codec.canonical_name} is damaged"
             raise invalid(message) from None
 
 
-def windows(parts: Iterator[Samples], most: int) -> Iterator[Samples | None]:
+def windows(parts: Iterator[Wave], most: int) -> Iterator[Samples | None]:
     """Covers all samples, end to end. None comes between, so that the caller can give up."""
-    held: list[Samples] = []
+    held: list[Wave] = []
     count = 0
     for part in parts:
         held.append(part)
         count += len(part)
         while count > most:
-            samples = np.concatenate(held)
-            end = _quietest(samples[:most])
-            yield samples[:end].copy()
-            held, count = [samples[end:]], count - end
+            wave = np.concatenate(held)
+            end = _quietest(wave[:most])
+            yield _levelled(wave[:end])
+            held, count = [wave[end:]], count - end
         yield None
     if count:
-        yield np.concatenate(held)
+        yield _levelled(np.concatenate(held))
 
 
 def is_silent(samples: Samples) -> bool:
@@ -91,9 +112,52 @@ def is_silent(samples: Samples) -> bool:
     return bool((bands.max(axis=0) < _STEADY * np.median(bands, axis=0)).all())
 
 
-def _frames(container: Any) -> Iterator[av.AudioFrame]:
+def _open(file: bytes) -> InputContainer:
+    # Some taggers put ID3 before any file, and FFmpeg does not expect it before a WAV.
+    if file.startswith(b"ID3"):
+        end = 10 + sum(byte << 7 * place for place, byte in enumerate(file[9:5:-1]))
+        file = file[end:] if file.startswith(b"RIFF", end) else file
+    options = {**_OPTIONS, "ignore_length": "1"} if _outruns_its_header(file) else _OPTIONS
+    try:
+        return cast(InputContainer, av.open(io.BytesIO(file), options=options, **_LENIENT_TAGS))
+    except (av.FFmpegError, OSError, ValueError):
+        raise invalid(f"audio cannot be decoded: it is not a whole file of {_FORMATS}") from None
+
+
+def _outruns_its_header(file: bytes) -> bool:
+    """Whether it is a WAV whose samples go on, as when its writer crashed or could not seek."""
+
+    def end_of_chunk(start: int) -> int:
+        return start + 8 + int.from_bytes(file[start + 4 : start + 8], "little")
+
+    def is_chunk(start: int) -> bool:
+        has_name = re.match(rb"[ -~]{4}", file[start : start + 4]) is not None
+        return has_name and end_of_chunk(start) <= len(file)
+
+    if not file.startswith(b"RIFF"):
+        return False
+    start = 12
+    while is_chunk(start):
+        end = end_of_chunk(start)
+        padded = end + end % 2
+        if file.startswith(b"data", start):
+            # Not every writer pads a chunk.
+            return padded < len(file) and not any(
+                is_chunk(at) or file.startswith(_APPENDED_TAGS, at) for at in (end, padded)
+            )
+        start = padded
+    return False
+
+
+def _is_deep(context: av.AudioCodecContext) -> bool:
+    """Whether it holds sound below the 16th bit. A lossy codec has only its own noise there."""
+    return context.name.startswith(("pcm_", "flac", "alac")) and context.format.bits > 16
+
+
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    stream = container.streams.audio[0]
     good = bad = 0
-    for packet in container.demux(container.streams.audio[0]):
+    for packet in container.demux(stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
@@ -102,8 +166,8 @@ def _frames(container: Any) -> Iterator[av.AudioFrame]:
         else:
             good += len(frames)
             yield from frames
-    if bad > good:
-        raise ValueError("most packets are bad")
+    if bad > good or (stream.frames and not good):
+        raise ValueError("most packets are bad, or all are missing")
 
 
 def _bounded(frames: Iterator[av.AudioFrame], most_s: float) -> Iterator[av.AudioFrame]:
@@ -113,8 +177,11 @@ def _bounded(frames: Iterator[av.AudioFrame], most_s: float) -> Iterator[av.Audi
         if frame.sample_rate not in _RATES:
             message = f"audio has {frame.sample_rate} samples a second; 1,000 to 768,000 are read"
             raise Fault("unsupported", message)
+        if (channels := frame.layout.nb_channels) > _MOST_CHANNELS:
+            message = f"audio has {channels} channels; up to {_MOST_CHANNELS} are read"
+            raise Fault("unsupported", message)
         seconds += frame.samples / frame.sample_rate
-        values += frame.samples * frame.layout.nb_channels
+        values += frame.samples * channels
         if round(seconds, 6) > most_s:
             raise Fault("too_large", f"audio is longer than {most_s:g} s (--max-audio-s)")
         if values > most_s * _MOST_VALUES_A_SECOND:
@@ -123,26 +190,42 @@ def _bounded(frames: Iterator[av.AudioFrame], most_s: float) -> Iterator[av.Audi
         yield frame
 
 
-def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Samples]:
-    kind, resampler = None, None
-    for frame in frames:
-        # Files that were joined change their kind on the way.
-        if (found := (frame.format.name, frame.layout.name, frame.sample_rate)) != kind:
-            yield from map(_mono, resampler.resample(None) if resampler else [])
-            kind, resampler = found, av.AudioResampler("flt", rate=rate)
-        yield from map(_mono, resampler.resample(frame) if resampler else [])
-    yield from map(_mono, resampler.resample(None) if resampler else [])
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    """In frames of half a second, which is enough to tell the channels' phases by."""
+    # Files that were joined change their kind on the way.
+    for _, alike in groupby(frames, lambda x: (x.format.name, x.layout.name, x.sample_rate)):
+        resampler = av.AudioResampler("flt", rate=rate, frame_size=rate // 2)
+        for frame in chain(alike, [None]):
+            yield from resampler.resample(frame)
 
 
-def _mono(frame: av.AudioFrame) -> Samples:
-    values = frame.to_ndarray().reshape(frame.samples, -1)
-    if not np.isfinite(values).all():
+def _mono(frame: av.AudioFrame) -> Wave:
+    """The mean of the channels, with any turned over that would cancel those before it."""
+    channels = frame.to_ndarray().reshape(frame.samples, -1).T.astype(np.float64)
+    if not np.isfinite(channels).all():
         raise invalid("audio holds NaN or infinity")
-    scaled = np.rint(values.clip(-1, 1).mean(axis=1) * 32768)
-    return np.asarray(np.minimum(scaled, 32767), np.int16)
+    total = channels[0]
+    for channel in channels[1:]:
+        added, subtracted = total + channel, total - channel
+        total = subtracted if added.var() < _CANCELLED * subtracted.var() else added
+    return np.asarray(total / len(channels), np.float32)
 
 
-def _quietest(samples: Samples) -> int:
-    start = len(samples) - int(_SEARCHED_SHARE * len(samples))
-    energy = np.square(samples[start:], dtype=np.float64).cumsum()
+def _rounded(wave: Wave) -> Wave:
+    return np.asarray(np.rint(wave * _FULL_SCALE) / _FULL_SCALE, np.float32)
+
+
+def _levelled(wave: Wave) -> Samples:
+    """In 16 bits. Only what is too loud for them, or faint and too fine for them, is scaled."""
+    # Not the peak, which a click would set.
+    level = max(float(np.quantile(abs(wave), 0.999)), _LEAST_LEVEL / _MOST_GAIN)
+    # Raising what 16 bits hold exactly gains nothing, and makes words of a silent line's crackle.
+    least = 0 if np.array_equal(wave, _rounded(wave)) else _LEAST_LEVEL
+    scaled = wave * (_FULL_SCALE * np.clip(level, least, 1) / level)
+    return np.asarray(np.rint(scaled).clip(-_FULL_SCALE, _FULL_SCALE - 1), np.int16)
+
+
+def _quietest(wave: Wave) -> int:
+    start = len(wave) - int(_SEARCHED_SHARE * len(wave))
+    energy = np.square(wave[start:], dtype=np.float64).cumsum()
     return start + int((energy[_MOMENT:] - energy[:-_MOMENT]).argmin()) + _MOMENT // 2
