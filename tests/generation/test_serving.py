@@ -68,6 +68,10 @@ def test_speech_in_two_windows_is_joined(site):
     assert site.whisper.transcribe(file_of(np.concatenate(parts))).text == f"{RIVER} {RIVER}"
 
 
+def test_very_faint_speech_is_heard(site):
+    assert site.whisper.transcribe(file_of(spoken(RIVER) / 50_000, codec="pcm_f32le")).text == RIVER
+
+
 @pytest.mark.parametrize("samples", [silence(65), silence(0.001), hiss(20, 0.01), hiss(1.5, 0.001)])
 def test_silence_gives_no_text(site, samples):
     result = site.whisper.transcribe(file_of(samples))
@@ -78,6 +82,7 @@ def test_silence_gives_no_text(site, samples):
     ("model", "task", "fields", "code", "words"),
     [
         ("whisper-tiny", "transcribe", {"audio": b"hello"}, "invalid_request", "cannot be decoded"),
+        ("whisper-tiny", "transcribe", {"file": b"hello"}, "invalid_request", "audio is required"),
         ("whisper-tiny", "transcribe", {"audio": "a.wav"}, "invalid_request", "bytes of a file"),
         ("whisper-tiny", "transcribe", {"audio": b"", "language": "xx"}, "invalid_request", "en, "),
         (

@@ -15,13 +15,15 @@ _DEFAULT_NEW_TOKENS = 256
 
 
 class Generate(Decoding):
+    max_new_tokens: int
+
     def __init__(self, fields: Fields) -> None:
         super().__init__()
         search = cast(EncoderDecoder, fields.spec.architecture).search
         self._end_id = search.end_id
         self.texts = fields.texts("texts")
-        self._most = fields.whole("max_new_tokens", search.positions - 1) or _DEFAULT_NEW_TOKENS
-        self.max_new_tokens = self._most
+        asked = fields.whole("max_new_tokens", search.positions - 1)
+        self.max_new_tokens = asked or _DEFAULT_NEW_TOKENS
         self.lookahead = read_lookahead(fields)
         self.may_truncate = fields.may_truncate()
 
@@ -30,7 +32,7 @@ class Generate(Decoding):
         return of_texts(self.texts, tokenizer)
 
     def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return texts * self._most * 4
+        return texts * self.max_new_tokens * 4
 
     def result(self, request: Request) -> dict[str, Any]:
         generated = [self.generated[index] for index in range(len(request.lengths))]

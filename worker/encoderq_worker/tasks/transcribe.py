@@ -32,6 +32,8 @@ class Transcribe(Decoding):
         super().__init__()
         self._model = model = cast(Whisper, fields.spec.architecture)
         self._most_s = fields.config.max_audio_s
+        if not fields.has("audio"):
+            raise invalid("audio is required: the bytes of a file")
         if not isinstance(file := fields.take("audio"), bytes):
             raise invalid(f"audio must be the bytes of a file, not {kind_of(file)}")
         self._file = file
