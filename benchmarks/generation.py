@@ -1,6 +1,6 @@
 """Summarises texts with a T5 that a running worker serves: under load, and one at a time.
 
-    python benchmarks/generation.py google-t5/t5-small TEXTS.jsonl [--answers ANSWERS.jsonl]
+    python -m benchmarks.generation google-t5/t5-small TEXTS.jsonl [--answers ANSWERS.jsonl]
 
 ANSWERS.jsonl is from `peers/generate.py --answers N`. For each text that differs from it, this
 gives how far apart the reference's two best logits were where the two part.
@@ -14,8 +14,7 @@ from pathlib import Path
 
 from encoderq import Client
 from encoderq_ops.texts import read_texts
-from encoderq_worker import ModelSpec
-from encoderq_worker.models.tokenizer import Tokenizer
+from tests.support.generating import Rig, ids_of
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -64,12 +63,16 @@ def alone(some: list[str], loaded: list[str]) -> None:
 
 
 def agreement(ours: list[str]) -> None:
+    """Replies have no ids, so a text that differs is written again here, alone."""
     answers = list(map(json.loads, given.answers.read_text().splitlines()))[: len(ours)]
-    decode, margins = Tokenizer(ModelSpec.load(given.model)).decode, []
-    for text, answer in zip(ours, answers, strict=False):
-        if text != decode(ids := answer["ids"]):
-            parting = (n for n in range(len(ids)) if not text.startswith(decode(ids[: n + 1])))
-            margins.append(round(answer["margins"][next(parting, -1)], 4))
+    rig, margins = Rig(given.model, "auto", decoder_slots=1), []
+    for prompt, text, answer in zip(texts, ours, answers, strict=False):
+        if text != rig.tokenizer.decode(answer["ids"]):
+            (ids,) = ids_of(rig.run(texts=[prompt], **most))
+            if rig.tokenizer.decode(ids) != text:
+                raise SystemExit("a text is not the same alone as under load")
+            parting = next(n for n, token in enumerate(answer["ids"]) if ids[n] != token)
+            margins.append(round(answer["margins"][parting], 4))
     tokens = sum(len(answer["ids"]) for answer in answers)
     report(compared=len(answers), tokens=tokens, differ=len(margins), margins=sorted(margins))
 

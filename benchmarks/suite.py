@@ -30,17 +30,30 @@ PEERS = Path(__file__).parent / "peers"
 
 
 @contextmanager
+def working(url: str, model: str, *flags: str) -> Iterator[None]:
+    with TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        worker = LocalWorker(url, Path(folder) / "worker.log", "--model", source(model), *flags)
+        with worker, Client(url) as client:
+            client.embed("the first")
+            say(f"{model} {flags}: first reply {time.perf_counter() - start:.1f} s")
+            yield
+
+
+@contextmanager
 def serving(model: str, *flags: str) -> Iterator[str]:
     """Gives the URL of a new Redis, with one worker."""
-    with TemporaryDirectory() as temporary, PrivateRedis(folder := Path(temporary)) as server:
-        start = time.perf_counter()
-        worker = LocalWorker(server.url, folder / "worker.log", "--model", source(model), *flags)
-        with worker, Client(server.url) as client:
-            client.embed("the first")
-            sys.stdout.write(
-                f"\n{model} {flags}: first reply {time.perf_counter() - start:.1f} s\n"
-            )
-            yield server.url
+    with (
+        TemporaryDirectory() as folder,
+        PrivateRedis(Path(folder)) as server,
+        working(server.url, model, *flags),
+    ):
+        yield server.url
+
+
+def say(text: str) -> None:
+    sys.stdout.write(f"\n{text}\n")
+    sys.stdout.flush()
 
 
 def bench(name: str, url: str, texts: str, measures: str, *flags: object) -> None:
@@ -50,8 +63,7 @@ def bench(name: str, url: str, texts: str, measures: str, *flags: object) -> Non
     finished = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=False)
     if finished.stdout:
         (given.out / f"{name}.json").write_bytes(finished.stdout)
-        sys.stdout.write(f"\n{name}\n{as_text(json.loads(finished.stdout)['rows'])}\n")
-    sys.stdout.flush()
+        say(f"{name}\n{as_text(json.loads(finished.stdout)['rows'])}")
 
 
 def embed(url: str, texts: str, rows: int) -> None:
@@ -61,7 +73,10 @@ def embed(url: str, texts: str, rows: int) -> None:
         with (file := Path(folder) / "texts.jsonl").open("w") as output:
             output.writelines(islice(cycle(lines), rows))
         flags = ["--redis", url, "--out", f"{folder}/vectors.npy", "--quiet"]
-        subprocess.run([sys.executable, "-m", "encoderq_ops", "embed", file, *flags], check=False)
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "encoderq_ops", "embed", file, *flags]
+        if not subprocess.run(command, check=False).returncode:
+            say(f"embed, from start to exit: {rows / (time.perf_counter() - start):,.0f} rows/s")
 
 
 def peer(name: str, script: str, texts: str, *flags: object) -> list[str]:
@@ -81,13 +96,15 @@ def minilm() -> None:
         stock = ["--redis", url.removesuffix("0") + "1", "--seconds", given.seconds]
         flags += peer("stock Celery", "stock_celery.py", given.short, *stock)
         bench("minilm-short", url, given.short, "throughput singles idle arrivals", *flags)
-        embed(url, given.long, 100_000)
-        embed(url, given.short, 400_000)
+        embed(url, given.long, 200_000)
+        embed(url, given.short, 1_000_000)
+        with working(url, MINILM, "--backend", "tensorrt"):
+            bench("minilm-two-workers", url, given.short, "throughput singles", "--producers=6")
 
 
 def bert(matmul: str) -> None:
     with serving(BERT, "--matmul", matmul) as url:
-        bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window", 4)
+        bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window=4", "--seconds=8")
 
 
 def cpu() -> None:

@@ -1,6 +1,7 @@
 """What `Client` and `AsyncClient` share: their settings, and a coroutine for each task."""
 
 from collections.abc import Iterable, Sequence
+from io import IOBase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -218,6 +219,8 @@ async def transcribe(
     **options: Any,
 ) -> TranscribeResult:
     """The speech in an audio file: its bytes, or a `Path` that is read here. See `embed`."""
+    if isinstance(audio, IOBase):
+        raise TypeError("audio must be bytes or a Path, not an open file; pass file.read()")
     audio = audio.read_bytes() if isinstance(audio, Path) else audio
     result: TranscribeResult = await self._call(
         "transcribe", timeout, audio=audio, language=language, lookahead=lookahead, **options

@@ -1,5 +1,6 @@
 """One real worker with both kinds of decoder, through both doors and the clients."""
 
+import io
 import re
 
 import numpy as np
@@ -35,6 +36,11 @@ def test_the_plain_door_generates(site):
         "truncated": [False],
     }
     assert site.client.generate([]).texts == []
+
+
+def test_an_open_file_is_refused_with_the_way_out(site):
+    with pytest.raises(TypeError, match=r"pass file\.read"):
+        site.whisper.transcribe(io.BytesIO(b"RIFF"))
 
 
 def test_the_celery_door_generates_and_transcribes(site):

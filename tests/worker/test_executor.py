@@ -28,7 +28,7 @@ class Bench:
 
     def __init__(self, express=0):
         self.express_num_tokens = express
-        self.now, self.is_slow = 0.0, False
+        self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
         self.delivered = []
         self.executor = Executor(self, self.capacity, self.delivered.extend, lambda: self.now)
@@ -46,6 +46,9 @@ class Bench:
 
     def is_done(self, slot):
         return slot in self.flying and not self.is_slow
+
+    def when_done(self, slot, callback):
+        self.watched.append((slot, callback))
 
     def forward_sync(self, slot):
         numbers = self.flying.pop(slot)
@@ -183,6 +186,14 @@ def test_a_little_live_work_overtakes_bulk_batches_and_leaves_them_full(busy):
     busy.turn()
     assert busy.batches[2:] == [[lives[0], lives[1], lives[1]], [busy.bulk] * 4]
     busy.finish()
+
+
+def test_the_end_of_a_batch_that_could_be_overtaken_wakes_the_loop(busy):
+    ((slot, wake),) = busy.watched
+    assert slot == 0
+    wake()
+    busy.executor.turn(sleep_s=3600)
+    assert len(busy.watched) == 1
 
 
 def test_more_live_work_goes_first_in_an_ordinary_batch(busy):

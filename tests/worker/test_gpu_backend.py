@@ -1,5 +1,6 @@
 """The options of the GPU path: what is refused, and on a GPU, what each answers."""
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -96,8 +97,10 @@ class TestOnGpu:
         for batch, expected in zip(batches, list(forward_in_pairs(backend, batches)), strict=True):
             for slot, each in ((0, batches[-1]), (1, batches[1]), (EXPRESS_SLOT, batch)):
                 backend.forward_async(slot, each)
-            output, *_ = [backend.forward_sync(slot) for slot in (EXPRESS_SLOT, 0, 1)]
+            backend.when_done(EXPRESS_SLOT, (ended := threading.Event()).set)
+            assert ended.wait(60)
             assert backend.is_done(EXPRESS_SLOT)
+            output, *_ = [backend.forward_sync(slot) for slot in (EXPRESS_SLOT, 0, 1)]
             np.testing.assert_array_equal(output.hidden, expected.hidden)
 
     def test_a_vector_does_not_depend_on_its_batch_mates(self, opened, text, way):

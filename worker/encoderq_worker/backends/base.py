@@ -1,5 +1,6 @@
 """What the executor and a back end say to each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Protocol, Self
@@ -69,6 +70,9 @@ class Backend(Protocol):
 
     def is_done(self, slot: int) -> bool:
         """Whether `forward_sync` would not have to wait."""
+
+    def when_done(self, slot: int, callback: Callable[[], None]) -> None:
+        """Call back, from any thread, once the slot's batch has ended in any way."""
 
     def forward_sync(self, slot: int) -> BatchOutput:
         """Wait for the slot's batch. The slot is free afterwards, even if this raises."""

@@ -66,21 +66,8 @@ def open_backend(
 ) -> Backend:
     _check_room(spec, config)
     network = load_network(spec)
-    if isinstance(gpu, str):
-        why = gpu
-    elif obstacle := _obstacle(network):
-        why = _fall_back(config, obstacle)
-    else:
-        why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
-        log.info(
-            "chose a back end",
-            model=spec.name,
-            backend=_matmul(config),
-            precision=config.precision,
-            why=why,
-        )
+    if _takes_gpu(spec, config, gpu, _obstacle(network), _matmul(config), config.precision):
         return _open_gpu(spec, network, tokenizer, config)
-    log.info("chose a back end", model=spec.name, backend="cpu", why=why)
     return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
 
 
@@ -90,16 +77,30 @@ def open_decoder(
     """For a model that has a decoder."""
     _check_room(spec, config)
     model, search = load_stacks(spec)
+    if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):
+        return _open_gpu_decoder(spec, model, search, tokenizer, config)
+    return CpuDecoder(model, search, spec.max_tokens, config)
+
+
+def _takes_gpu(
+    spec: ModelSpec,
+    config: WorkerConfig,
+    gpu: devices.Gpu | str,
+    obstacle: str | None,
+    backend: str,
+    precision: str,
+) -> bool:
+    """Logs the choice and its reason."""
     if isinstance(gpu, str):
         why = gpu
-    elif obstacle := decoder_check.obstacle(model):
+    elif obstacle:
         why = _fall_back(config, obstacle)
     else:
         why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
-        log.info("chose a back end", model=spec.name, backend="cuda", precision="fp16", why=why)
-        return _open_gpu_decoder(spec, model, search, tokenizer, config)
+        log.info("chose a back end", model=spec.name, backend=backend, precision=precision, why=why)
+        return True
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
-    return CpuDecoder(model, search, spec.max_tokens, config)
+    return False
 
 
 def _check_room(spec: ModelSpec, config: WorkerConfig) -> None:

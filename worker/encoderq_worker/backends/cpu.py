@@ -1,6 +1,7 @@
 """The CPU path, in FP32: ONNX Runtime, between the NumPy twins of the first and last kernels."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
@@ -100,6 +101,9 @@ class CpuBackend:
 
     def is_done(self, slot: int) -> bool:
         return self._running[slot].done()
+
+    def when_done(self, slot: int, callback: Callable[[], None]) -> None:
+        self._running[slot].add_done_callback(lambda _: callback())
 
     def forward_sync(self, slot: int) -> BatchOutput:
         return self._running.pop(slot).result()

@@ -80,6 +80,10 @@ class BaseExecutor(ABC, Generic[S]):
             ended, self._ended = self._ended, []
             self._deliver(ended)
 
+    def _wake(self) -> None:
+        """For any thread."""
+        self.submit([])
+
     def _sleep(self, most_s: float) -> None:
         """Until there is news, or a deadline."""
         seconds = min(most_s, self._deadlines.next - self._clock())

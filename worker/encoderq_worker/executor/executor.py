@@ -17,10 +17,8 @@ from encoderq_worker.request import Request, Stage
 
 log = structlog.get_logger()
 
-# How often a batch that may be overtaken is looked at. The other one keeps the device busy.
-_POLL_S = 0.0003
-# After this it is waited for, so that a hung or lost device shows as it does for any batch.
-_LONGEST_POLLING_S = 0.5
+# An older batch is waited for alone, so that a hung or lost device shows as it does for any batch.
+_OVERTAKEN_FOR_S = 0.5
 
 
 class Flight(NamedTuple):
@@ -43,6 +41,7 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         self._backend = backend
         self._flights: deque[Flight] = deque()
         self._express: Flight | None = None
+        self._watched: Flight | None = None
 
     def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
         self.turned_at = self._clock()
@@ -71,14 +70,17 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         elif not flights:
             self._sleep(sleep_s)
         elif self._may_be_overtaken(flights[0]):
-            self._sleep(min(sleep_s, _POLL_S))
+            if self._watched is not flights[0]:
+                self._watched = flights[0]
+                self._backend.when_done(flights[0].slot, self._wake)
+            self._sleep(sleep_s)
         else:
             self._forward_sync(flights.popleft())
 
     def _may_be_overtaken(self, flight: Flight) -> bool:
         return (
             self._scheduler.may_overtake
-            and self._clock() - flight.launched_at < _LONGEST_POLLING_S
+            and self._clock() - flight.launched_at < _OVERTAKEN_FOR_S
             and not self._backend.is_done(flight.slot)
         )
 

@@ -11,6 +11,7 @@ from encoderq import keys
 from encoderq_worker.errors import Fault, cancelled, timed_out
 from encoderq_worker.queue.door import Door, Outcome
 from encoderq_worker.queue.host import Host
+from encoderq_worker.queue.line import Line
 from encoderq_worker.request import Request
 
 log = structlog.get_logger()
@@ -41,6 +42,7 @@ class Finisher:
         self._sequel = sequel
         self._release = release
         self._script = host.link.script("commit")
+        self._line = Line(host.link.redis)
         ttls_s = (host.config.result_ttl, host.config.result_expires)
         self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
         self._settings += [str(host.link.database), str(host.result_database)]
@@ -94,7 +96,9 @@ class Finisher:
             heads += (*request.origin, kind, key, deadline_ms, request.set_aside)
         packed = msgpack.packb(heads, use_bin_type=False)
         arguments = [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]
-        verdicts = self._host.link.persist(lambda: self._script([keys.DEAD], arguments))
+        verdicts = self._host.link.persist(
+            lambda: self._line.run(self._script, [keys.DEAD], arguments)
+        )
 
         done, answered, late = [], [], []
         for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):

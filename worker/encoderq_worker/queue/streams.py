@@ -1,11 +1,12 @@
 """Claims entries from one lane's streams."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import redis
 
 from encoderq import keys
 from encoderq.keys import Lane
+from encoderq_worker.queue.line import Command, Line
 from encoderq_worker.queue.link import Link
 from encoderq_worker.request import Origin
 
@@ -40,11 +41,15 @@ class Claim(NamedTuple):
 
 class Streams:
     def __init__(self, link: Link, model: str, lane: Lane, consumer: str, lease_s: float) -> None:
-        self._redis = link.redis
+        self._line = Line(link.redis)
         self._names = keys.streams(model, lane)
         self._keys = [*self._names, *keys.celery_lists(model, lane)]
         self._consumer = consumer
         self._lease_ms = round(lease_s * 1000)
+        self._wait: Command = (
+            *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", _BLOCK_MS),
+            *("STREAMS", *self._names, *">" * len(self._names)),
+        )
         self._claim = link.script("claim")
         self._groups = link.script("groups")
         #: Whether the last claim left nothing behind.
@@ -61,35 +66,35 @@ class Streams:
             return self._claim_once(allowance, mode)
 
     def _claim_once(self, allowance: Allowance, mode: Mode) -> Claim:
-        arguments = [keys.GROUP, self._consumer, *allowance, mode]
-        arguments += [self._lease_ms, SUSPECT_DELIVERIES]
-        woken: list[Any] = []
-        if mode == "new" and self.is_drained:
-            # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
-            pipeline = self._redis.pipeline(transaction=False)
-            streams = dict.fromkeys(self._names, ">")
-            pipeline.xreadgroup(keys.GROUP, self._consumer, streams, count=1, block=_BLOCK_MS)
-            pipeline.evalsha(self._claim.sha, len(self._keys), *self._keys, *arguments)
-            woken, answer = pipeline.execute(raise_on_error=False)
-            if isinstance(woken, Exception):
-                raise woken
-            if isinstance(answer, Exception):
-                answer = self._claim(self._keys, arguments)
-        else:
-            answer = self._claim(self._keys, arguments)
+        arguments = (
+            keys.GROUP,
+            self._consumer,
+            *allowance,
+            mode,
+            self._lease_ms,
+            SUSPECT_DELIVERIES,
+        )
+        # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
+        before = [self._wait] if mode == "new" and self.is_drained else []
+        *woken, answer = self._line.run_after(before, self._claim, self._keys, arguments)
 
         now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
         self.is_drained = mode != "suspect" and not more_may_wait
         entries = [
-            Entry(Origin(stream.decode(), entry_id.decode()), fields, 1, False)
-            for stream, read in woken or []
-            for entry_id, fields in read
+            Entry(Origin(stream.decode(), entry_id.decode()), _as_map(flat), 1, False)
+            for streams in woken
+            for stream, read in streams or []
+            for entry_id, flat in read
         ]
         for number, entry_id, deliveries, flat in claimed:
             origin = Origin(self._names[number], entry_id.decode())
-            fields = dict(zip(flat[::2], flat[1::2], strict=True))
-            entries.append(Entry(origin, fields, abs(deliveries), deliveries < 0))
+            entries.append(Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0))
         return Claim(entries, float(now_ms), last_cancel.decode(), bool(suspect_waits))
+
+
+def _as_map(flat: list[bytes]) -> dict[bytes, bytes]:
+    # Nearly every entry has one field.
+    return {flat[0]: flat[1]} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
 
 
 def entry_order(entry_id: str) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The GPU back end. It uses CUDA device 0: `devices.pin` makes that the chosen GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
@@ -68,6 +69,7 @@ class GpuBackend:
         self.weights = Weights(network, self.library.steps, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
+        self._watcher = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.watcher")
         self._with_head: dict[int, PackedBatch] = {}
         self.slots = [
             Slot(
@@ -96,6 +98,10 @@ class GpuBackend:
 
     def is_done(self, slot: int) -> bool:
         return self.slots[slot].is_done
+
+    def when_done(self, slot: int, callback: Callable[[], None]) -> None:
+        event = self.slots[slot].stream.record()
+        self._watcher.submit(event.synchronize).add_done_callback(lambda _: callback())
 
     def forward_sync(self, slot: int) -> BatchOutput:
         with call(f"{self._model} forward_sync"):
