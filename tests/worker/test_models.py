@@ -54,8 +54,20 @@ def test_a_spec_written_by_hand_equals_the_loaded_one_until_a_setting_differs(ti
     spec = ModelSpec(name="mine", folder=tiny)
     assert spec.fingerprint == ModelSpec.load(tiny).fingerprint
     assert replace(spec, pooling="cls").fingerprint != spec.fingerprint
-    with pytest.raises(ModelError, match="must be 3 to 64"):
-        replace(spec, max_tokens=65)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        *(({"max_tokens": n}, "must be 3 to 64") for n in (65, 2, -1)),
+        ({"max_tokens": 20.0}, "max_tokens is 20.0, but must be an integer"),
+        ({"truncate_dim": 2.5}, "truncate_dim is 2.5, but must be an integer"),
+        ({"prompts": {"query": 5}}, "the prompt 'query' is not text"),
+    ],
+)
+def test_a_spec_with_an_impossible_setting_is_refused(tiny, settings, message):
+    with pytest.raises(ModelError, match=message):
+        ModelSpec(name="mine", folder=tiny, **settings)
 
 
 @pytest.mark.parametrize("pooling", [{"pooling_mode_cls_token": True}, {"pooling_mode": "cls"}])
@@ -86,6 +98,9 @@ def test_sharded_bfloat16_weights_with_old_names_are_read(tiny, folder):
         (lambda f: change_config(f, auto_map={"AutoModel": "x.Y"}), "its own code"),
         (lambda f: change_config(f, num_hidden_layers=2), "lack the tensor"),
         (lambda f: change_config(f, vocab_size=7), "has shape"),
+        (lambda f: change_config(f, num_attention_heads=5), "64 cannot be split among 5 attention"),
+        (lambda f: change_config(f, num_attention_heads=0), "among 0 attention heads"),
+        (lambda f: write(f / "tokenizer_config.json", {"tokenizer_class": 5}), "the tokenizer"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "Pickled"),
         (lambda f: (f / "model.safetensors").write_bytes(b"cut"), "download it again"),
         (lambda f: (f / "config.json").write_text("{"), "cannot read .*config.json"),
@@ -121,12 +136,16 @@ def test_a_model_that_cannot_be_served_is_refused_with_the_reason(folder, damage
         ("bert-masked", "tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
         ("bert-masked", "config.json", {"position_embedding_type": "alibi"}, "alibi"),
         ("modernbert-masked", "config.json", {"hidden_activation": "silu"}, "only 'gelu'"),
-        (
-            "modernbert-masked",
-            "config.json",
-            {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}},
-            "yarn",
+        *(
+            ("modernbert-masked", "config.json", {"rope_parameters": rope}, "yarn")
+            for rope in (
+                {"full_attention": {"rope_type": "yarn"}},
+                {"full_attention": {"type": "yarn"}},
+                {"rope_type": "yarn"},
+            )
         ),
+        ("modernbert-masked", "config.json", {"num_attention_heads": 5}, "5 attention heads"),
+        ("bert-classifier", "config.json", {"id2label": {"1": "a", "2": "b"}}, "from 0 to 1"),
     ],
 )
 def test_a_setting_that_would_change_the_answers_is_refused(
@@ -143,6 +162,11 @@ def test_a_dense_layer_with_pickled_weights_is_refused(tmp_path):
     (dense / "model.safetensors").rename(dense / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"2_Dense.*Pickled"):
         ModelSpec.load(dense.parent)
+
+
+def test_a_tokenizer_with_an_infinite_limit_is_held_to_the_models_positions(folder):
+    write(folder / "tokenizer_config.json", {"model_max_length": float("inf")})
+    assert ModelSpec.load(folder).max_tokens == 64
 
 
 def test_a_plain_checkpoint_gets_mean_pooling_and_says_so(tiny):

@@ -1,5 +1,6 @@
 """What a transformers checkpoint implies, where nothing else is said."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,7 +43,10 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
 
 def labels(config: Mapping[str, Any]) -> tuple[str, ...]:
     if names := config.get("id2label"):
-        return tuple(str(names[str(number)]) for number in range(len(names)))
+        numbers = list(map(str, range(len(names))))
+        if set(names) != set(numbers):
+            raise ModelError(f"id2label in config.json must count from 0 to {numbers[-1]}")
+        return tuple(str(names[number]) for number in numbers)
     return tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
 
 
@@ -56,7 +60,8 @@ def score_activation(config: Mapping[str, Any]) -> Activation | None:
 def token_limit(folder: Path) -> int | None:
     """The limit in tokenizer.json is never used: the reference overrides it on every call."""
     tokenizer = read_json(folder / "tokenizer_config.json", {})
-    return int(tokenizer.get("model_max_length") or tokenizer.get("max_len") or 0) or None
+    limit = tokenizer.get("model_max_length") or tokenizer.get("max_len")
+    return int(limit) if limit and limit != math.inf else None
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, Any]:

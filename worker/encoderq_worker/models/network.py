@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from encoderq_worker.errors import ModelError
 from encoderq_worker.models.heads import Layer, TokenHead
 from encoderq_worker.models.weights import Weight as Weight  # noqa: PLC0414 (exported)
 
@@ -156,7 +157,10 @@ class Network:
     def attention(
         self, qkv: Value, heads: int, window: int | None = None, bias: Weight | None = None
     ) -> Value:
-        return self._add(Attention((qkv,), self._value(qkv.width // 3), heads, window, bias))
+        width = qkv.width // 3
+        if heads < 1 or width % heads:
+            raise ModelError(f"a width of {width} cannot be split among {heads} attention heads")
+        return self._add(Attention((qkv,), self._value(width), heads, window, bias))
 
     def _value(self, width: int) -> Value:
         return Value(len(self.ops) + 1, width)

@@ -208,7 +208,11 @@ class ModelSpec:
             object.__setattr__(self, name, value)
 
     def _check_settings(self) -> None:
-        if not 2 < self.max_tokens <= (positions := self.architecture.positions):
+        for name in ("max_tokens", "truncate_dim"):
+            if not isinstance(value := getattr(self, name), int | None):
+                raise ModelError(f"{name} is {value!r}, but must be an integer")
+        positions = self.architecture.positions
+        if not 2 < self.max_tokens <= positions:
             raise ModelError(f"max_tokens is {self.max_tokens}, but must be 3 to {positions}")
         if self.takes_audio and self.max_tokens != positions:
             raise ModelError(f"max_tokens is {self.max_tokens}, but a window has {positions}")
@@ -217,6 +221,9 @@ class ModelSpec:
         one_of(("max", "sum"), self.sparse_pooling.reduce, "the sparse pooling")
         one_of(("relu", "log1p_relu"), self.sparse_pooling.activation, "the sparse activation")
         one_of(ACTIVATIONS, self.score_activation or "identity", "score_activation")
+        for name, prompt in self.prompts.items():
+            if not isinstance(prompt, str):
+                raise ModelError(f"the prompt {name!r} is not text")
         if self.default_prompt_name not in (None, *self.prompts):
             raise ModelError(f"the default prompt {self.default_prompt_name!r} is not in prompts")
         if self.dimensions < 1:
@@ -268,5 +275,5 @@ def _reading(source: object) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ModelError(f"the model in {source} lacks the setting {error}") from error
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
         raise ModelError(f"a setting of the model in {source} is malformed: {error}") from error

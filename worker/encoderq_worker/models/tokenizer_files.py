@@ -59,7 +59,7 @@ def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) ->
             own = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         tokenizer.padding = tokenizer.truncation = None
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"cannot read the tokenizer in {folder}: {error!r}") from error
     inputs = config.get("model_input_names", ["token_type_ids"] * (name == "BertTokenizer"))
     tidies = name == "T5Tokenizer" and bool(config.get("clean_up_tokenization_spaces"))

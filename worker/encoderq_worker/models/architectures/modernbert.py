@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from encoderq_kernels.twins import ACTIVATIONS, PoolingMode
-from encoderq_worker.errors import ModelError, one_of
+from encoderq_worker.errors import one_of
 from encoderq_worker.models.architectures.base import Architecture
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm
 from encoderq_worker.models.network import Embeddings, Network
@@ -96,9 +96,13 @@ class ModernBert(Architecture):
 
     def _turns(self, kind: str) -> Weight:
         """The angles are rounded to FP32 step by step, as they were in training."""
-        rope = (self.config.get("rope_parameters") or {}).get(kind) or {}
-        if rope.get("rope_type", "default") != "default":
-            raise ModelError(f"rope_type is {rope['rope_type']!r}; only 'default' is supported")
+        by_kind = self.config.get("rope_parameters") or {}
+        rope = by_kind.get(kind) or {}
+        for settings in (by_kind, rope):
+            # `type` is its older name.
+            one_of(
+                ["default"], settings.get("rope_type", settings.get("type", "default")), "rope_type"
+            )
         theta = rope.get("rope_theta") or self.config.get(*_THETAS[kind])
         size = self.width // self.config["num_attention_heads"]
         speeds = 1 / (float(theta) ** (np.arange(0, size, 2) / size)).astype(np.float32)
