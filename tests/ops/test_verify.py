@@ -6,6 +6,7 @@ import pytest
 
 from encoderq_ops.verify.compare import FP16, worst_findings
 from tests import reference
+from tests.support.generating import write_tiny_t5
 from tests.support.models import write_saved_model
 from tests.support.site import encoderq
 
@@ -43,8 +44,24 @@ def test_verify_takes_your_own_texts_and_says_what_it_left_out(tiny, tmp_path):
     assert "Not compared with the reference library" in finished.stdout
 
 
+def test_a_text_that_a_worker_would_refuse_is_named(tiny, tmp_path):
+    (tmp_path / "texts.txt").write_bytes("é\nü\n".encode() + b"a\xffb\n")
+    finished = verify(tiny, "--texts", tmp_path / "texts.txt")
+    assert "Error: a worker would refuse these texts: texts[2] is not valid" in finished.stderr
+
+
+def test_a_model_with_a_decoder_is_refused_before_the_reference_is_asked(tmp_path):
+    finished = verify(write_tiny_t5(tmp_path / "t5"), "--reference-python", sys.executable)
+    assert "t5 has a decoder, and verify is for encoders alone" in finished.stderr
+
+
 @pytest.mark.parametrize(
-    ("python", "words"), [("/no/python", "cannot run"), (sys.executable, "sentence-transformers")]
+    ("python", "words"),
+    [
+        ("/no/python", "cannot run"),
+        (sys.executable, "sentence-transformers"),
+        ("true", "no answers"),
+    ],
 )
 def test_a_python_that_cannot_be_the_reference_is_named(tiny, python, words):
     finished = verify(tiny, "--reference-python", python)

@@ -12,6 +12,7 @@ from typing import Any
 from encoderq_ops.verify.cases import Case
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends.base import Backend
+from encoderq_worker.errors import Fault
 from encoderq_worker.executor.micro_batch import Piece
 from encoderq_worker.executor.packing import pack, unpack
 from encoderq_worker.models.tokenizer import Tokenizer
@@ -31,7 +32,10 @@ def ask_backend(
 ) -> Answer:
     """As a worker would answer, but with no queue. `alone` gives each text a batch of its own."""
     values = deepcopy(case)
-    work = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
+    try:
+        work = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
+    except Fault as fault:
+        raise StartupError(f"a worker would refuse these texts: {fault.message}") from None
     request = Request(Origin("", ""), spec.name, "live", 0, 0, work=work)
     request.normalize, request.wants = work.normalize, work.wants
     parts = work.tokenize(tokenizer) if work.tokenize else of_texts(work.texts, tokenizer)
@@ -74,4 +78,6 @@ def ask_reference(python: str, root: Path, cases: list[Case]) -> list[Answer]:
         if done.returncode:
             cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
             raise StartupError(f"the reference failed; it needs sentence-transformers 6 ({cause})")
+        if not answered.exists():
+            raise StartupError(f"{python} gave no answers; is it a Python interpreter?")
         return list(json.loads(answered.read_text()))

@@ -6,7 +6,7 @@ from pathlib import Path
 from encoderq_ops.verify.answers import ask_backend, ask_reference
 from encoderq_ops.verify.cases import cases_for
 from encoderq_ops.verify.compare import FP16, FP32, Finding, worst_findings
-from encoderq_worker import ModelSpec, WorkerConfig
+from encoderq_worker import ModelError, ModelSpec, WorkerConfig
 from encoderq_worker.backends.choice import find_gpu, open_backend
 from encoderq_worker.backends.cpu import CpuBackend
 from encoderq_worker.models.spec import load_network
@@ -17,6 +17,8 @@ def comparisons(
     spec: ModelSpec, config: WorkerConfig, texts: list[str] | None, reference_python: str | None
 ) -> Iterator[tuple[str, list[Finding]]]:
     """Each comparison's title and its worst findings."""
+    if spec.has_decoder:
+        raise ModelError(f"{spec.name} has a decoder, and verify is for encoders alone")
     cases, tokenizer = cases_for(spec, texts), Tokenizer(spec)
     # First, so that a wrong path is found before any engine is built.
     expected = reference_python and ask_reference(reference_python, _root(spec), cases)
