@@ -245,12 +245,16 @@ def test_its_job_can_be_cancelled_from_elsewhere(served, tmp_path):
     eventually(lambda: not served.redis.exists("test:release"))
 
 
-def test_a_cancel_stops_it_even_if_none_of_its_requests_is_open(idle, tmp_path):
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_cancel_stops_it_even_if_none_of_its_requests_is_open(idle, tmp_path, is_resumed):
     out = tmp_path / "out.npy"
+    if is_resumed:
+        killed_partway(idle, out, corpus(30_000))
+    done = checkpoint(out)["rows"]
     with piped(idle, out, "--model", "some/owner/idle@main") as run:
-        run.stdin.write(corpus(30_000))
+        run.stdin.write(corpus(done + 40_000))
         run.stdin.flush()
-        eventually(lambda: checkpoint(out)["rows"])
+        eventually(lambda: checkpoint(out)["rows"] > done)
         idle.wait_until_drained()
         idle.client.cancel_job(checkpoint(out)["job"])
         idle.let_pass(300)
@@ -298,6 +302,7 @@ def test_an_output_is_replaced_only_when_asked_and_with_its_side_files(idle, tmp
         ("out.npy", ["--column", "body"], "there are 'text'"),
         ("out.npy", ["--dimensions", 999], "from 1 to 64"),
         ("out.npy", ["--encoding", "hex"], "utf-8"),
+        ("out.npy", ["--id-column", ""], "name is empty"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_nothing(idle, tmp_path, out, arguments, message):

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import hashlib
 import io
 import json
 
@@ -85,6 +86,7 @@ def test_a_format_is_known_without_its_name(read, name):
         table(delimiter="|", quoting=csv.QUOTE_ALL),
         table(header=(" ID", "Text ")),
         "sep=;\n" + table(delimiter=";"),
+        "Export\n" + table(header=("id", "text", "note")),
         "Text\n\n" + table(),
         'Report,\n"Made on, 3 May"\n,\n' + table() + ",\n,\n",
         table().replace("\n", ",\n"),
@@ -97,6 +99,7 @@ def test_a_format_is_known_without_its_name(read, name):
     ],
 )
 def test_tables_as_people_lay_them_out(read, content):
+    assert read("a.csv", content) == TEXTS
     assert read("a.csv", content, id_column="id") == TEXTS
     assert read.ids == IDS
 
@@ -134,6 +137,51 @@ def test_a_table_with_no_header_has_numbered_columns(read):
     assert read("a.csv", content, header=False, column="2", id_column="1") == TEXTS
     assert read.ids == IDS
     assert read("a.csv", "a, b\nc\nd\n", header=False) == ["a, b", "c", "d"]
+
+
+def test_excels_sep_line_is_no_row_of_a_table_with_no_header(read):
+    assert read("a.csv", "sep=;\n1,5;a\n2,5;b\n", header=False, column="2") == ["a", "b"]
+    assert read.lines == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,kind,body\n1,image,a\n2,text,b\n3,image,c\n",
+        ",kind,body\n1,text,a\n2,image,b\n",
+        'id,body\n1,"image; text; sound"\n2,b\n3,c\n',
+    ],
+)
+def test_a_row_of_data_that_holds_the_word_text_is_not_the_header(read, content):
+    with pytest.raises(UnreadableFile, match=r"no column is named 'text'.*'body'"):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize("layout", [{"column": "text"}, {"id_column": "id"}])
+def test_a_header_below_a_row_of_its_width_is_found_by_a_name_that_was_given(read, layout):
+    assert read("a.csv", "Made on,3 May\n" + table(), **layout) == TEXTS
+
+
+def test_a_stray_delimiter_is_not_taken_for_the_one_that_ends_other_rows(read):
+    assert read("a.csv", "id,text\n1,a,\n2,yes, no\n3,c,\n") == ["a", "malformed", "c"]
+
+
+def test_a_raw_tab_in_json_is_read_on_the_first_line_as_on_any_other(read):
+    for name in ("a.jsonl", "data"):
+        assert read(name, '{"text": "a\tb"}\n' * 2) == ["a\tb"] * 2
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.parquet"])
+def test_how_far_a_row_is_does_not_go_by_how_much_was_read_ahead(tmp_path, name):
+    texts = [hashlib.sha256(b"%d" % n).hexdigest() for n in range(20_000)]
+    plain = "\n".join(texts).encode()
+    saved = {"a.txt": plain, "a.txt.gz": gzip.compress(plain), "a.parquet": parquet(text=texts)}
+    (tmp_path / name).write_bytes(saved[name])
+    with Reader(tmp_path / name, Layout()) as reader:
+        fractions = [reader.fraction_at(line) for line, _, _ in reader]
+    assert fractions[199] == pytest.approx(0.01, abs=0.01)
+    assert fractions[9_999] == pytest.approx(0.5, abs=0.15)
+    assert fractions[-1] == 1
 
 
 def test_a_late_accent_decides_the_encoding(read):
@@ -191,6 +239,17 @@ def test_parquet(read, packed):
     assert read.ids == [1, 2, 3]
 
 
+def test_parquet_ids_that_pandas_made_floats_are_whole_numbers_again(read):
+    content = parquet(text=["a", "b", "c"], id=[1.0, float("nan"), 2.5])
+    assert read("a.parquet", content, id_column="id") == ["a", "no_id", "c"]
+    assert read.ids == [1, None, "2.5"]
+
+
+def test_a_stray_byte_in_parquet_stays_in_its_own_row(read):
+    content = parquet(text=pa.array([b"a", b"b\xff"]).view(pa.string()))
+    assert read("a.parquet", content) == ["a", "b\udcff"]
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -233,6 +292,12 @@ MANY_ROWS = "id\ttext\n" + "1\ta\n" * 300
         ("a.jsonl", '{"body": "a"}', {}, "there are 'body'"),
         ("a.parquet", parquet(text=["a"])[:-5], {}, "not whole Parquet"),
         ("a.parquet", parquet(text=[1]), {}, "holds int64"),
+        (
+            "a.parquet",
+            parquet(text=["a"], id=pa.array([1 << 62], pa.timestamp("us"))),
+            {"id_column": "id"},
+            "'id' holds timestamp.*--id-column",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 40 else "",
 )

@@ -66,12 +66,13 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
     job = f"embed-{os.urandom(6).hex()}"
     fresh = Checkpoint(job=job, settings=settings, input_bytes=reader.source.size)
     courier = Courier(BlockingLink(plan.redis), sample.model, _MAX_QUEUED, _PATIENCE_S, _PATIENCE_S)
-    watch = JobWatch(connect(plan.redis), job)
 
     with Spool(plan.out, fresh, sample.vectors[0], plan.restart) as spool:
         start = spool.state
         if spool.earlier_job:
             finish(courier.cancel_job(spool.earlier_job))
+        # Only now: a resumed run keeps the label that it has just cancelled.
+        watch = JobWatch(connect(plan.redis), start.job)
         if not plan.quiet:
             resuming = f", resuming after {start.rows:,} rows" if start.rows else ""
             click.echo(f"Embedding with {sample.model} as job {start.job}{resuming}.", err=True)
@@ -106,7 +107,7 @@ def _oldest(
     sent: deque[tuple[Batch, float | None]] = deque()
     for batch in to_do:
         finish(window.put(batch.texts))
-        sent.append((batch, reader.source.fraction))
+        sent.append((batch, reader.fraction_at(batch.lines[-1])))
         if window.is_full:
             yield sent.popleft()
     yield from sent

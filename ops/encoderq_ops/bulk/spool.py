@@ -78,10 +78,8 @@ class Spool(ExitStack):
             self._write(IDS, batch.id_lines)
         if failures:
             self._write(FAILED, _failure_lines(batch, state.rows))
-        self.state = Checkpoint(
-            job=state.job,
-            settings=state.settings,
-            input_bytes=state.input_bytes,
+        self.state = replace(
+            state,
             rows=state.rows + place,
             digest=batch.digest,
             failed=state.failed + len(failures),

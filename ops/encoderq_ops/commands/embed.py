@@ -41,6 +41,12 @@ def _check_encoding(_context: click.Context, _flag: click.Parameter, name: str |
     return name
 
 
+def _check_id_column(_context: click.Context, _flag: click.Parameter, name: str | None) -> Any:
+    if name == "":
+        raise click.BadParameter("the name is empty")
+    return name
+
+
 def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
     delimiter = "\t" if given in ("tab", r"\t") else given
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
@@ -61,7 +67,12 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
 @redis_flag
 @served_name_flag
 @flag("--column", metavar="NAME", help="The column or field of the texts.  [default: text]")
-@flag("--id-column", metavar="NAME", help="A column to carry over to the output.")
+@flag(
+    "--id-column",
+    metavar="NAME",
+    callback=_check_id_column,
+    help="A column to carry over to the output.",
+)
 @flag("--input-format", type=click.Choice(get_args(Format)), help="[default: by name and content]")
 @flag("--encoding", metavar="NAME", callback=_check_encoding, help="[default: by content]")
 @flag("--delimiter", metavar="CHARACTER", callback=_check_delimiter, help="[default: by content]")

@@ -14,6 +14,9 @@ NO_DELIMITER = "\uffff"
 _DELIMITERS = ",;\t|"
 _MOST_ROWS_ABOVE = 30
 
+# Its first and last line, and its cells.
+_Record = tuple[int, int, list[str]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
@@ -24,6 +27,7 @@ class Header:
     first: int
     last: int
     below: list[list[str]]
+    may_be_data: bool = False
 
     @property
     def is_borne_out(self) -> bool:
@@ -44,12 +48,30 @@ def find(head: list[str], layout: Layout) -> Header | None:
                 below = [cells for _, _, cells in records[place + 1 :]]
                 own = delimiter if len(cells) > 1 else NO_DELIMITER
                 found.append(
-                    Header(delimiter=own, names=cells, first=first, last=last, below=below)
+                    Header(
+                        delimiter=own,
+                        names=cells,
+                        first=first,
+                        last=last,
+                        below=below,
+                        may_be_data=_may_be_data(records, place),
+                    )
                 )
     return min(found, key=lambda x: (not x.is_borne_out, x.first, -len(x.names)), default=None)
 
 
-def explain_absence(head: list[str], layout: Layout) -> UnreadableFile:
+def require(head: list[str], layout: Layout) -> Header:
+    """A row of data may happen to hold the default name. Hardly one that was given."""
+    header = find(head, layout)
+    if header is None:
+        raise _explain_absence(head, layout)
+    is_named = layout.column or (layout.id_column and matches(header.names, layout.id_column))
+    if header.may_be_data and not is_named:
+        raise _explain_absence(head, layout)
+    return header
+
+
+def _explain_absence(head: list[str], layout: Layout) -> UnreadableFile:
     tables = [_records(head, delimiter, layout) for delimiter in _delimiters(head, layout)]
     names = max((cells for table in tables for *_, cells in table[:1]), key=len, default=[])
     return UnreadableFile(
@@ -72,6 +94,19 @@ def dialect(head: list[str], header: Header, layout: Layout) -> dict[str, Any]:
     }
 
 
+def _may_be_data(records: list[_Record], place: int) -> bool:
+    """It goes on from a table above it, or this delimiter leaves most rows below it whole."""
+    top, (first, _, cells) = records[0][2], records[place]
+    if place == 0 or len(cells) == 1:
+        return False
+    if len(top) == len(cells) and records[place - 1][1] == first - 1:
+        # A title leaves cells empty. Of a header's, only that of pandas' index is.
+        filled = [bool(name.strip()) for name in top]
+        return sum(filled) > 1 and all(filled[1:])
+    below = [len(cells) for *_, cells in records[place + 1 :]]
+    return 2 * below.count(1) > len(below)
+
+
 def _has_bare_quotes(lines: list[str]) -> bool:
     """Tab-separated files come quoted, from spreadsheets, and raw, from most else."""
     # What is left once each well-quoted cell is taken out. The last may go on past these lines.
@@ -85,27 +120,34 @@ def _numbered(head: list[str], layout: Layout) -> Header:
     """The delimiter is that which gives the most rows the same number of cells."""
     best, width, chosen = 0.5, 1, NO_DELIMITER
     preferred = "\t" if layout.input_format == "tsv" else ""
-    for delimiter in layout.delimiter or preferred + _DELIMITERS:
-        records = _records(head, delimiter, layout)
+    declared = _declared(head)
+    named, skipped = layout.delimiter or declared, 1 if declared else 0
+    for delimiter in named or preferred + _DELIMITERS:
+        records = _records(head[skipped:], delimiter, layout)
         for cells, times in Counter(len(cells) for *_, cells in records).most_common(1):
             share = times / len(records)
             if cells > 1 and share == best == 1 and delimiter != chosen != preferred:
                 raise UnreadableFile(
                     f"cells may end at {chosen!r} or at {delimiter!r}; say which with --delimiter"
                 )
-            if cells > 1 and (share > best or layout.delimiter):
+            if cells > 1 and (share > best or named):
                 best, width, chosen = share, cells, delimiter
     names = [str(number + 1) for number in range(width)]
-    return Header(delimiter=chosen, names=names, first=1, last=0, below=[])
+    return Header(delimiter=chosen, names=names, first=1, last=skipped, below=[])
 
 
 def _delimiters(head: list[str], layout: Layout) -> str:
-    for_excel = re.fullmatch(r'"?sep=(.)"?', head[0], re.IGNORECASE) if head else None
-    return layout.delimiter or (for_excel[1] if for_excel else _DELIMITERS)
+    return layout.delimiter or _declared(head) or _DELIMITERS
 
 
-def _records(head: list[str], delimiter: str, layout: Layout) -> list[tuple[int, int, list[str]]]:
-    """Those that are not blank, each with its first and last line."""
+def _declared(head: list[str]) -> str | None:
+    """By a first line that is meant for Excel."""
+    found = re.fullmatch(r'"?sep=(.)"?', head[0], re.IGNORECASE) if head else None
+    return found[1] if found else None
+
+
+def _records(head: list[str], delimiter: str, layout: Layout) -> list[_Record]:
+    """Those that are not blank."""
     quoting: Any = csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL
     lines = (line + "\n" for line in head)
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)

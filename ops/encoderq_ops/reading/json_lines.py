@@ -17,14 +17,16 @@ from encoderq_ops.reading.rows import (
     UnreadableFile,
     matches,
     place_of,
+    whole_again,
 )
 
-_MOST_EXACT_FLOAT = 1 << 53
+# Python's own parser also takes NaN, lone surrogates, raw tabs and integers of any size.
+_parse_leniently = json.JSONDecoder(strict=False).decode
 
 
 def looks_like(head: list[str]) -> bool:
     with suppress(ValueError, RecursionError, StopIteration):
-        return isinstance(json.loads(next(filter(str.strip, head))), dict)
+        return isinstance(_parse_leniently(next(filter(str.strip, head))), dict)
     return False
 
 
@@ -50,7 +52,7 @@ def _check(head: list[str], layout: Layout) -> None:
                 "it is a JSON array, not one object to a line; `jq -c '.[]'` converts it"
             )
         try:
-            records += [json.loads(line)] if line.strip() else []
+            records += [_parse_leniently(line)] if line.strip() else []
         except (ValueError, RecursionError) as error:
             if not records:
                 raise UnreadableFile(f"line {number} is {_not_json(error)}") from None
@@ -61,18 +63,15 @@ def _check(head: list[str], layout: Layout) -> None:
 
 
 def _unusual(line: str, layout: Layout) -> tuple[Id, str | Failure]:
-    """Python's own parser also takes NaN, lone surrogates, raw tabs and integers of any size."""
     if not line.strip():
         return None, BLANK
     try:
-        record = json.loads(line, strict=False)
+        record = _parse_leniently(line)
     except (ValueError, RecursionError) as error:
         return None, Failure("malformed", f"the line is {_not_json(error)}")
     record = record if isinstance(record, dict) else {layout.text_column: record}
     text = _field(record, layout.text_column)
-    name = _field(record, layout.id_column) if layout.id_column else None
-    if isinstance(name, float) and name.is_integer() and abs(name) < _MOST_EXACT_FLOAT:
-        name = int(name)  # pandas writes a column of integers so, once one of them is missing
+    name: Any = whole_again(_field(record, layout.id_column)) if layout.id_column else None
     if name is not None and type(name) not in (str, int):
         return None, Failure("no_id", "the id is neither a string nor a whole number")
     if not isinstance(text, str):

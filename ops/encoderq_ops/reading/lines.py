@@ -1,8 +1,7 @@
 """Text as lines. Form feeds and the like stay in their line, unlike with `str.splitlines`."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 
 from encoderq_ops.reading.rows import Notes, UnreadableFile
 
@@ -13,8 +12,13 @@ _MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 
 
-def split_lines(texts: Iterator[str], notes: Notes) -> Iterator[str]:
-    return chain.from_iterable(_lists_of_lines(texts, notes))
+def split_lines(
+    texts: Iterator[str], notes: Notes, on_split: Callable[[int], None] = lambda _lines: None
+) -> Iterator[str]:
+    """`on_split` is told how many lines each text has added, before they are given."""
+    for lines in _lists_of_lines(texts, notes):
+        on_split(len(lines))
+        yield from lines
 
 
 def _lists_of_lines(texts: Iterator[str], notes: Notes) -> Iterator[list[str]]:

@@ -1,5 +1,6 @@
 """Parquet. Its rows are counted from 1, as lines are."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from itertools import repeat
@@ -7,7 +8,15 @@ from types import ModuleType
 from typing import Any
 
 from encoderq import EncoderqError
-from encoderq_ops.reading.rows import Failure, Id, Layout, Row, UnreadableFile, place_of
+from encoderq_ops.reading.rows import (
+    Failure,
+    Id,
+    Layout,
+    Row,
+    UnreadableFile,
+    place_of,
+    whole_again,
+)
 from encoderq_ops.reading.source import Source
 
 MAGIC = b"PAR1"
@@ -47,11 +56,19 @@ def _rows(table: Any, source: Source, layout: Layout) -> Iterator[Row]:
         raise UnreadableFile(f"{column!r} holds {kind}, not text (see --column)")
     line = 0
     for batch in table.iter_batches(_ROWS_A_READ, columns=columns, use_threads=False):
-        source.fraction = (line + len(batch)) / table.metadata.num_rows
-        ids = map(_id, batch[id_column].to_pylist()) if id_column else repeat(None)
-        for name, text in zip(ids, batch[column].to_pylist(), strict=False):
+        source.count_lines(len(batch))
+        source.fraction = source.lines / table.metadata.num_rows
+        ids = _ids(batch[id_column], id_column) if id_column else repeat(None)
+        for name, text in zip(ids, _texts(batch[column]), strict=False):
             line += 1
             yield line, name, text if type(text) is str else _unusual(text)
+
+
+def _texts(column: Any) -> Any:
+    try:
+        return column.to_pylist()
+    except UnicodeError:  # as bytes, only the rows at fault fail
+        return column.cast("large_binary").to_pylist()
 
 
 def _unusual(text: bytes | None) -> str | Failure:
@@ -60,7 +77,18 @@ def _unusual(text: bytes | None) -> str | Failure:
     return text.decode(errors="surrogateescape")
 
 
-def _id(value: object) -> Id:
-    if value is None or isinstance(value, str | int):
+def _ids(column: Any, name: str) -> Iterator[Id]:
+    try:
+        return map(_id, column.to_pylist())
+    except (ValueError, OverflowError):
+        raise UnreadableFile(
+            f"{name!r} holds {column.type} values that cannot be ids (see --id-column)"
+        ) from None
+
+
+def _id(given: object) -> Id:
+    if (value := whole_again(given)) is None or isinstance(value, str | int):
         return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
     return value.hex() if isinstance(value, bytes) else str(value)

@@ -58,6 +58,11 @@ class Reader:
             if not has_rows:
                 raise UnreadableFile("it holds no text")
 
+    def fraction_at(self, line: int) -> float | None:
+        """About how far into the input a row is, from 0 to 1. The reading itself is ahead of it."""
+        source = self.source
+        return source.fraction and source.fraction * line / source.lines
+
     def __enter__(self) -> Self:
         return self
 
@@ -70,7 +75,8 @@ class Reader:
             kind is None and self.source.head.startswith(parquet.MAGIC + b"\x15")
         ):
             return parquet.read(self.source, layout)
-        lines = split_lines(decode(self.source.chunks(), layout.encoding, self.notes), self.notes)
+        texts = decode(self.source.chunks(), layout.encoding, self.notes)
+        lines = split_lines(texts, self.notes, self.source.count_lines)
         head = list(islice(lines, _HEAD_LINES))
         match kind or self._guess(head):
             case "jsonl":

@@ -8,6 +8,7 @@ from encoderq import EncoderqError
 
 Format = Literal["text", "csv", "tsv", "jsonl", "parquet"]
 DEFAULT_COLUMN = "text"
+_MOST_EXACT_FLOAT = 1 << 53
 
 
 class UnreadableFile(EncoderqError):
@@ -68,6 +69,13 @@ class Notes:
             what if line is None else f"{what}: {times:,}, the first on line {line}"
             for what, (times, line) in self._seen.items()
         ]
+
+
+def whole_again(value: object) -> object:
+    """pandas writes a column of integers as floats, once one of them is missing."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < _MOST_EXACT_FLOAT:
+        return int(value)
+    return value
 
 
 def matches(names: Iterable[str], wanted: str) -> list[int]:

@@ -35,10 +35,10 @@ class Source(ExitStack):
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
             self.head = self.file.read(_CHUNK_BYTES)
             self.is_packed = self.head.startswith(b"\x1f\x8b")
-            self._unpacked = self.file
+            self._unpacked = self._stored = self.file
             if self.is_packed:
-                rewound = cast("BinaryIO", _Rewound(self.head, self.file))
-                self._unpacked = cast("BinaryIO", gzip.GzipFile(fileobj=rewound, mode="rb"))
+                self._stored = cast("BinaryIO", _Rewound(self.head, self.file))
+                self._unpacked = cast("BinaryIO", gzip.GzipFile(fileobj=self._stored, mode="rb"))
                 self.head = self._unpacked.read(_CHUNK_BYTES)
             for start, kind in _OTHER_KINDS.items():
                 if re.match(start, self.head, re.DOTALL):
@@ -46,11 +46,16 @@ class Source(ExitStack):
             self.push(opened.pop_all())
         #: How much has been read, from 0 to 1, if that can be known.
         self.fraction: float | None = None
+        #: How many lines that much holds. What cuts it into lines says so, by `count_lines`.
+        self.lines = 0
+
+    def count_lines(self, more: int) -> None:
+        self.lines += more
 
     def chunks(self) -> Iterator[bytes]:
         chunk = self.head
         while chunk:
-            self.fraction = self.file.tell() / self.size if self.size else None
+            self.fraction = self._stored.tell() / self.size if self.size else None
             yield chunk
             chunk = self._unpacked.read(_CHUNK_BYTES)
 
@@ -65,3 +70,6 @@ class _Rewound:
     def read(self, size: int) -> bytes:
         part, self._taken = self._taken[:size], self._taken[size:]
         return part or self._rest.read(size)
+
+    def tell(self) -> int:
+        return self._rest.tell() - len(self._taken)

@@ -25,8 +25,7 @@ def read(head: list[str], rest: Iterator[str], layout: Layout, notes: Notes) -> 
     csv.field_size_limit(_LONGEST_CELL_CHARS)
     if not any(map(str.strip, head)):
         return
-    if (header := headers.find(head, layout)) is None:
-        raise headers.explain_absence(head, layout)
+    header = headers.require(head, layout)
     if any(map(str.strip, head[: header.first - 1])):
         notes.add(f"line {header.first} was taken as the header, and what is above it left out")
     names = header.names
@@ -42,8 +41,10 @@ def read(head: list[str], rest: Iterator[str], layout: Layout, notes: Notes) -> 
             yield line, None, BLANK
         elif not needed <= len(cells) <= width:
             # A stray delimiter may have moved any cell, so not even the id is sure.
-            message = f"the row has {len(cells)} cells, and others have {width}"
+            message = f"the row has {len(cells)} cell(s), and others have {width}"
             yield line, None, Failure("malformed", message)
+        elif len(cells) > len(names) and any(map(str.strip, cells[len(names) :])):
+            yield line, None, Failure("malformed", "the row goes on past the header's last cell")
         elif cells == names and layout.header and width > 1:
             notes.add("repeats of the header that were left out", line)
         else:
