@@ -10,7 +10,7 @@ from encoderq import Client, keys
 from tests.harness.run import DURABLE
 from tests.support.celery_side import Theirs, message, push, state
 from tests.support.models import assert_vectors_of
-from tests.support.site import PATIENCE_S, Site, eventually, log_of, vectors_in
+from tests.support.site import PATIENCE_S, Site, eventually, frozen, log_of, vectors_in
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +70,39 @@ def test_what_was_held_or_queued_is_answered_once(durable, tiny, fault):
     assert state(site, fault)["status"] == "SUCCESS"
     assert site.launched().count("hold") == 1
     assert_control_works(site)
+
+
+@pytest.mark.parametrize("fault", ["scripts flushed", "full", "key taken", None])
+def test_large_replies_arrive_once_and_leave_nothing_behind(durable, tiny, fault):
+    site, texts, inbox = durable, list("abcdefghij") * 8, f"large-{fault}"
+    with frozen(site.workers[0]):
+        alone = site.send(texts=texts)
+        shared = {site.send(texts=texts, reply_to=inbox) for _ in range(3)}
+        if fault == "key taken":
+            site.redis.set(keys.REPLIES + site.send(texts=texts, id="taken"), "theirs")
+        elif fault == "full":
+            site.redis.config_set("maxmemory", 1)
+        elif fault:
+            FAULTS[fault](site)
+    try:
+        replies = [site.reply(alone), *(site.reply(inbox) for _ in shared)]
+    finally:
+        site.redis.config_set("maxmemory", 0)
+    assert {reply["id"] for reply in replies} == {alone, *shared}
+    for reply in replies:
+        assert_vectors_of(tiny, texts, vectors_in(reply))
+    eventually(lambda: not site.redis.xlen(site.stream()))
+    assert not site.redis.exists(keys.REPLIES + alone, keys.REPLIES + inbox)
+    assert not site.redis.keys("encoderq:staged:*")
+    assert site.redis.getdel(keys.REPLIES + "taken") == (
+        b"theirs" if fault == "key taken" else None
+    )
+
+
+def test_a_large_reply_expires(durable):
+    key = keys.REPLIES + durable.send(texts=["a"] * 80)
+    eventually(lambda: durable.redis.exists(key))
+    assert durable.redis.ttl(key) > 0
 
 
 def test_a_redis_that_lost_everything_is_served_again(durable):

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol
 
-import msgpack
 import structlog
 
-from encoderq import keys
 from encoderq_worker.errors import Fault, cancelled, timed_out
+from encoderq_worker.queue.committer import LATE, LOST, WRITTEN, Committer
 from encoderq_worker.queue.door import Door, Outcome
 from encoderq_worker.queue.host import Host
-from encoderq_worker.queue.line import Line
 from encoderq_worker.request import Request
 
 log = structlog.get_logger()
 
-# The verdicts of commit.lua.
-LOST, WRITTEN, LATE = range(3)
 # Redis does nothing else during a call, so each is kept short.
 _OUTCOMES_A_CALL = 512
 _BYTES_A_CALL = 4 << 20
@@ -41,11 +37,7 @@ class Finisher:
         self._doors = doors
         self._sequel = sequel
         self._release = release
-        self._script = host.link.script("commit")
-        self._line = Line(host.link.redis)
-        ttls_s = (host.config.result_ttl, host.config.result_expires)
-        self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
-        self._settings += [str(host.link.database), str(host.result_database)]
+        self._committer = Committer(host)
         self._ended: SimpleQueue[list[Request]] = SimpleQueue()
 
     def put(self, requests: list[Request]) -> None:
@@ -90,16 +82,7 @@ class Finisher:
         return door.outcome(request)
 
     def _commit(self, call: dict[Request, Outcome]) -> None:
-        # One msgpack argument costs the client and Redis far less than six for each request.
-        heads: list[Any] = self._settings.copy()
-        for request, (kind, key, deadline_ms, _) in call.items():
-            heads += (*request.origin, kind, key, deadline_ms, request.set_aside)
-        packed = msgpack.packb(heads, use_bin_type=False)
-        arguments = [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]
-        verdicts = self._host.link.persist(
-            lambda: self._line.run(self._script, [keys.DEAD], arguments)
-        )
-
+        verdicts = self._host.link.persist(lambda: self._committer.commit(call))
         done, answered, late = [], [], []
         for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):
             if verdict == LATE:

@@ -40,6 +40,16 @@ class Line:
         _raise_any([last])
         return [*answers, last]
 
+    def run_between(
+        self, before: list[Command], script: Any, keys: Command, arguments: Command, after: Command
+    ) -> Any:
+        """Gives the script's answer, from one transaction. The script is not loaded if missing."""
+        call = ("EVALSHA", script.sha, len(keys), *keys, *arguments)
+        queued = self._exchange([("MULTI",), *before, call, after, ("EXEC",)])
+        _raise_any(queued)
+        _raise_any(answers := queued[-1])
+        return answers[-2]
+
     def _exchange(self, commands: list[Command]) -> list[Any]:
         connection = self._connection
         if time.monotonic() - self._used_at > _TRUSTED_S and not self._is_sound():

@@ -11,6 +11,8 @@
 --          for each outcome:
 --            stream, id  the request's entry
 --            kind, key   'reply'   encoderq:replies:<id>, a list that expires
+--                        'staged'  the same, but the body is the name of a list that holds the reply:
+--                                  encoderq:staged:<consumer>:<n>, seen only within this transaction
 --                        'result'  celery-task-meta-<id>, in the results' database
 --                        'keep'    the same if there is a key, and the entry stays for its workflow
 --                        'delay'   the task's id; the body is its eta and when it was sent
@@ -73,7 +75,7 @@ local deleted, replied = {}, {}
 local function commit(body, stream, id, kind, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
     if deadline > 0 and now > deadline then return LATE end
-    if kind == 'reply' and not can_be(key, 'list') then
+    if (kind == 'reply' or kind == 'staged') and not can_be(key, 'list') then
         kind, why = 'none', 'its reply key holds something other than a list'
     end
     local entry = (why ~= '' or kind == 'keep' or kind == 'delay') and redis.call('XRANGE', stream, id, id)[1]
@@ -87,6 +89,9 @@ local function commit(body, stream, id, kind, key, deadline, why)
     if kind == 'result' then return store(key, body) end
     if kind == 'reply' then
         redis.call('RPUSH', key, body)
+        replied[key] = true
+    elseif kind == 'staged' then
+        if redis.call('RENAMENX', body, key) == 0 then redis.call('LMOVE', body, key, 'LEFT', 'RIGHT') end
         replied[key] = true
     end
     return WRITTEN
