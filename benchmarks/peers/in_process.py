@@ -9,7 +9,7 @@ from common import arguments, median_seconds, report
 from sentence_transformers import SentenceTransformer
 
 parser = arguments(__doc__)
-parser.add_argument("--batch-sizes", type=int, nargs="*", default=[128, 256, 512, 1024])
+parser.add_argument("--batch-sizes", type=int, nargs="*", default=[256, 512, 1024])
 parser.add_argument("--most-texts", type=int, help="use only so many, from the start")
 parser.add_argument("--vectors", help="first save the FP32 vectors to this .npy file")
 given = parser.parse_args()
@@ -21,15 +21,23 @@ if given.vectors:
 if torch.cuda.is_available():
     model.half()
 
-rates = {}
+
+def rate(batch_size: int) -> float:
+    start = time.perf_counter()
+    model.encode(texts, batch_size=batch_size)
+    return len(texts) / (time.perf_counter() - start)
+
+
+first, rates = {}, {}
 for size in given.batch_sizes:
     model.encode(texts[:size], batch_size=size)
-    start = time.perf_counter()
-    model.encode(texts, batch_size=size)
-    rates[size] = len(texts) / (time.perf_counter() - start)
+    # On a GPU, PyTorch is slow for each shape of batch that it has not seen before.
+    first[size] = rate(size)
+    rates[size] = max(first[size], rate(size))
 queries = cycle(texts)
 report(
     texts_per_s=max(rates.values(), default=0),
     by_batch_size=rates,
+    first_pass_by_batch_size=first,
     p50_ms=1000 * median_seconds(lambda: model.encode(next(queries)), 100),
 )

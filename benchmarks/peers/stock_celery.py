@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 import uuid
+import warnings
 from contextlib import ExitStack
 from itertools import cycle
 from typing import Any
 
 import redis
 from celery import Celery
+from celery.exceptions import SecurityWarning
 from common import arguments, report
 
 TASK = "encoderq.embed"
@@ -39,6 +41,7 @@ def serve(url: str, model_id: str, queue: str, pool: str, concurrency: str, pref
     def embed(texts: list[str]) -> dict[str, Any]:
         return {"vectors": model.encode(texts).tolist() if model else []}
 
+    warnings.simplefilter("ignore", SecurityWarning)  # about running as root
     options = {"pool": pool, "concurrency": int(concurrency), "prefetch_multiplier": int(prefetch)}
     app.Worker(queues=[queue], hostname=queue, quiet=True, without_mingle=True, **options).start()
 

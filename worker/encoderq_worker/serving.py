@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+import tokenizers
+
 from encoderq_worker.celery.node import run_node
 from encoderq_worker.config import MIB, WorkerConfig
 from encoderq_worker.models.spec import ModelSpec
@@ -15,6 +17,8 @@ from encoderq_worker.service import Service
 
 # A stage that returns from Redis or CUDA waits up to this long for the GIL. The default is 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
+# Several requests are tokenised at once, and waking every core for each costs more than it gains.
+_THREADS_A_TOKENISING = 4
 _ALLOCATIONS_A_COLLECTION = 50_000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -30,6 +34,7 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     service = Service(specs, config, name if "@" in name else f"{name}@{socket.gethostname()}")
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     _keep_freed_buffers()
+    tokenizers.set_max_threads(min(tokenizers.get_max_threads(), _THREADS_A_TOKENISING))
     # Requests hold no cycles, and a collection that walked all of start-up's objects would stall
     # every stage.
     gc.collect()

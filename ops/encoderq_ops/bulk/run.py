@@ -2,9 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from encoderq.connection import connect
 from encoderq.courier import Courier
 from encoderq.links import finish
 from encoderq.links.blocking import BlockingLink
-from encoderq.window import Window
+from encoderq.window import Piece, Window
 from encoderq_ops.bulk import batches
 from encoderq_ops.bulk.batches import Batch
 from encoderq_ops.bulk.checkpoint import Checkpoint
@@ -86,18 +88,40 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
                 courier, plan.window, fields, on_wait=progress.waiting, revision=sample.revision
             )
             to_do = batches.cut(rows, plan.batch_size, has_ids, start.digest)
+
+            def keep(batch: Batch, pieces: list[Piece], fraction: float | None) -> None:
+                spool.append(batch, pieces)
+                progress.update(spool.state.rows, spool.state.failed, fraction)
+
             try:
-                with closing(window):
+                with closing(window), _one_behind() as behind:
                     for batch, fraction in _oldest(to_do, window, reader):
                         watch.check()
-                        spool.append(batch, finish(window.take()))
+                        behind(partial(keep, batch, finish(window.take()), fraction))
                         output.check()
-                        progress.update(spool.state.rows, spool.state.failed, fraction)
             except UnreadableFile:
                 spool.allow_mending()
                 raise
             output.publish()
     return spool.state, start.rows
+
+
+@contextmanager
+def _one_behind() -> Iterator[Callable[[Callable[[], None]], None]]:
+    """Runs calls in turn in another thread: a batch is written while the next is fetched."""
+    running: list[Future[None]] = []
+
+    def wait() -> None:
+        while running:
+            running.pop().result()
+
+    def start(call: Callable[[], None]) -> None:
+        wait()
+        running.append(thread.submit(call))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield start
+        wait()
 
 
 def _oldest(

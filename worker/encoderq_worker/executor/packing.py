@@ -1,6 +1,7 @@
 """Packs pieces into one batch, and cuts the batch's output back into each piece's rows."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def pack(pieces: list[Piece]) -> PackedBatch:
         wants |= request.wants
     return PackedBatch(
         ids=np.concatenate(texts, dtype=np.int32),
-        offsets=np.cumsum(lengths, dtype=np.int32),
+        offsets=np.fromiter(accumulate(lengths), np.int32, len(lengths)),
         normalize=np.array(normalize, np.int32),
         wants_hidden=bool(wants & WANTS_HIDDEN),
         wants_head=bool(wants & WANTS_HEAD),

@@ -23,7 +23,7 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A source's first rows come in a later step, so the encoder can run beside the decoder."""
+    """A source's first rows come in a later step, so no choice waits for this step's encoder."""
 
     sources: list[Source]
     rows: Rows

@@ -49,8 +49,8 @@ class GpuDecoder(DecoderBackend):
         self.max_num_tokens = config.max_num_tokens or max(_NUM_TOKENS, slot_tokens)
         self.max_rows = slots + _ROWS_FOR_LOOKAHEAD
         self._steps: list[Step] = []
-        # Ahead of the encoder's, which then fills the gaps.
-        self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._chosen = cupy.cuda.Event(disable_timing=True)
         with self._stream:
             uploaded = upload(model)
             if model.hearing:
@@ -70,15 +70,16 @@ class GpuDecoder(DecoderBackend):
             self._rows.host[:] = _PADDING
             self._choices = pinned.empty((self.max_rows,), CHOICE)
             memory = self._decoder.memory
-            self._encoder = GpuEncoder(uploaded, memory, self.max_num_tokens)
+            self._encoder = GpuEncoder(uploaded, memory, self.max_num_tokens, self._stream)
             sizes = [16, *token_buckets(self.max_rows, fine=True)]
             self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
     def forward_async(self, step: Step) -> None:
         with call("decoder forward_async"):
             if len(step.rows):
-                self._stream.wait_event(self._encoder.done)
                 self._start(step.rows)
+                self._chosen.record(self._stream)
+            # Last, and not waited for: it runs while the host prepares the next step.
             if step.sources:
                 self._encoder.start(step.sources)
         self._steps.append(step)
@@ -86,7 +87,7 @@ class GpuDecoder(DecoderBackend):
     def forward_sync(self) -> StepOutput:
         sources, rows = self._steps.pop()
         with call("decoder forward_sync"):
-            self._stream.synchronize()
+            self._chosen.synchronize()
             hidden = self._encoder.wanted_states() if sources else []
         return StepOutput(hidden, self._choices[: len(rows)])
 

@@ -18,17 +18,13 @@ from encoderq_worker.models.stacks import Hearing, Stacks
 
 
 class GpuEncoder:
-    """It leaves the keys and values of its states in `memory`, on the device.
+    """It leaves the keys and values of its states in `memory`, on the device."""
 
-    It has a stream of its own. So it multiplies while the decoder reads its caches, and while the
-    host prepares the next step.
-    """
-
-    def __init__(self, model: Stacks, memory: cupy.ndarray, most_tokens: int) -> None:
-        self._hearing, self._memory = model.hearing, memory
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        #: Comes after all that has been started.
-        self.done = cupy.cuda.Event(disable_timing=True)
+    def __init__(
+        self, model: Stacks, memory: cupy.ndarray, most_tokens: int, stream: cupy.cuda.Stream
+    ) -> None:
+        self._hearing, self._memory, self._stream = model.hearing, memory, stream
+        self._done = cupy.cuda.Event(disable_timing=True)
         _, slots, self._slot_tokens, _ = memory.shape
         self._pass = EncoderPass(decoder_launch, model, allocate, np.float16, most_tokens)
         self._ids, self._places = (Staged((most_tokens,), np.int32) for _ in range(2))
@@ -44,14 +40,13 @@ class GpuEncoder:
             self._samples = Staged((windows, frames * HOP_SAMPLES), np.int16)
             self._features = pinned.empty(self._pass.features.shape, np.float32)
             sizes = [self._slot_tokens * count for count in range(1, 1 + windows)]
-        cupy.cuda.get_current_stream().synchronize()
         self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
     def start(self, sources: list[Source]) -> None:
         offsets = [0, *accumulate(len(source.ids) for source in sources)]
         tokens = offsets[-1]
         # The last pass may not have read its input yet.
-        self._stream.synchronize()
+        self._done.synchronize()
         if self._hearing:
             with self._stream:
                 self._hear(sources, self._hearing)
@@ -64,11 +59,11 @@ class GpuEncoder:
         self._wanted = [slice(start, end) for source, start, end in spans if source.slot is None]
         if self._wanted:
             pinned.copy(self._states.data.ptr, self._hidden[:tokens], self._stream, up=False)
-        self.done.record(self._stream)
+        self._done.record(self._stream)
 
     def wanted_states(self) -> list[Floats]:
         if self._wanted:
-            self._stream.synchronize()
+            self._done.synchronize()
         return [self._hidden[span].copy() for span in self._wanted]
 
     def _enqueue(self, tokens: int) -> None:

@@ -24,6 +24,8 @@ from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
 
 DEFAULT_NUM_TOKENS = 16384
+# A model up to this wide gets twice as many, or a batch would be done before the next was packed.
+_NARROW = 512
 _EXPRESS_NUM_TOKENS = 4096
 
 
@@ -57,7 +59,8 @@ class GpuBackend:
         self.name = matmul
         self.device: str = runtime.getDeviceProperties(0)["name"].decode()
         self.max_batch_size = config.max_batch_size
-        self.max_num_tokens = config.max_num_tokens or DEFAULT_NUM_TOKENS
+        usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)
+        self.max_num_tokens = config.max_num_tokens or usual
         self.brief_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
         self.express_num_tokens = min(_EXPRESS_NUM_TOKENS, self.max_num_tokens)
