@@ -22,7 +22,8 @@ engine_flags = flags(
     flag(
         "--max-num-tokens",
         type=COUNT,
-        help="Tokens in a micro-batch.  [default: 16384 on a GPU; by measurement on the CPU]",
+        help="Tokens in a micro-batch.  [default: on a GPU 16384, or 32768 for a narrow model; on "
+        "the CPU by measurement]",
     ),
     flag(
         "--matmul",

@@ -72,7 +72,7 @@ def test_what_was_held_or_queued_is_answered_once(durable, tiny, fault):
     assert_control_works(site)
 
 
-@pytest.mark.parametrize("fault", ["scripts flushed", "full", "key taken", None])
+@pytest.mark.parametrize("fault", ["scripts flushed", "full", "key taken", "no renaming", None])
 def test_large_replies_arrive_once_and_leave_nothing_behind(durable, tiny, fault):
     site, texts, inbox = durable, list("abcdefghij") * 8, f"large-{fault}"
     with frozen(site.workers[0]):
@@ -82,12 +82,15 @@ def test_large_replies_arrive_once_and_leave_nothing_behind(durable, tiny, fault
             site.redis.set(keys.REPLIES + site.send(texts=texts, id="taken"), "theirs")
         elif fault == "full":
             site.redis.config_set("maxmemory", 1)
+        elif fault == "no renaming":
+            site.redis.execute_command("ACL", "SETUSER", "default", "-renamenx")
         elif fault:
             FAULTS[fault](site)
     try:
         replies = [site.reply(alone), *(site.reply(inbox) for _ in shared)]
     finally:
         site.redis.config_set("maxmemory", 0)
+        site.redis.execute_command("ACL", "SETUSER", "default", "+renamenx")
     assert {reply["id"] for reply in replies} == {alone, *shared}
     for reply in replies:
         assert_vectors_of(tiny, texts, vectors_in(reply))

@@ -13,7 +13,7 @@ from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, Engi
 from encoderq_worker.errors import cancelled
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.executor import Executor
-from encoderq_worker.executor.micro_batch import BULK_SHARE
+from encoderq_worker.executor.micro_batch import BULK_SHARE, Traffic
 from encoderq_worker.request import Origin, Request, Stage
 
 TEXTS, TOKENS, BRIEF, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
@@ -26,12 +26,14 @@ class Bench:
     max_batch_size, max_num_tokens, brief_num_tokens = TEXTS, TOKENS, BRIEF
     buckets = (10, 20, 40)
 
-    def __init__(self, express=0):
+    def __init__(self, express=0, traffic=None):
         self.express_num_tokens = express
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
         self.delivered = []
-        self.executor = Executor(self, self.capacity, self.delivered.extend, lambda: self.now)
+        self.executor = Executor(
+            self, self.capacity, self.delivered.extend, lambda: self.now, traffic
+        )
         self.numbers, self.owners, self.texts_of = count(), {}, {}
         self.flying, self.batches, self.faults = {}, [], {}
 
@@ -218,6 +220,42 @@ def test_bulk_keeps_its_share_under_a_stream_of_express_work(busy):
         busy.turn()
     share = sum(batch.count(busy.bulk) for batch in busy.batches) / sum(map(len, busy.batches))
     assert BULK_SHARE <= share < 0.5
+
+
+@pytest.fixture
+def neighbours():
+    """Two models on one device. The second has bulk batches that are still running."""
+    traffic = Traffic()
+    ours, theirs = Bench(EXPRESS, traffic), Bench(EXPRESS, traffic)
+    ours.is_slow = theirs.is_slow = True
+    theirs.submit(*[10] * 400, lane="bulk")
+    theirs.turn(3)
+    return ours, theirs
+
+
+def test_another_models_bulk_work_is_overtaken_until_it_is_owed_a_batch(neighbours):
+    ours, theirs = neighbours
+
+    def is_express():
+        ours.submit(EXPRESS)
+        ours.turn()
+        return EXPRESS_SLOT in ours.flying
+
+    assert [is_express() for _ in range(22)] == [True] * 20 + [False] * 2
+    theirs.is_slow = False
+    theirs.turn()
+    assert is_express()
+
+
+def test_unbroken_express_work_hides_no_hung_batch(neighbours):
+    ours, _ = neighbours
+    slow = ours.submit(EXPRESS, EXPRESS)
+    ours.turn()
+    for _ in range(4):
+        ours.submit(1)
+        ours.turn()
+        ours.now += 0.2
+    assert slow in ours.delivered
 
 
 def test_a_batch_that_takes_too_long_is_waited_for(busy):

@@ -63,13 +63,13 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
             self._express = None
             self._forward_sync(express)
             self._deliver_ended()
-            if flights and self._backend.is_done(flights[0].slot):
+            if flights and self._is_due(flights[0]):
                 self._forward_sync(flights.popleft())
         elif has_work and len(flights) < SLOTS:
             pass
         elif not flights:
             self._sleep(sleep_s)
-        elif self._may_be_overtaken(flights[0]):
+        elif self._scheduler.may_overtake and not self._is_due(flights[0]):
             if self._watched is not flights[0]:
                 self._watched = flights[0]
                 self._backend.when_done(flights[0].slot, self._wake)
@@ -77,12 +77,9 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         else:
             self._forward_sync(flights.popleft())
 
-    def _may_be_overtaken(self, flight: Flight) -> bool:
-        return (
-            self._scheduler.may_overtake
-            and self._clock() - flight.launched_at < _OVERTAKEN_FOR_S
-            and not self._backend.is_done(flight.slot)
-        )
+    def _is_due(self, flight: Flight) -> bool:
+        is_old = self._clock() - flight.launched_at >= _OVERTAKEN_FOR_S
+        return is_old or self._backend.is_done(flight.slot)
 
     def _forward_async(self, slot: int, pieces: list[Piece]) -> Flight | None:
         now = self._clock()

@@ -35,6 +35,8 @@ class Traffic:
     def __init__(self) -> None:
         #: When each lane last had work for an ordinary batch.
         self.seen_at = dict.fromkeys(LANES, -math.inf)
+        #: Bulk work's share of the express batches, in tokens that it has not had yet.
+        self.owed_for_overtaking = 0.0
 
 
 class MicroBatchScheduler:
@@ -52,7 +54,7 @@ class MicroBatchScheduler:
         self._clock = clock
         self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
         self._retries: deque[Piece] = deque()
-        self._seen_at = (traffic or Traffic()).seen_at
+        self._traffic = traffic or Traffic()
         self._owed_to_bulk = 0.0
 
     @property
@@ -65,7 +67,7 @@ class MicroBatchScheduler:
         return (
             self._express_num_tokens > 0
             and self._expects("bulk")
-            and self._owed_to_bulk < self._brief_num_tokens
+            and self._traffic.owed_for_overtaking < self._brief_num_tokens
         )
 
     def add(self, request: Request) -> None:
@@ -84,6 +86,7 @@ class MicroBatchScheduler:
     def next_express_batch(self) -> list[Piece]:
         """All the live work, if it is little and bulk work is in its way."""
         if 0 < self._waiting_tokens["live"] <= self._express_num_tokens and self.may_overtake:
+            self._traffic.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
             return self._fill(["live"], self._express_num_tokens)
         return []
 
@@ -93,13 +96,13 @@ class MicroBatchScheduler:
             if (piece := self._retries.popleft()).request.stage is not Stage.ENDED:
                 return [piece]
 
-        self._seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
+        self._traffic.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
         most = self._brief_num_tokens if self._expects("live") else self._max_num_tokens
         budget = self._to_an_edge(most)
         return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
 
     def _expects(self, lane: Lane) -> bool:
-        return self._clock() - self._seen_at[lane] < MEMORY_S
+        return self._clock() - self._traffic.seen_at[lane] < MEMORY_S
 
     def _fill(self, lanes: Iterable[Lane], budget: int) -> list[Piece]:
         batch: list[Piece] = []
@@ -110,6 +113,9 @@ class MicroBatchScheduler:
             self._waiting_tokens[lane] -= taken[lane]
         owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
         self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
+        self._traffic.owed_for_overtaking = max(
+            self._traffic.owed_for_overtaking - taken["bulk"], 0
+        )
         return batch
 
     def _to_an_edge(self, budget: int) -> int:

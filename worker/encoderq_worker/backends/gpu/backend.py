@@ -1,7 +1,6 @@
 """The GPU back end. It uses CUDA device 0: `devices.pin` makes that the chosen GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ from encoderq_worker.backends.gpu.slot import Buffers, Slot
 from encoderq_worker.backends.gpu.steps import Kernel, Step, assign_buffers
 from encoderq_worker.backends.gpu.text_head import TextHead
 from encoderq_worker.backends.gpu.token_head import GpuTokenHead, open_token_head
+from encoderq_worker.backends.gpu.watcher import Watcher
 from encoderq_worker.backends.gpu.weights import Weights
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.models.network import Network
@@ -72,7 +72,7 @@ class GpuBackend:
         self.weights = Weights(network, self.library.steps, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
-        self._watcher = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.watcher")
+        self._watcher = Watcher(f"{spec.name}.watcher")
         self._with_head: dict[int, PackedBatch] = {}
         self.slots = [
             Slot(
@@ -103,8 +103,7 @@ class GpuBackend:
         return self.slots[slot].is_done
 
     def when_done(self, slot: int, callback: Callable[[], None]) -> None:
-        event = self.slots[slot].stream.record()
-        self._watcher.submit(event.synchronize).add_done_callback(lambda _: callback())
+        self._watcher.watch(self.slots[slot].stream, callback)
 
     def forward_sync(self, slot: int) -> BatchOutput:
         with call(f"{self._model} forward_sync"):

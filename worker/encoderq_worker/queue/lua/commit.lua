@@ -91,7 +91,8 @@ local function commit(body, stream, id, kind, key, deadline, why)
         redis.call('RPUSH', key, body)
         replied[key] = true
     elseif kind == 'staged' then
-        if redis.call('RENAMENX', body, key) == 0 then redis.call('LMOVE', body, key, 'LEFT', 'RIGHT') end
+        -- The key may hold replies already, and an ACL may forbid renaming.
+        if redis.pcall('RENAMENX', body, key) ~= 1 then redis.call('LMOVE', body, key, 'LEFT', 'RIGHT') end
         replied[key] = true
     end
     return WRITTEN
