@@ -31,7 +31,7 @@ def rate(batch_size: int) -> float:
 first, rates = {}, {}
 for size in given.batch_sizes:
     model.encode(texts[:size], batch_size=size)
-    # On a GPU, PyTorch is slow for each shape of batch that it has not seen before.
+    # On a GPU, the first pass over short texts can be several times slower than the next.
     first[size] = rate(size)
     rates[size] = max(first[size], rate(size))
 queries = cycle(texts)
