@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from encoderq_worker import audio
+from encoderq_worker import audio, audio_windows
 from encoderq_worker.errors import Fault
 from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
 
@@ -17,7 +17,7 @@ WINDOW = 30 * RATE
 
 
 def decoded(file, most_s=60):
-    windows = audio.windows(audio.decode(file, RATE, most_s), WINDOW)
+    windows = audio_windows.windows(audio.decode(file, RATE, most_s), WINDOW)
     return np.concatenate([np.int16([]), *(each for each in windows if each is not None)])
 
 
@@ -103,7 +103,7 @@ def test_a_click_past_full_scale_does_not_drown_the_rest():
 
 def test_crackle_in_the_last_of_16_bits_stays_silence():
     crackle = np.concatenate([silence(3), hiss(0.5, 2e-5), silence(3)])
-    assert audio.is_silent(decoded(file_of(crackle, rate=8000)))
+    assert audio_windows.is_silent(decoded(file_of(crackle, rate=8000)))
 
 
 def test_a_tag_that_is_not_utf_8_does_no_harm():
@@ -121,7 +121,7 @@ def test_files_that_were_joined_are_read_whole():
 def test_windows_cover_every_sample_once(length):
     samples = np.int16(hiss(100, 1000)[:length])
     parts = iter(np.array_split(np.float32(samples / 32768), 7))
-    windows = [each for each in audio.windows(parts, WINDOW) if each is not None]
+    windows = [each for each in audio_windows.windows(parts, WINDOW) if each is not None]
     np.testing.assert_array_equal(np.concatenate(windows), samples)
     assert max(map(len, windows)) <= WINDOW
     assert (len(windows) == 1) == (length <= WINDOW)
@@ -129,19 +129,21 @@ def test_windows_cover_every_sample_once(length):
 
 def test_a_window_ends_in_a_pause():
     samples = np.concatenate([hiss(26, 0.03), silence(0.5), hiss(9, 0.03)])
-    assert 26 < len(next(audio.windows(iter([samples]), WINDOW))) / RATE < 26.5
+    assert 26 < len(next(audio_windows.windows(iter([samples]), WINDOW))) / RATE < 26.5
 
 
 def test_steady_noise_is_silence_and_faint_speech_in_it_is_not():
     room = np.int16(hiss(10, 30))
-    assert audio.is_silent(room)
-    assert audio.is_silent(np.int16(silence(10) + 500))
-    assert audio.is_silent(room * 100)
+    assert audio_windows.is_silent(room)
+    assert audio_windows.is_silent(np.int16(silence(10) + 500))
+    assert audio_windows.is_silent(room * 100)
     hum = np.int16(10_000 * np.sin(2 * np.pi * 50 * np.arange(len(room)) / RATE))
-    assert audio.is_silent(room + hum)
+    assert audio_windows.is_silent(room + hum)
     speech = np.int16(np.resize(np.concatenate([spoken(RIVER), silence(10)]), len(room)) * 500)
-    assert not audio.is_silent(room + hum + speech)
-    assert not audio.is_silent(np.int16(np.concatenate([10_000 * TONE[:6400], silence(10)])))
+    assert not audio_windows.is_silent(room + hum + speech)
+    assert not audio_windows.is_silent(
+        np.int16(np.concatenate([10_000 * TONE[:6400], silence(10)]))
+    )
 
 
 def _video():

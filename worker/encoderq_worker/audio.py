@@ -1,9 +1,10 @@
-"""From an audio file's bytes to windows of mono samples, with bounded work and no other input."""
+"""From an audio file's bytes to mono samples, with bounded work and no other input."""
 
 import ctypes
 import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import Any, cast
 
@@ -16,7 +17,6 @@ from encoderq_worker.errors import Fault, invalid
 
 #: Full scale is 1, which a file of floats may pass.
 Wave = NDArray[np.float32]
-Samples = NDArray[np.int16]
 
 _FORMATS = "WAV, FLAC, MP3, M4A, AAC, Ogg, WebM or AIFF"
 _CODECS = ["flac", "mp3float", "mp3", "aac", "alac", "opus", "libopus", "vorbis", "libvorbis"]
@@ -36,7 +36,8 @@ _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__[
 # FFmpeg builds an index as long as a header claims: gigabytes, for a small M4A that is damaged.
 # This limit on each of its allocations has room for 16 hours of AAC. PyAV has no setting for it.
 _MOST_ALLOCATED = 64 << 20
-ctypes.CDLL(av._core.__file__).av_max_alloc(ctypes.c_size_t(_MOST_ALLOCATED))
+with suppress(AttributeError):  # Windows does not find it through PyAV's own library
+    ctypes.CDLL(av._core.__file__).av_max_alloc(ctypes.c_size_t(_MOST_ALLOCATED))
 # What taggers append to any file.
 _APPENDED_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _RATES = range(1000, 768_001)
@@ -47,21 +48,7 @@ _MOST_VALUES_A_SECOND = 8 * 96_000
 _MOST_BAD_PACKETS = 2
 # A channel is of opposite phase if the sum has less than this share of the difference's power.
 _CANCELLED = 0.1
-_FULL_SCALE = 32768
-# Speech that is fainter than this suffers from being rounded to 16 bits.
-_LEAST_LEVEL = 1 / 1024
-_MOST_GAIN = 256
-# A window ends at the quietest moment in the last part of it, so that no word is cut in two.
-_SEARCHED_SHARE = 1 / 4
-# In samples: 0.2 s at 16 kHz.
-_MOMENT = 3200
-_DITHER = 1
-# In steps of 5 Hz, from 100 Hz to 4 kHz.
-_BAND_EDGES = (20, 100, 200, 400, 800)
-# A steady sound's loudest moment has less than this many times the power of its usual one.
-_STEADY = 2.0
-# One word between two silences may be steady too.
-_LEAST_STEADY_MOMENTS = 10
+FULL_SCALE = 32768
 
 
 def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
@@ -78,38 +65,10 @@ def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
             raise Fault("unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)")
         try:
             for frame in _resampled(_bounded(_frames(container), most_s), rate):
-                yield _mono(frame) if _is_deep(context) else _rounded(_mono(frame))
+                yield _mono(frame) if _is_deep(context) else rounded(_mono(frame))
         except (av.FFmpegError, OSError, ValueError):
             message = f"audio cannot be decoded: its {context.codec.canonical_name} is damaged"
             raise invalid(message) from None
-
-
-def windows(parts: Iterator[Wave], most: int) -> Iterator[Samples | None]:
-    """Covers all samples, end to end. None comes between, so that the caller can give up."""
-    held: list[Wave] = []
-    count = 0
-    for part in parts:
-        held.append(part)
-        count += len(part)
-        while count > most:
-            wave = np.concatenate(held)
-            end = _quietest(wave[:most])
-            yield _levelled(wave[:end])
-            held, count = [wave[end:]], count - end
-        yield None
-    if count:
-        yield _levelled(np.concatenate(held))
-
-
-def is_silent(samples: Samples) -> bool:
-    """Whether a window is empty, or as steady in every band as hiss and hum are. Speech is not."""
-    moments = np.pad(samples, (0, -len(samples) % _MOMENT), "edge").reshape(-1, _MOMENT)
-    moments = moments[moments.std(axis=1) > _DITHER]
-    if len(moments) < _LEAST_STEADY_MOMENTS:
-        return not len(moments)
-    power = abs(np.fft.rfft(moments * np.hanning(_MOMENT))) ** 2 + _MOMENT * _DITHER
-    bands = np.add.reduceat(power, _BAND_EDGES, axis=1)[:, :-1]
-    return bool((bands.max(axis=0) < _STEADY * np.median(bands, axis=0)).all())
 
 
 def _open(file: bytes) -> InputContainer:
@@ -211,21 +170,6 @@ def _mono(frame: av.AudioFrame) -> Wave:
     return np.asarray(total / len(channels), np.float32)
 
 
-def _rounded(wave: Wave) -> Wave:
-    return np.asarray(np.rint(wave * _FULL_SCALE) / _FULL_SCALE, np.float32)
-
-
-def _levelled(wave: Wave) -> Samples:
-    """In 16 bits. Only what is too loud for them, or faint and too fine for them, is scaled."""
-    # Not the peak, which a click would set.
-    level = max(float(np.quantile(abs(wave), 0.999)), _LEAST_LEVEL / _MOST_GAIN)
-    # Raising what 16 bits hold exactly gains nothing, and makes words of a silent line's crackle.
-    least = 0 if np.array_equal(wave, _rounded(wave)) else _LEAST_LEVEL
-    scaled = wave * (_FULL_SCALE * np.clip(level, least, 1) / level)
-    return np.asarray(np.rint(scaled).clip(-_FULL_SCALE, _FULL_SCALE - 1), np.int16)
-
-
-def _quietest(wave: Wave) -> int:
-    start = len(wave) - int(_SEARCHED_SHARE * len(wave))
-    energy = np.square(wave[start:], dtype=np.float64).cumsum()
-    return start + int((energy[_MOMENT:] - energy[:-_MOMENT]).argmin()) + _MOMENT // 2
+def rounded(wave: Wave) -> Wave:
+    """To what 16 bits hold."""
+    return np.asarray(np.rint(wave * FULL_SCALE) / FULL_SCALE, np.float32)

@@ -46,14 +46,14 @@ class Transcribe(Decoding):
         self._opened = 0
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
-        from encoderq_worker import audio
+        from encoderq_worker import audio, audio_windows
 
         self._decode, self.sounds = tokenizer.decode, []
         file, self._file = self._file, b""
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
         parts = audio.decode(file, SAMPLE_RATE, self._most_s)
-        for window in audio.windows(parts, self._model.window_samples):
-            if window is None or audio.is_silent(window):
+        for window in audio_windows.windows(parts, self._model.window_samples):
+            if window is None or audio_windows.is_silent(window):
                 yield nothing
                 continue
             while len(self.sounds) == 1 and len(_windows_held) >= _MOST_WINDOWS:
