@@ -39,6 +39,12 @@ def connect(url: str, retry: Retry | None = None) -> Any:
     )
 
 
+def unpooled(client: Any) -> Any:
+    """A connection with the client's settings, for the caller alone. It connects at first use."""
+    pool = client.connection_pool
+    return pool.connection_class(**pool.connection_kwargs)
+
+
 def without_secrets(url: str) -> str:
     """The URL as it may be shown. A password can stand before the host, or in the query."""
     scheme, _, rest = url.partition("://")

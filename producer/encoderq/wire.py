@@ -1,6 +1,5 @@
 """Messages as bytes: msgpack, with each array as a tensor map."""
 
-import sys
 from collections.abc import Iterable, Set
 from functools import cache
 from typing import Any
@@ -19,10 +18,7 @@ def tensor(array: NDArray[Any]) -> dict[str, Any]:
 # `dtype.name` is computed in Python on each use, and costs more than the rest of a small reply.
 @cache
 def _on_the_wire(dtype: np.dtype[Any]) -> tuple[str, np.dtype[Any]]:
-    return (
-        dtype.name,
-        dtype if sys.byteorder == "little" and dtype.isnative else dtype.newbyteorder("<"),
-    )
+    return dtype.name, dtype.newbyteorder("<")
 
 
 def array(tensor_map: dict[str, Any]) -> NDArray[Any]:

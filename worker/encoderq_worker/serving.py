@@ -1,17 +1,16 @@
 """`serve`: runs a worker in this process."""
 
-import ctypes
 import gc
 import os
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 import tokenizers
 
+from encoderq._malloc import keep_freed_buffers
 from encoderq_worker.celery.node import run_node
-from encoderq_worker.config import MIB, WorkerConfig
+from encoderq_worker.config import WorkerConfig
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.service import Service
 
@@ -20,7 +19,6 @@ _SWITCH_INTERVAL_S = 0.0005
 # Several requests are tokenised at once, and waking every core for each costs more than it gains.
 _THREADS_A_TOKENISING = 4
 _ALLOCATIONS_A_COLLECTION = 50_000
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int:
@@ -33,7 +31,7 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     name = config.name or f"encoderq-{os.getpid()}"
     service = Service(specs, config, name if "@" in name else f"{name}@{socket.gethostname()}")
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    _keep_freed_buffers()
+    keep_freed_buffers()
     tokenizers.set_max_threads(min(tokenizers.get_max_threads(), _THREADS_A_TOKENISING))
     # Requests hold no cycles, and a collection that walked all of start-up's objects would stall
     # every stage.
@@ -41,14 +39,3 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
     return run_node(service)
-
-
-def _keep_freed_buffers() -> None:
-    """By default glibc gives each batch's buffers back, and then faults every page in again.
-
-    That cost as much as all the rest of a short text's way through the worker.
-    """
-    with suppress(AttributeError, OSError, TypeError):  # not glibc
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 32 * MIB)

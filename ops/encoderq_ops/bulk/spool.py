@@ -48,9 +48,8 @@ class Spool(ExitStack):
             self._lock()
             self.state = fresh if restart else self._resumed(fresh)
             self.state.save(self.folder / _CHECKPOINT)
-            self._sizes = {name: self.state.sizes.get(name, 0) for name in self._files}
             for name, file in self._files.items():
-                file.truncate(self._sizes[name])
+                file.truncate(self.state.sizes.get(name, 0))
                 file.seek(0, os.SEEK_END)
             if not self.state.sizes:
                 self._write(VECTORS, self._npy_header())
@@ -84,7 +83,7 @@ class Spool(ExitStack):
             digest=batch.digest,
             failed=state.failed + len(failures),
             truncated=state.truncated + truncated,
-            sizes=self._sizes.copy(),
+            sizes={name: file.tell() for name, file in self._files.items()},
         )
 
     def allow_mending(self) -> None:
@@ -106,7 +105,7 @@ class Spool(ExitStack):
             self.folder.rmdir()
 
     def _write(self, name: str, data: bytes | memoryview) -> None:
-        self._sizes[name] += self._files[name].write(data)
+        self._files[name].write(data)
         self._files[name].flush()
 
     def _lock(self) -> None:

@@ -11,6 +11,7 @@ from typing import Any, get_args
 import click
 
 from encoderq import Cancelled
+from encoderq._malloc import keep_freed_buffers
 from encoderq.window import BATCH_SIZE, WINDOW
 from encoderq_ops.bulk.checkpoint import Checkpoint
 from encoderq_ops.bulk.outputs import beside
@@ -24,7 +25,6 @@ from encoderq_ops.reading.rows import Format, Layout
 
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
-_LARGE_BLOCK_BYTES = 1 << 23
 _TASK_FIELDS = ("prompt", "prompt_name", "normalize", "dimensions", "dtype", "overflow")
 
 
@@ -105,7 +105,9 @@ def command(*, file: Path, overwrite: bool, **given: Any) -> None:
     plan = Plan(fields={name: given.pop(name) for name in _TASK_FIELDS}, **given)
     _check_out(file, plan.out, overwrite)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _settle_memory()
+    keep_freed_buffers()
+    # Or the collector goes through all that was imported, for a tenth of a second at the exit.
+    gc.freeze()
     start = time.monotonic()
     try:
         with Reader(file, layout) as reader:
@@ -135,14 +137,6 @@ def _check_out(file: Path, out: Path, overwrite: bool) -> None:
         raise click.ClickException(f"{out} exists; to replace it, add --overwrite")
     if out.suffix.lower() == ".parquet":
         arrow()
-
-
-def _settle_memory() -> None:
-    # Or the collector goes through all that was imported, for a tenth of a second at the exit.
-    gc.freeze()
-    # glibc gives back free memory beyond twice the largest block that was ever freed. Without this
-    # one, which is never touched, it would give back each batch's buffers and fault them in again.
-    bytes(_LARGE_BLOCK_BYTES)
 
 
 def _sum_up(end: Checkpoint, rate: float, out: Path) -> None:

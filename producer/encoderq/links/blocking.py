@@ -8,7 +8,7 @@ from typing import Any
 
 import redis
 
-from encoderq.connection import connect
+from encoderq.connection import connect, unpooled
 from encoderq.links import LONGEST_BLOCK_S, T
 
 
@@ -64,8 +64,7 @@ class BlockingLink:
         try:
             return self._idle.pop()
         except IndexError:
-            pool = self._redis.connection_pool
-            return pool.connection_class(**pool.connection_kwargs), 0
+            return unpooled(self._redis), 0
 
     def _exchange(self, command: tuple[Any, ...], seconds: float | None = None) -> Any:
         connection, unread = self._take()

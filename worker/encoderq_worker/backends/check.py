@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, Backend, BatchOutput, PackedBatch
+from encoderq_worker.backends.base import ALL_SLOTS, SLOTS, Backend, BatchOutput, PackedBatch
 from encoderq_worker.backends.cpu import CpuEncoder
 from encoderq_worker.errors import StartupError
 from encoderq_worker.request import TokenIds
@@ -47,7 +47,7 @@ def check_buckets(
     for tokens in buckets:
         chosen = _fill(list(map(len, probes)), tokens, backend.max_batch_size)
         batch = _batch_of([probes[index] for index in chosen], reference)
-        slots = [*range(SLOTS), *[EXPRESS_SLOT] * (tokens <= backend.express_num_tokens)]
+        slots = range(ALL_SLOTS if tokens <= backend.express_num_tokens else SLOTS)
         for slot in slots:
             backend.forward_async(slot, batch)
         for slot in slots:

@@ -11,6 +11,8 @@ from typing import Any
 
 import redis
 
+from encoderq.connection import unpooled
+
 Word = bytes | str | int
 Command = Sequence[Word]
 
@@ -20,8 +22,7 @@ _TRUSTED_S = 0.5
 
 class Line:
     def __init__(self, client: Any) -> None:
-        pool = client.connection_pool
-        self._connection = pool.connection_class(**pool.connection_kwargs)
+        self._connection = unpooled(client)
         self._used_at = 0.0
 
     def run(self, script: Any, keys: Command, arguments: Command) -> Any:

@@ -91,12 +91,14 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         self._apply_news()
         for sequence in self._batch.accept(choices):
             self._finish(sequence, None)
-        states = iter(hidden)
+        encoded = []
         for sequence in flight.started:
             if sequence.request.wants & WANTS_HIDDEN:
-                self._finish(sequence, next(states))
+                encoded.append(sequence)
             else:
                 self._batch.join(sequence)
+        for sequence, states in zip(encoded, hidden, strict=True):
+            self._finish(sequence, states)
 
     def _finish(self, sequence: Sequence, states: NDArray[Any] | None) -> None:
         self._scheduler.release(sequence)

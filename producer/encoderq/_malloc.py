@@ -1,0 +1,17 @@
+"""A setting of the whole process, so only the worker and the commands use it, never a client."""
+
+import ctypes
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_buffers() -> None:
+    """By default glibc gives each batch's buffers back, and then faults every page in again.
+
+    That cost as much as all the rest of a short text's way through the worker.
+    """
+    with suppress(AttributeError, OSError, TypeError):  # not glibc
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
