@@ -13,6 +13,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from encoderq_worker import audio_parts
 from encoderq_worker.errors import Fault, invalid
 
 #: Full scale is 1, which a file of floats may pass.
@@ -53,6 +54,12 @@ FULL_SCALE = 32768
 
 def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
     """The first audio stream, a little at a time. Its channels are mixed to one."""
+    limit = _Limit(most_s)
+    for part in audio_parts.split(file):
+        yield from _decode_part(part, rate, limit)
+
+
+def _decode_part(file: bytes, rate: int, limit: "_Limit") -> Iterator[Wave]:
     with _open(file) as container:
         if not container.streams.audio:
             raise invalid(f"audio cannot be decoded: this {container.format.name} file has none")
@@ -64,7 +71,7 @@ def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
         if file.startswith(b"RIFX") and context.name.endswith("le"):
             raise Fault("unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)")
         try:
-            for frame in _resampled(_bounded(_frames(container), most_s), rate):
+            for frame in _resampled(map(limit.count, _frames(container)), rate):
                 yield _mono(frame) if _is_deep(context) else rounded(_mono(frame))
         except (av.FFmpegError, OSError, ValueError):
             message = f"audio cannot be decoded: its {context.codec.canonical_name} is damaged"
@@ -73,9 +80,8 @@ def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
 
 def _open(file: bytes) -> InputContainer:
     # Some taggers put ID3 before any file, and FFmpeg does not expect it before a WAV.
-    if file.startswith(b"ID3"):
-        end = 10 + sum(byte << 7 * place for place, byte in enumerate(file[9:5:-1]))
-        file = file[end:] if file.startswith(b"RIFF", end) else file
+    if file.startswith(b"RIFF", end := audio_parts.after_id3(file)):
+        file = file[end:]
     options = {**_OPTIONS, "ignore_length": "1"} if _outruns_its_header(file) else _OPTIONS
     try:
         return cast(InputContainer, av.open(io.BytesIO(file), options=options, **_LENIENT_TAGS))
@@ -129,24 +135,29 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
         raise ValueError("most packets are bad, or all are missing")
 
 
-def _bounded(frames: Iterator[av.AudioFrame], most_s: float) -> Iterator[av.AudioFrame]:
-    """A header's word for the length is never taken."""
-    seconds = values = 0.0
-    for frame in frames:
+class _Limit:
+    """Counts what is decoded, since a header's word for the length is never taken."""
+
+    def __init__(self, most_s: float) -> None:
+        self._most_s = most_s
+        self._seconds = self._values = 0.0
+
+    def count(self, frame: av.AudioFrame) -> av.AudioFrame:
+        most_s = self._most_s
         if frame.sample_rate not in _RATES:
             message = f"audio has {frame.sample_rate} samples a second; 1,000 to 768,000 are read"
             raise Fault("unsupported", message)
         if (channels := frame.layout.nb_channels) > _MOST_CHANNELS:
             message = f"audio has {channels} channels; up to {_MOST_CHANNELS} are read"
             raise Fault("unsupported", message)
-        seconds += frame.samples / frame.sample_rate
-        values += frame.samples * channels
-        if round(seconds, 6) > most_s:
+        self._seconds += frame.samples / frame.sample_rate
+        self._values += frame.samples * channels
+        if round(self._seconds, 6) > most_s:
             raise Fault("too_large", f"audio is longer than {most_s:g} s (--max-audio-s)")
-        if values > most_s * _MOST_VALUES_A_SECOND:
+        if self._values > most_s * _MOST_VALUES_A_SECOND:
             message = f"audio has more samples than 8 channels at 96 kHz have in {most_s:g} s"
             raise Fault("too_large", f"{message} (--max-audio-s)")
-        yield frame
+        return frame
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
