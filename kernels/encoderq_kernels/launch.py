@@ -221,14 +221,15 @@ def dense(
 
 
 def normalize_rows(
-    texts: Texts, normalize: cupy.ndarray, x: cupy.ndarray, out: cupy.ndarray
+    texts: Texts | None, normalize: cupy.ndarray | None, x: cupy.ndarray, out: cupy.ndarray
 ) -> None:
-    """`out` is FP32. `x` is FP32 or FP16, and may have spare columns."""
+    """Each is FP32 or FP16, and `x` may have spare columns. With None, every row is normalised."""
     rows, width = out.shape
-    kernel(sources.normalize_rows(x.dtype == np.float32))(
+    count = None if texts is None else texts.count
+    kernel(sources.normalize_rows(x.dtype == np.float32, out.dtype == np.float32))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, normalize, x, np.int32(x.shape[1]), out, np.int32(width)),
+        (count, normalize, x, np.int32(x.shape[1]), out, np.int32(rows), np.int32(width)),
     )
 
 

@@ -100,8 +100,8 @@ def dense(activation: Activation, fp32: bool) -> Source:
     return source("dense", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
 
 
-def normalize_rows(fp32: bool) -> Source:
-    return source("normalize_rows", FP32=fp32)
+def normalize_rows(fp32: bool, fp32_out: bool = True) -> Source:
+    return source("normalize_rows", FP32=fp32, FP32_OUT=fp32_out)
 
 
 def pool_sparse(pooling: SparsePooling) -> Source:

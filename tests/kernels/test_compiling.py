@@ -21,6 +21,7 @@ SOURCES = [
     sources.dense("gelu", fp32=False),
     sources.dense("tanh", fp32=True),
     sources.normalize_rows(fp32=False),
+    sources.normalize_rows(fp32=False, fp32_out=False),
     sources.pool_sparse(twins.SparsePooling()),
     sources.pool_sparse(twins.SparsePooling("sum", "log1p_relu")),
     sources.list_terms(),

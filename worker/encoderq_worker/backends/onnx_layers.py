@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq_worker.backends.onnx_session import GraphBuilder
-from encoderq_worker.models.heads import Dense, Layer
+from encoderq_worker.models.heads import Dense, Layer, LayerNorm
 
 _ACTIVATIONS = {"tanh": "Tanh", "relu": "Relu", "gelu": "Gelu", "sigmoid": "Sigmoid"}
 
@@ -18,8 +18,10 @@ class OnnxLayers:
         for layer in layers:
             if isinstance(layer, Dense):
                 x = _dense(graph, x, layer)
-            else:
+            elif isinstance(layer, LayerNorm):
                 x = graph.layer_norm(x, layer.gain, layer.bias, layer.eps)
+            else:
+                x = graph.node("LpNormalization", x, p=2)
         self._session = graph.open(x, rank=2)
 
     def run(self, rows: NDArray[Any]) -> NDArray[np.float32]:

@@ -13,6 +13,12 @@ from encoderq_worker.models.layers import activation_of
 
 # Settings that only say where and by what a file was written.
 _INCIDENTAL = ("_name_or_path", "transformers_version")
+# How the names of the tensors start that we know: those of encoders and of the heads that they were
+# pretrained with, and those of classifiers.
+_ENCODERS = {"embeddings", "encoder", "transformer", "layers", "final_norm", "pooler"}
+_PRETRAINING = {"cls", "lm_head", "head", "decoder"}
+_PRETRAINING |= {"vocab_transform", "vocab_layer_norm", "vocab_projector"}
+_CLASSIFIERS = {"classifier", "pre_classifier"}
 
 
 def refuse_code(folder: Path) -> None:
@@ -29,6 +35,7 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
     if isinstance(architecture, EncoderDecoder):
         return architecture.tasks
     kind = (architecture.config.get("architectures") or [""])[0]
+    _refuse_unknown_head(architecture, kind)
     if kind.endswith("ForSequenceClassification"):
         has_one_label = len(labels(architecture.config)) == 1
         return ("rerank", "classify", "encode") if has_one_label else ("classify", "encode")
@@ -39,6 +46,19 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
     if kind.endswith("ForMaskedLM") and has_head:
         return ("embed", "encode", "embed_sparse")
     return ("embed", "encode")
+
+
+def _refuse_unknown_head(architecture: Architecture, kind: str) -> None:
+    """Without it, the encoder's states would be served as if they were what the model gives."""
+    is_classifier = kind.endswith(("ForSequenceClassification", "ForTokenClassification"))
+    known = _ENCODERS | _PRETRAINING | (_CLASSIFIERS if is_classifier else set())
+    if unknown := sorted(architecture.weights.roots - known):
+        raise ModelError(
+            f"this {kind or 'checkpoint'} has a head that is not supported (the tensors "
+            f"{', '.join(f'{root}.*' for root in unknown[:4])}), and would give other answers "
+            "without it. Supported are masked-language heads, and classifiers of texts or tokens. "
+            "To serve its bare encoder all the same, save it again with sentence-transformers"
+        )
 
 
 def labels(config: Mapping[str, Any]) -> tuple[str, ...]:

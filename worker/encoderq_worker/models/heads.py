@@ -15,6 +15,10 @@ class Dense:
     activation: Activation = "identity"
     shortcut: Weight | None = None
 
+    @property
+    def width(self) -> int:
+        return len(self.bias)
+
 
 @dataclass(frozen=True, eq=False)
 class LayerNorm:
@@ -22,8 +26,20 @@ class LayerNorm:
     bias: Weight
     eps: float
 
+    @property
+    def width(self) -> int:
+        return len(self.bias)
 
-Layer = Dense | LayerNorm
+
+@dataclass(frozen=True, eq=False)
+class Normalize:
+    """Scales each row to unit length."""
+
+    width: int
+
+
+#: `width` is that of a layer's output.
+Layer = Dense | LayerNorm | Normalize
 
 
 @dataclass(frozen=True, eq=False)

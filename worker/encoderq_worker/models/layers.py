@@ -1,4 +1,4 @@
-"""Reads the folders of sentence-transformers' Dense and LayerNorm modules."""
+"""Reads the folders of sentence-transformers' Dense, LayerNorm and Normalize modules."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from encoderq_kernels.twins import Activation
 from encoderq_worker.errors import ModelError, one_of
 from encoderq_worker.models.files import read_json
-from encoderq_worker.models.heads import Dense, Layer, LayerNorm
+from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize
 from encoderq_worker.models.weights import Weights
 
 _TORCH_ACTIVATIONS: dict[str, Activation] = {
@@ -33,11 +33,18 @@ def read_layers(folders: Iterable[Path], width: int) -> list[Layer]:
     layers = []
     for folder in folders:
         layers.append(_read_layer(folder, width))
-        width = len(layers[-1].bias)
+        width = layers[-1].width
     return layers
 
 
+def has_weights(folder: Path) -> bool:
+    """A Normalize has none, and its folder is often left out for being empty."""
+    return not folder.name.endswith("Normalize")
+
+
 def _read_layer(folder: Path, width: int) -> Layer:
+    if not has_weights(folder):
+        return Normalize(width)
     config, weights = read_json(folder / "config.json"), Weights(folder)
     if (takes := config.get("dimension") or config["in_features"]) != width:
         raise ModelError(f"{folder} takes {takes} dimensions, but is given {width}")

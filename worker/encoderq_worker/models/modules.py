@@ -8,10 +8,10 @@ from encoderq_worker.errors import ModelError, one_of
 from encoderq_worker.models.files import read_json
 from encoderq_worker.models.layers import activation_of
 
-_LAYERS = ("Dense", "LayerNorm")
+_LAYERS = ("Dense", "LayerNorm", "Normalize")
 _SUPPORTED = (
-    "supported are Transformer, Pooling, any of Dense, LayerNorm and Dropout, and optionally "
-    "Normalize; Transformer and SpladePooling; and a cross-encoder's Transformer alone"
+    "supported are Transformer, Pooling, and any of Dense, LayerNorm, Dropout and Normalize; "
+    "Transformer and SpladePooling; and a cross-encoder's Transformer alone"
 )
 # In the order in which their vectors are joined.
 _OLD_POOLING_FLAGS = {
@@ -25,14 +25,25 @@ _OLD_POOLING_FLAGS = {
 _SETTINGS_FILES = [
     f"sentence_{x}_config.json" for x in ("bert", "roberta", "distilbert", "xlm-roberta")
 ]
-# Any other setting of the Transformer module would change the answers, and must be unset.
+_MODEL_TYPES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+_WIDTHS = {"embedding_dimension", "word_embedding_dimension"}
+_ENDS = {"module_input_name", "module_output_name"}
+# Those that we apply, and those that change no answer. Any other might, and must be unset.
 _KNOWN_SETTINGS = {
-    "max_seq_length",
-    "do_lower_case",
-    "transformer_task",
-    "modality_config",
-    "module_output_name",
-    "unpad_inputs",
+    "model": {
+        *("model_type", "prompts", "default_prompt_name", "truncate_dim", "max_active_dims"),
+        *("activation_fn", "similarity_fn_name", "keep_in_fp32_modules"),
+        *("__version__", "requirements", "max_seq_length", "do_lower_case"),
+    },
+    "Transformer": {
+        *("max_seq_length", "do_lower_case", "transformer_task", "modality_config"),
+        *("module_output_name", "unpad_inputs"),
+    },
+    "Pooling": {"pooling_mode", "include_prompt", *_OLD_POOLING_FLAGS, *_WIDTHS},
+    "SpladePooling": {"pooling_strategy", "activation_function", "chunk_size", *_WIDTHS},
+    "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual", *_ENDS},
+    "LayerNorm": {"dimension"},
+    "Normalize": _ENDS,
 }
 
 
@@ -45,7 +56,12 @@ def read_modules(root: Path) -> dict[str, Any]:
     listed = [(_kind(module["type"]), root / module["path"]) for module in modules]
     listed = [(kind, folder) for kind, folder in listed if kind != "Dropout"]
     extras = read_json(root / "config_sentence_transformers.json", {})
-    is_cross_encoder = extras.get("model_type") == "CrossEncoder"
+    kind = one_of(_MODEL_TYPES, extras.get("model_type") or _MODEL_TYPES[0], "the model_type")
+    is_cross_encoder = kind == "CrossEncoder"
+    _refuse_unknown(extras, "model", "config_sentence_transformers.json")
+    for kind, folder in listed[1:]:
+        if kind in _KNOWN_SETTINGS:
+            _refuse_unknown(read_json(folder / "config.json", {}), kind, f"the {kind} module")
 
     match [kind for kind, _ in listed]:
         case ["Transformer"] if is_cross_encoder:
@@ -66,16 +82,19 @@ def _kind(path: str) -> str:
 
 
 def _are_layers(kinds: list[str], is_cross_encoder: bool) -> bool:
-    may_drop_last = kinds[-1:] == ["Normalize"] and not is_cross_encoder
-    return all(kind in _LAYERS for kind in (kinds[:-1] if may_drop_last else kinds))
+    return set(kinds) <= set(_LAYERS) and not (is_cross_encoder and kinds[-1:] == ["Normalize"])
+
+
+def _refuse_unknown(settings: dict[str, Any], kind: str, where: str) -> None:
+    for name, value in settings.items():
+        if value and name not in _KNOWN_SETTINGS[kind]:
+            raise ModelError(f"{where} sets {name}, which is not supported")
 
 
 def _transformer(folder: Path) -> dict[str, Any]:
     found = (read_json(folder / name, {}) for name in _SETTINGS_FILES)
     settings: dict[str, Any] = next(filter(None, found), {})
-    for name, value in settings.items():
-        if value and name not in _KNOWN_SETTINGS:
-            raise ModelError(f"the Transformer module sets {name}, which is not supported")
+    _refuse_unknown(settings, "Transformer", "the Transformer module")
     for modality, way in settings.get("modality_config", {}).items():
         one_of(["text"], modality, "the Transformer module's modality")
         one_of(["last_hidden_state", "logits"], way["method_output_name"], "its output")
@@ -92,6 +111,7 @@ def _extras(extras: dict[str, Any]) -> dict[str, Any]:
         "prompts": {name: text or "" for name, text in (extras.get("prompts") or {}).items()},
         "default_prompt_name": extras.get("default_prompt_name"),
         "truncate_dim": extras.get("truncate_dim"),
+        "max_active_dims": extras.get("max_active_dims"),
         "score_activation": activation and activation_of(activation),
     }
 
@@ -113,10 +133,10 @@ def _layers(listed: list[tuple[str, Path]]) -> dict[str, Any]:
         one_of(["sentence_embedding"], reads, f"the input of {folder.name}")
         writes = config.get("module_output_name") or reads
         one_of([reads, "scores"], writes, f"the output of {folder.name}")
-    return {
-        "layers": tuple(folder for kind, folder in listed if kind in _LAYERS),
-        "normalize": any(kind == "Normalize" for kind, _ in listed),
-    }
+    # A request can turn the last Normalize off, and no other.
+    normalize = [kind for kind, _ in listed[-1:]] == ["Normalize"]
+    layers = listed[:-1] if normalize else listed
+    return {"layers": tuple(folder for _, folder in layers), "normalize": normalize}
 
 
 def _sparse(config: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from encoderq_worker.errors import ModelError, one_of
 from encoderq_worker.models import architectures, checkpoint, files
 from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.heads import Layer, TokenHead
-from encoderq_worker.models.layers import read_layers
+from encoderq_worker.models.layers import has_weights, read_layers
 from encoderq_worker.models.modules import read_modules
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.stacks import Search, Stacks
@@ -56,11 +56,12 @@ class ModelSpec:
             as the model has positions for.
         pooling: How a text's tokens become one vector. The vectors of several modes are joined.
         include_prompt: Whether the prompt's tokens are pooled too.
-        layers: Folders of sentence-transformers' Dense and LayerNorm modules, applied in turn
-            after pooling.
+        layers: Folders of sentence-transformers' Dense, LayerNorm and Normalize modules, applied in
+            turn after pooling.
         normalize: Whether vectors have unit length, unless a request says otherwise.
         truncate_dim: Vectors are cut to this width at the very end.
         sparse_pooling: For `embed_sparse`: `max` or `sum`, and `relu` or `log1p_relu`.
+        max_active_dims: For `embed_sparse`: only this many of a text's largest weights are kept.
         score_activation: Turns a one-label model's logit into its score. By default, the one that
             config.json names, if any.
         lowercase: Whether texts are lower-cased even if the tokenizer keeps case.
@@ -84,6 +85,7 @@ class ModelSpec:
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     revision: str = ""
+    max_active_dims: int | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -165,7 +167,7 @@ class ModelSpec:
     def pooled_width(self) -> int:
         """The width of a text's output, before `truncate_dim`."""
         if self._layers:
-            return len(self._layers[-1].bias)
+            return self._layers[-1].width
         if self.scores_texts:
             return len(self.labels)
         return self.architecture.width * len(self.pooling_modes)
@@ -189,9 +191,15 @@ class ModelSpec:
             "config": checkpoint.settings(self.config),
             "tasks": sorted(self.tasks),
             "pooling": self.pooling_modes,
-            "layers": [files.read_json(folder / "config.json") for folder in self.layers],
+            "layers": [
+                files.read_json(folder / "config.json") if has_weights(folder) else "Normalize"
+                for folder in self.layers
+            ],
             "prompts": {name: text for name, text in self.prompts.items() if text},
         }
+        # Workers of version 0.1, which may share the name, do not know this setting.
+        if self.max_active_dims is None:
+            del settings["max_active_dims"]
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
 
     @cached_property
@@ -200,7 +208,7 @@ class ModelSpec:
 
     @cached_property
     def _weights_digest(self) -> str:
-        folders = (self.folder, *self.layers)
+        folders = (self.folder, *filter(has_weights, self.layers))
         return files.digest([path for folder in folders for path in files.weight_files(folder)])
 
     def _set(self, **values: Any) -> None:
@@ -208,7 +216,7 @@ class ModelSpec:
             object.__setattr__(self, name, value)
 
     def _check_settings(self) -> None:
-        for name in ("max_tokens", "truncate_dim"):
+        for name in ("max_tokens", "truncate_dim", "max_active_dims"):
             if not isinstance(value := getattr(self, name), int | None):
                 raise ModelError(f"{name} is {value!r}, but must be an integer")
         positions = self.architecture.positions
@@ -230,6 +238,11 @@ class ModelSpec:
             raise ModelError(f"truncate_dim is {self.truncate_dim}, but must be positive")
 
     def _check_tasks(self) -> None:
+        if (most := self.max_active_dims) is not None:
+            if most < 1:
+                raise ModelError(f"max_active_dims is {most}, but must be positive")
+            if "embed_sparse" not in self.tasks:
+                raise ModelError("max_active_dims is supported only for embed_sparse")
         possible = [checkpoint.tasks(self.architecture)] if self.has_decoder else _FAMILIES
         if not any(set(self.tasks) <= set(family) for family in possible):
             families = "; ".join(map(", ".join, possible))

@@ -27,6 +27,11 @@ class Weights:
                 names = file.keys()
             self._places |= {_current_name(name, prefix): (path, name) for name in names}
 
+    @property
+    def roots(self) -> set[str]:
+        """The first part of each tensor's name."""
+        return {name.partition(".")[0] for name in self._places}
+
     def has(self, name: str) -> bool:
         return name in self._places
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from encoderq_worker.request import WANTS_HEAD, Request, Work
 from encoderq_worker.tasks.fields import Fields
 
@@ -11,6 +14,7 @@ class EmbedSparse(Work):
 
     def __init__(self, fields: Fields) -> None:
         self._words: int = fields.spec.config["vocab_size"]
+        self._most_terms = fields.spec.max_active_dims
         self.texts = fields.texts("texts", fields.prompt())
         self.may_truncate = fields.may_truncate()
 
@@ -21,6 +25,12 @@ class EmbedSparse(Work):
     def result(self, request: Request) -> dict[str, Any]:
         vectors = [
             {"indices": terms["index"].tolist(), "values": terms["value"].tolist()}
-            for terms in request.output(self._words)
+            for terms in map(self._largest, request.output(self._words))
         ]
         return {"vectors": vectors, "truncated": request.truncated}
+
+    def _largest(self, terms: NDArray[np.void]) -> NDArray[np.void]:
+        """They stay in the order of their ids."""
+        if self._most_terms is None:
+            return terms
+        return terms[np.sort(np.argsort(-terms["value"], kind="stable")[: self._most_terms])]

@@ -1,5 +1,6 @@
 """Reads a request's fields, leniently where encoders differ and strictly everywhere else."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,6 +58,15 @@ def as_whole(value: object) -> int | None:
     if type(value) is float and value.is_integer():
         return int(value)
     return value if type(value) is int else None
+
+
+def _known_prompts(prompts: Mapping[str, str]) -> str:
+    real = [name for name, text in prompts.items() if text]
+    empty = [name for name, text in prompts.items() if not text]
+    known = f"this model's prompts are {real}" if real else "this model has no prompts"
+    if empty:
+        known += f" ({' and '.join(empty)} may be named, and add nothing to a text)"
+    return f"{known}; pass the text itself as prompt, or start the worker with --prompts"
 
 
 class Fields:
@@ -129,7 +139,7 @@ class Fields:
         if (name := name or self.spec.default_prompt_name) is None:
             return ""
         if name not in prompts:
-            raise invalid(f"prompt_name is {quoted(name)}, but this model has {list(prompts)}")
+            raise invalid(f"prompt_name is {quoted(name)}, but {_known_prompts(prompts)}")
         return prompts[name]
 
     def texts(self, name: str, prefix: str = "") -> list[str]:

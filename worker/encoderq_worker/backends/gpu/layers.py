@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from encoderq_kernels import launch
 from encoderq_kernels.sources import WIDTH_MULTIPLE
 from encoderq_worker.backends.gpu.weights import upload
-from encoderq_worker.models.heads import Dense, Layer
+from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize
 from encoderq_worker.models.weights import Weight
 
 #: For each layer: its output and, if it has a shortcut, that one's.
@@ -32,7 +32,7 @@ class Layers:
     def allocate(self, rows: int) -> Room:
         room = []
         for layer in self._layers:
-            shape, is_dense = (rows, _padded_width(len(layer.bias))), isinstance(layer, Dense)
+            shape, is_dense = (rows, _padded_width(layer.width)), isinstance(layer, Dense)
             is_exact = self._exact_end and is_dense and layer is self._layers[-1]
             room.append([cupy.empty(shape, np.float32 if is_exact else np.float16)])
             if isinstance(layer, Dense) and layer.shortcut is not None:
@@ -43,20 +43,25 @@ class Layers:
         """Enqueue on the current stream. The result lies in `room`, and may have spare columns."""
         for layer, weights, arrays in zip(self._layers, self._weights, room, strict=True):
             out, *spare = (array[: len(x)] for array in arrays)
-            weight, bias, *shortcut = weights
             if isinstance(layer, Dense):
+                weight, bias, *shortcut = weights
                 added = next(iter(spare), None)
                 if added is not None:
                     launch.dense(x, added, *shortcut)
                 launch.dense(x, out, weight, bias, layer.activation, added)
+            elif isinstance(layer, LayerNorm):
+                gain, bias = weights
+                launch.norm(x, out, gain, bias, layer.eps, used_width=layer.width)
             else:
-                launch.norm(x, out, weight, bias, layer.eps, used_width=len(layer.bias))
+                launch.normalize_rows(None, None, x, out)
             x = out
         return x
 
 
 def _weights_of(layer: Layer) -> list[Weight]:
-    if not isinstance(layer, Dense):
+    if isinstance(layer, Normalize):
+        return []
+    if isinstance(layer, LayerNorm):
         return [_padded(layer.gain), _padded(layer.bias)]
     shortcut = [] if layer.shortcut is None else [_padded(layer.shortcut), 0 * layer.bias]
     return [_padded(layer.weight), layer.bias, *shortcut]

@@ -46,7 +46,7 @@ def open_token_head(
 
 class _Logits:
     def __init__(self, layers: list[Layer], slot_tokens: list[int]) -> None:
-        self._labels = len(layers[-1].bias)
+        self._labels = layers[-1].width
         self._layers = Layers(layers, exact_end=True)
         self._room = [self._layers.allocate(tokens) for tokens in slot_tokens]
         self._logits: dict[int, cupy.ndarray] = {}
