@@ -56,6 +56,7 @@ def _rows(table: Any, source: Source, layout: Layout) -> Iterator[Row]:
         raise UnreadableFile(f"{column!r} holds {kind}, not text (see --column)")
     line = 0
     for batch in table.iter_batches(_ROWS_A_READ, columns=columns, use_threads=False):
+        source.check_unchanged()
         source.count_lines(len(batch))
         source.fraction = source.lines / table.metadata.num_rows
         ids = _ids(batch[id_column], id_column) if id_column else repeat(None)

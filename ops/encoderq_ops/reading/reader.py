@@ -43,7 +43,7 @@ class Reader:
 
     def __iter__(self) -> Iterator[Row]:
         wants_id, has_rows = self.layout.id_column is not None, False
-        with self._explained():
+        with self._explained(), self._blaming_a_change():
             for line, name, given in self._rows():
                 text = given
                 if isinstance(text, str):
@@ -57,6 +57,10 @@ class Reader:
                 yield line, name, text
             if not has_rows:
                 raise UnreadableFile("it holds no text")
+
+    def check_unchanged(self) -> None:
+        with self._explained():
+            self.source.check_unchanged()
 
     def fraction_at(self, line: int) -> float | None:
         """About how far into the input a row is, from 0 to 1. The reading itself is ahead of it."""
@@ -99,6 +103,15 @@ class Reader:
         if not self.name.lower().removesuffix(".gz").endswith(".txt"):
             self.notes.add("each line was read as one text (see --input-format)")
         return "text"
+
+    @contextmanager
+    def _blaming_a_change(self) -> Iterator[None]:
+        """It would else show as a broken archive or table."""
+        try:
+            yield
+        except (UnreadableFile, UnicodeError, OSError, EOFError, zlib.error):
+            self.source.check_unchanged()
+            raise
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

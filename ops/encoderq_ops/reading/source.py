@@ -33,6 +33,7 @@ class Source(ExitStack):
             self.file = sys.stdin.buffer if is_piped else opened.enter_context(path.open("rb"))
             status = os.fstat(self.file.fileno())
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
+            self._version = status.st_size, status.st_mtime_ns
             self.head = self.file.read(_CHUNK_BYTES)
             self.is_packed = self.head.startswith(b"\x1f\x8b")
             self._unpacked = self._stored = self.file
@@ -52,12 +53,20 @@ class Source(ExitStack):
     def count_lines(self, more: int) -> None:
         self.lines += more
 
+    def check_unchanged(self) -> None:
+        """What was read from a file that is being written may be cut short, or of two versions."""
+        status = os.fstat(self.file.fileno())
+        if self.size is not None and (status.st_size, status.st_mtime_ns) != self._version:
+            raise UnreadableFile("it was changed during the run; run the command again")
+
     def chunks(self) -> Iterator[bytes]:
         chunk = self.head
         while chunk:
+            self.check_unchanged()
             self.fraction = self._stored.tell() / self.size if self.size else None
             yield chunk
             chunk = self._unpacked.read(_CHUNK_BYTES)
+        self.check_unchanged()
 
 
 class _Rewound:
