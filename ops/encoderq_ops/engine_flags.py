@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from encoderq_ops.flags import COUNT, flag, flags
+from encoderq.keys import split_model
+from encoderq_ops.flags import COUNT, flag, flags, ignored_variables
 
 if TYPE_CHECKING:
     from encoderq_worker import ModelSpec, WorkerConfig
@@ -53,21 +54,22 @@ engine_flags = flags(
 
 
 def configure(settings: dict[str, Any]) -> "WorkerConfig":
+    import structlog
+
     from encoderq_worker import WorkerConfig
     from encoderq_worker.log import configure_logging
 
     given = {name: value for name, value in settings.items() if value is not None}
     configure_logging(given.pop("log_level"), given.pop("log_format"))
+    for variable, value in ignored_variables().items():
+        why = "a variable is ignored, since it holds the address of a Kubernetes service"
+        structlog.get_logger().warning(why, variable=variable, value=value)
     return WorkerConfig(**given)
 
 
 def load_spec(model: str) -> "ModelSpec":
-    """From `[NAME=]ID[@REVISION]`. A folder's own path may hold either sign."""
+    """From `[NAME=]ID[@REVISION]`."""
     from encoderq_worker import ModelSpec
 
-    name = revision = None
-    if "=" in model and not Path(model).is_dir():
-        name, _, model = model.partition("=")
-    if "@" in model and not Path(model).is_dir():
-        model, _, revision = model.rpartition("@")
-    return ModelSpec.load(model, name, revision)
+    name, source, revision = split_model(model)
+    return ModelSpec.load(source, name, revision)

@@ -1,27 +1,70 @@
 """What the commands' flags have in common."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import click
-from redis import RedisError
+from click.core import ParameterSource
 
-from encoderq.connection import DEFAULT_URL, connect
-from encoderq.keys import check_model_name
+from encoderq import keys
+from encoderq.connection import RedisTarget
+from encoderq.redis_url import DEFAULT_URL, BadUrl
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 POSITIVE = click.FloatRange(min=0, min_open=True)
 COUNT = click.IntRange(min=1)
+_IGNORED = "encoderq.ignored_variables"
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.+:\d+")
 
 
-def flag(name: str, *aliases: str, **settings: Any) -> Callable[[Command], Command]:
-    """An option that is also an environment variable: `--max-texts` is `ENCODERQ_MAX_TEXTS`."""
+class _Flag(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """For a service named encoderq-metrics, Kubernetes sets ENCODERQ_METRICS_PORT to a URL."""
+        value = super().resolve_envvar_value(ctx)
+        if value and str(self.envvar).endswith("_PORT") and _SERVICE_LINK.fullmatch(value):
+            ctx.meta.setdefault(_IGNORED, {})[self.envvar] = value
+            return None
+        return value
+
+
+class _SingleFlag(_Flag):
+    """Refuses to be given two values, of which click would keep the last."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:  # noqa: ARG002
+        parser.add_option(obj=self, opts=self.opts, dest=self.name, action="append")
+
+    def consume_value(self, ctx: click.Context, opts: Any) -> Any:
+        if isinstance(given := opts.get(self.name), list):
+            if len(set(given)) > 1:
+                raise click.BadParameter(f"it takes one value, and has {len(given)}", ctx, self)
+            opts = {**opts, self.name: given[0]}
+        return super().consume_value(ctx, opts)
+
+
+def flag(
+    name: str, *aliases: str, once: bool = False, **settings: Any
+) -> Callable[[Command], Command]:
+    """An option that is also an environment variable: `--max-texts` is `ENCODERQ_MAX_TEXTS`.
+
+    `once` is for one that users may take for repeatable. Of any other, the last value counts.
+    """
     variable = "ENCODERQ_" + name.removeprefix("--").replace("-", "_").upper()
-    return click.option(name, *aliases, envvar=variable, show_default=True, **settings)
+    kind = _SingleFlag if once else _Flag
+    return click.option(name, *aliases, cls=kind, envvar=variable, show_default=True, **settings)
+
+
+def switch(name: str, **settings: Any) -> Callable[[Command], Command]:
+    """`--NAME` and `--no-NAME`."""
+    return flag(f"--{name}", f" /--no-{name}", **settings)
+
+
+def ignored_variables() -> dict[str, str]:
+    """Those of the running command's variables that Kubernetes has set, with their values."""
+    context = click.get_current_context(silent=True)
+    return context.meta.get(_IGNORED, {}) if context else {}
 
 
 def flags(*several: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -35,35 +78,37 @@ def flags(*several: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def _check_url(_context: click.Context, _parameter: click.Parameter, url: str) -> str:
     try:
-        if not url.startswith("unix:"):
-            # redis-py would take any other path for database 0.
-            int(urlsplit(url).path.strip("/") or 0)
-        connect(url).connection_pool.make_connection()
-    except (ValueError, TypeError, RedisError):
-        # The library's own message could quote a password.
-        raise click.BadParameter(
-            "it must look like redis://[user:password@]host:port/db, rediss://... or "
-            "unix:///path?db=N, with special characters percent-encoded"
-        ) from None
+        RedisTarget(url)
+    except BadUrl as error:
+        raise click.BadParameter(str(error)) from None
     return url
 
 
 redis_flag = flag("--redis", default=DEFAULT_URL, metavar="URL", callback=_check_url, help="Redis.")
 
 
-def served_name(_context: click.Context, _parameter: click.Parameter, given: str | None) -> Any:
+def served_name(context: click.Context, parameter: click.Parameter, given: str | None) -> Any:
     """It also takes a worker's `[NAME=]ID[@REVISION]`, since both read ENCODERQ_MODEL."""
     if given is None:
         return None
-    name = given.partition("=")[0] if "=" in given else PurePath(given).name.partition("@")[0]
+    if context.get_parameter_source(parameter.name or "") is ParameterSource.ENVIRONMENT:
+        if len(models := given.split()) > 1:
+            raise click.UsageError(
+                f"{parameter.envvar} names {len(models)} models; choose one with --model"
+            )
+        given = given.strip()
     try:
-        return check_model_name(name)
+        return keys.served_name(given)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
 
 
 served_name_flag = flag(
-    "--model", metavar="NAME", callback=served_name, help="A served name.  [default: the only one]"
+    "--model",
+    metavar="NAME",
+    once=True,
+    callback=served_name,
+    help="A served name.  [default: the only one]",
 )
 
 

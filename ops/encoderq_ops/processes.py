@@ -105,7 +105,7 @@ class PrivateRedis(Child):
 
     def is_ready(self) -> bool:
         try:
-            with connect(self.url) as connection:
+            with connect(self.url, may_be_replica=True) as connection:
                 return bool(connection.ping())
         except redis.AuthenticationError:
             return True

@@ -1,9 +1,11 @@
 """What Redis knows of the queues and the workers, as data and as tables."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgpack
+from redis import ResponseError
 
 from encoderq import keys, queues
 from encoderq.presence import live_workers
@@ -21,6 +23,7 @@ def read(redis: Any) -> Status:
             name: {
                 **known.get(name, {}),
                 "workers": sorted(w for w, beat in workers.items() if name in beat["models"]),
+                "paused": any(b["reports"].get(name, {}).get("paused") for b in workers.values()),
                 "queues": {lane: depths[name, lane]._asdict() for lane in keys.LANES},
             }
             for name in names
@@ -33,7 +36,17 @@ def read(redis: Any) -> Status:
             for worker, beat in sorted(workers.items())
         },
         "dead": redis.xlen(keys.DEAD),
+        "redis": _memory(redis),
     }
+
+
+def _memory(redis: Any) -> dict[str, int]:
+    """Empty if our ACL user may not ask."""
+    with suppress(ResponseError):
+        memory = redis.info("memory")
+        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        return {"used_bytes": used, "maxmemory": memory.get("maxmemory", 0)}
+    return {}
 
 
 def render(now: Status, earlier: Status | None = None) -> str:
@@ -63,6 +76,16 @@ def render(now: Status, earlier: Status | None = None) -> str:
         or "No model has been served or asked for.",
         table(heads, workers) or "No worker is alive. Start one with: encoderq worker --model ID",
     ]
+    if (memory := now["redis"]) and 0 < memory["maxmemory"] < memory["used_bytes"]:
+        parts.append(
+            f"Redis is full, and refuses new requests: it uses {memory['used_bytes']:,} bytes, and "
+            f"its maxmemory is {memory['maxmemory']:,}."
+        )
+    if paused := sorted(name for name, model in now["models"].items() if model["paused"]):
+        parts.append(
+            f"Bulk work for {', '.join(paused)} is paused, because Redis is over its memory limit. "
+            "It goes on as replies are read or expire."
+        )
     if now["dead"]:
         parts.append(f"{now['dead']} entries were set aside. See: encoderq dead list")
     return "\n\n".join(parts)

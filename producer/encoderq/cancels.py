@@ -6,27 +6,32 @@ from typing import Any
 
 from encoderq import keys
 from encoderq.connection import lua
+from encoderq.retries import ride_out
 
 _SCRIPT = lua("encoderq", "cancel")
+#: A job's cancel covers all of its own millisecond. After this, the name can be used again.
+JOB_COVERS_S = 0.002
+
+
+def command(field: str, values: Iterable[str | bytes]) -> tuple[Any, ...]:
+    values = list(values)
+    if field == "job" and not all(values):
+        raise ValueError("a job's name cannot be empty")
+    return ("EVAL", _SCRIPT, 1, keys.CANCELS, field, *values)
 
 
 def store(redis: Any, field: str, values: Iterable[str | bytes]) -> None:
-    redis.register_script(_SCRIPT)([keys.CANCELS], [field, *values])
+    redis.execute_command(*command(field, values))
 
 
-def cancel_job(redis: Any, job: str) -> None:
-    if not job:
-        raise ValueError("a job's name cannot be empty")
-    store(redis, "job", [job])
-    # The cancel covers all of its own millisecond. Once that is over, the name can be used again.
-    time.sleep(0.002)
-
-
-def store_and_describe(redis: Any, ids: Sequence[str], job: str | None) -> Iterator[str]:
+def store_and_describe(
+    redis: Any, ids: Sequence[str], job: str | None, patience_s: float
+) -> Iterator[str]:
     """For the commands that cancel."""
     if ids:
-        store(redis, "id", ids)
+        ride_out(lambda: store(redis, "id", ids), patience_s)
         yield f"Stored a cancel for {len(ids)} request(s)."
     if job:
-        cancel_job(redis, job)
+        ride_out(lambda: store(redis, "job", [job]), patience_s)
+        time.sleep(JOB_COVERS_S)
         yield f"Stored a cancel for the job {job!r}."

@@ -81,7 +81,7 @@ class Client(BaseClient):
             task: Such as `"embed"`.
             model: Instead of the client's.
             lane: `"live"` work runs before `"bulk"` work.
-            **fields: The task's own, and `allotted_ms`, `job` and `traceparent`.
+            **fields: The task's own, and `allotted_ms`, `job`, `revision` and `traceparent`.
         """
         ticket = finish(self._courier.send(task, {"model": model, "lane": lane, **fields}))
         return Handle(self._courier, ticket)

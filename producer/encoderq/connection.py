@@ -1,76 +1,108 @@
-"""Opens Redis the same way for clients, workers and commands."""
+"""Opens Redis the same way for clients, workers, Celery and commands."""
 
-import os
 import re
-import time
-from collections.abc import Callable
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-DEFAULT_URL = "redis://localhost:6379/0"
-SOCKET_TIMEOUT_S = 10.0
-# Redis is away, or still loading its data.
-OUTAGES = (redis.ConnectionError, redis.TimeoutError)
-# These are connection errors too, but waiting does not mend them.
-REFUSALS = (redis.AuthenticationError, redis.exceptions.AuthorizationError)
+from encoderq import redis_url
+from encoderq.connection_classes import ASYNC, BLOCKING
+from encoderq.primary import Primary, Sentinels
+from encoderq.redis_url import BadUrl, with_database
 
-T = TypeVar("T")
-
-
-def default_url() -> str:
-    return os.environ.get("ENCODERQ_REDIS") or DEFAULT_URL
+#: A server that says nothing for this long is taken to be gone. A URL may allow it more.
+SOCKET_TIMEOUT_S = 5.0
+_SENTINEL_TIMEOUT_S = 1.0
+_FAILOVER_S = 15.0
+_LOGIN = {"username", "password"}
 
 
-def connect(url: str, retry: Retry | None = None) -> Any:
-    """By default a client that repeats no command: only the caller knows if that is safe."""
-    return redis.Redis.from_url(
-        url,
-        protocol=2,
-        retry=retry or Retry(NoBackoff(), 0),
-        socket_timeout=SOCKET_TIMEOUT_S,
-        socket_connect_timeout=SOCKET_TIMEOUT_S,
-        max_connections=1 << 16,
-        # Else each new connection looks up redis-py's version, and tells it to Redis.
-        driver_info=None,
-    )
+class RedisTarget:
+    """The Redis that a URL names. It opens nothing before a connection's first command.
 
+    No connection repeats a command, since only the caller knows whether that is safe.
 
-def unpooled(client: Any) -> Any:
-    """A connection with the client's settings, for the caller alone. It connects at first use."""
-    pool = client.connection_pool
-    return pool.connection_class(**pool.connection_kwargs)
+    Raises:
+        BadUrl: Also for an option that redis-py does not know.
+    """
 
-
-def without_secrets(url: str) -> str:
-    """The URL as it may be shown. A password can stand before the host, or in the query."""
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if rest else "a malformed URL"
-
-
-def with_database(url: str, database: int) -> str:
-    """The first `db` in the query overrides the path, whatever the scheme."""
-    address, _, query = url.partition("?")
-    return f"{address}?db={database}&{query}".removesuffix("&")
-
-
-def ride_out(call: Callable[[], T], seconds: float) -> T:
-    """Repeat `call`, which must be safe to repeat, through an outage of up to `seconds`."""
-    give_up, pause = None, 0.01
-    while True:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.parsed = parsed = redis_url.parse(url)
+        self.primary = Primary(_sentinels(parsed) if parsed.sentinels else None)
+        #: How long a command or a starting worker waits for it. With Sentinels, an absent primary
+        #: is likely to be replaced; without, the URL is likely to be wrong.
+        self.patience_s = _FAILOVER_S if parsed.sentinels else 0.0
+        timeout_s = max(parsed.options.get("socket_timeout", 0), SOCKET_TIMEOUT_S)
+        self._options = _options(parsed.options, self.primary, timeout_s)
         try:
-            return call()
-        except REFUSALS:
-            raise
-        except OUTAGES:
-            give_up = give_up or time.monotonic() + seconds
-            if time.monotonic() + pause > give_up:
-                raise
-            time.sleep(pause)
-            pause = min(2 * pause, 0.5)
+            self.connection()
+        except (TypeError, ValueError, redis.RedisError):
+            raise BadUrl from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url,)
+
+    @property
+    def database(self) -> int:
+        return int(self._options.get("db", 0))
+
+    def with_database(self, database: int) -> Self:
+        """Another database of the same server."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), url=with_database(self.url, database))
+        other._options = self._options | {"db": database}
+        return other
+
+    def pool_options(self, **more: Any) -> dict[str, Any]:
+        """The arguments of redis-py's `ConnectionPool`."""
+        kind = BLOCKING[self.parsed.scheme]
+        return {"connection_class": kind, "max_connections": 1 << 16, **self._options, **more}
+
+    def client(self, **more: Any) -> Any:
+        """A redis-py client with a pool of its own."""
+        return redis.Redis.from_pool(redis.ConnectionPool(**self.pool_options(**more)))
+
+    def connection(self) -> Any:
+        """A connection for the caller alone."""
+        return BLOCKING[self.parsed.scheme](**self._options)
+
+    def async_connection(self) -> Any:
+        # Here redis-py's timeout is for a whole command or answer, and not for a silence.
+        options = self._options | {"socket_timeout": 2 * self._options["socket_timeout"]}
+        return ASYNC[self.parsed.scheme](**options)
+
+
+def connect(url: str, retry: Any = None, **more: Any) -> Any:
+    """A redis-py client. It repeats no command, unless it is given redis-py's `retry`."""
+    return RedisTarget(url).client(retry=retry, **more)
+
+
+def _options(given: dict[str, Any], primary: Primary, timeout_s: float) -> dict[str, Any]:
+    return {
+        "socket_connect_timeout": timeout_s,
+        **given,
+        "socket_timeout": timeout_s,
+        "primary": primary,
+        "protocol": 2,
+        # Else each new connection looks up redis-py's version, and tells it to Redis.
+        "driver_info": None,
+    }
+
+
+def _sentinels(url: redis_url.RedisUrl) -> Sentinels:
+    """Unless they have a login of their own, they get the primary's, and only if they want one."""
+    tls = {name: value for name, value in url.options.items() if name.startswith("ssl_")}
+    shared = {name: value for name, value in url.options.items() if name in _LOGIN}
+    logins = [url.sentinel_login] if url.sentinel_login or not shared else [{}, shared]
+
+    def client(host: str, port: int, login: dict[str, str]) -> Any:
+        given = {"host": host, "port": port, **tls, **login}
+        options = _options(given, Primary(), _SENTINEL_TIMEOUT_S)
+        return redis.Redis.from_pool(redis.ConnectionPool(BLOCKING[url.scheme], **options))
+
+    return Sentinels(url.service, [[client(*at, each) for each in logins] for at in url.sentinels])
 
 
 def lua(package: str, name: str) -> str:

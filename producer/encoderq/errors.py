@@ -43,5 +43,9 @@ class QueueFull(EncoderqError):
     """The queue stayed at the client's bound, or Redis at its memory limit. Nothing was sent."""
 
 
+class NotReplicated(EncoderqError):
+    """Fewer replicas than `wait_replicas` confirmed a write, so a failover could lose it."""
+
+
 class ModelChanged(EncoderqError):
     """Another revision of the model answered partway through a run of texts."""

@@ -3,8 +3,10 @@
 import asyncio
 from typing import Generic, TypeVar
 
-from encoderq.courier import Courier, Ticket, moment
+from encoderq.courier import Courier
 from encoderq.links import finish
+from encoderq.retries import moment
+from encoderq.tickets import Ticket
 
 Result = TypeVar("Result")
 

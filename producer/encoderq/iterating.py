@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from encoderq import wire
 from encoderq.errors import RequestError
 from encoderq.window import BATCH_CHARS, Piece, Window
 
@@ -17,6 +18,7 @@ async def pieces(
 ) -> AsyncGenerator[list[Piece]]:
     if batch_size < 1:
         raise ValueError("batch_size must be 1 or more")
+    wire.refuse_table(texts, "texts")
     with closing(window):
         batch, chars = [], 0
         async for text in texts if isinstance(texts, AsyncIterable) else _each(texts):
@@ -45,4 +47,4 @@ def items(taken: list[Piece], return_errors: bool) -> Iterator[Vector | RequestE
 
 async def _each(texts: Iterable[Any]) -> AsyncIterator[Any]:
     for text in [texts] if isinstance(texts, str | bytes) else texts:
-        yield text
+        yield text.as_py() if hasattr(text, "as_py") else text  # pyarrow's scalars

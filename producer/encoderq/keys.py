@@ -1,6 +1,8 @@
 """The names that encoderq uses in Redis. docs/protocol.md says which of them are public."""
 
+import os
 import re
+from pathlib import Path
 from typing import Literal
 
 Lane = Literal["live", "bulk"]
@@ -19,12 +21,33 @@ _MODEL_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 def check_model_name(name: str) -> str:
     if not _MODEL_NAME.fullmatch(name):
-        hint = f" (did you mean {name.rpartition('/')[2]!r}?)" if "/" in name else ""
         raise ValueError(
             f"{name!r} cannot be a model's name, which is 1 to 128 letters, digits, '.', '_' "
-            f"and '-'{hint}"
+            "and '-'"
         )
     return name
+
+
+def split_model(given: str) -> tuple[str | None, str, str | None]:
+    """The parts of `[NAME=]ID[@REVISION]`. A folder's own path may hold either sign."""
+    name = revision = None
+    if "=" in given and not _is_folder(given):
+        name, _, given = given.partition("=")
+    if "@" in given and not _is_folder(given):
+        given, _, revision = given.rpartition("@")
+    return name, given, revision
+
+
+def served_name(given: str) -> str:
+    """A model's name, from itself or from whatever a worker's `--model` takes."""
+    if _MODEL_NAME.fullmatch(given):
+        return given
+    name, source, _ = split_model(given)
+    return check_model_name(name or Path(os.path.normpath(source)).name or given)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112 (unlike Path's, it raises for no name)
 
 
 def requests(model: str, lane: Lane) -> str:

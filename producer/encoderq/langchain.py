@@ -9,6 +9,9 @@ from encoderq.client import Client
 
 __all__ = ["EncoderqEmbeddings"]
 
+_SETTINGS = ("max_queued", "queue_timeout_s", "reconnect_s", "wait_replicas")
+_OF_BATCHES = ("batch_size", "window")
+
 
 class EncoderqEmbeddings(Embeddings):
     """Queries go by the live lane. Documents, however many, go by the bulk lane in batches.
@@ -18,7 +21,8 @@ class EncoderqEmbeddings(Embeddings):
         model: As for `Client`.
         query_options: Options of `Client.embed` for queries alone, such as their `prompt`.
         document_options: The same for documents.
-        **options: The same for both, such as `dimensions` and `timeout`.
+        **options: The same for both, such as `dimensions` and `timeout`. Also `Client`'s settings,
+            and `embed_iter`'s `batch_size` and `window`, which are for documents.
     """
 
     def __init__(
@@ -30,10 +34,12 @@ class EncoderqEmbeddings(Embeddings):
         document_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.client = Client(url, model=model)
-        self.async_client = AsyncClient(url, model=model)
-        self._of_queries = options | (query_options or {})
+        settings = {name: options.pop(name) for name in _SETTINGS if name in options}
+        self.client = Client(url, model=model, **settings)
+        self.async_client = AsyncClient(url, model=model, **settings)
         self._of_documents = options | (document_options or {})
+        shared = {name: value for name, value in options.items() if name not in _OF_BATCHES}
+        self._of_queries = shared | (query_options or {})
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
         return [_floats(vector) for vector in self.client.embed_iter(texts, **self._of_documents)]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from encoderq import wire
-from encoderq.connection import default_url
 from encoderq.courier import Courier
 from encoderq.links import Link
+from encoderq.redis_url import default_url
 from encoderq.results import (
     ClassifyResult,
     EmbedResult,
@@ -25,6 +25,7 @@ from encoderq.results import (
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
+NumpyType = type[np.generic] | np.dtype[Any]
 Lookahead = bool | Sequence[int]
 
 
@@ -37,20 +38,26 @@ class BaseClient:
         max_queued: int = 100_000,
         queue_timeout_s: float | None = 60.0,
         reconnect_s: float = 15.0,
+        wait_replicas: int = 0,
     ) -> None:
-        """Nothing is opened before the first call.
+        """Nothing is opened before the first call. A client can be pickled, by its settings.
 
         Args:
             url: Of Redis. By default `ENCODERQ_REDIS`, or else `redis://localhost:6379/0`.
-            model: Where requests go unless they name a model. It may be left out while only one is
-                served; the client then keeps to that one, so that its vectors stay comparable.
+            model: Where requests go unless they name a model: a served name, or what a worker's
+                `--model` was given. It may be left out while only one is served; the client then
+                keeps to that one, so that its vectors stay comparable.
             max_queued: A request is not sent while its model's lane holds this many.
             queue_timeout_s: How long to wait for room before raising `QueueFull`. `None` is
                 forever.
             reconnect_s: How long Redis may be away before redis-py's `ConnectionError` is raised.
+            wait_replicas: A request or cancel counts as sent only once this many replicas have it,
+                so that it survives a failover.
         """
         link = self._open(url or default_url())
-        self._courier = Courier(link, model, max_queued, queue_timeout_s, reconnect_s)
+        self._courier = Courier(
+            link, model, max_queued, queue_timeout_s, reconnect_s, wait_replicas
+        )
 
     def _open(self, url: str) -> Link:
         raise NotImplementedError
@@ -68,7 +75,7 @@ async def embed(
     prompt: str | None = None,
     normalize: bool | None = None,
     dimensions: int | None = None,
-    dtype: Literal["float32", "float16", "int8", "ubinary"] | None = None,
+    dtype: Literal["float32", "float16", "int8", "ubinary"] | NumpyType | None = None,
     overflow: Overflow | Literal["chunk"] | None = None,
     timeout: float | None = None,
     **options: Any,
@@ -99,7 +106,7 @@ async def encode(
     *,
     input_ids: Iterable[Sequence[int]] | None = None,
     input_features: ArrayLike | None = None,
-    dtype: Literal["float32", "float16"] | None = None,
+    dtype: Literal["float32", "float16"] | NumpyType | None = None,
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,

@@ -13,11 +13,14 @@ from encoderq.errors import Cancelled, RequestError, TimedOut
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Result:
-    """`truncated` has a flag for each text. `model` and `revision` say what gave the answer."""
+    """`truncated` has a flag for each text. `model`, `revision` and `precision` say what gave
+    the answer; workers of version 0.1 do not tell their precision.
+    """
 
     truncated: list[bool]
     model: str
     revision: str
+    precision: str | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,6 +121,7 @@ class TranscribeResult:
     language: str | None
     model: str
     revision: str
+    precision: str | None = None
 
 
 def read_reply(task: str, reply: dict[str, Any]) -> Any:
@@ -139,6 +143,7 @@ def _result(task: str, reply: dict[str, Any]) -> Any:
         "truncated": result.get("truncated"),
         "model": reply["model"],
         "revision": reply["revision"],
+        "precision": reply.get("precision"),
     }
     match task:
         case "embed":

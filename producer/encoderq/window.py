@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from encoderq.courier import CHECK_S, Courier, Ticket, moment
+from encoderq.courier import CHECK_S, Courier, OnWait
 from encoderq.errors import ModelChanged, RequestError, RequestLost
 from encoderq.results import EmbedResult
+from encoderq.retries import moment
+from encoderq.tickets import Ticket
 
 BATCH_SIZE = 256
 WINDOW = 16
@@ -18,7 +19,7 @@ BATCH_CHARS = 1 << 18
 # The vectors of some texts in a row, or the failure of one.
 Piece = EmbedResult | RequestError
 
-_FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported")
+_FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported", "wrong_revision")
 
 
 @dataclass(slots=True)
@@ -33,8 +34,8 @@ class Window:
 
     Args:
         fields: Of every request.
-        timeout: The longest wait for one reply.
-        on_wait: Is told, every few seconds, why the oldest batch is still waited for.
+        timeout: The longest wait for one reply, or for room to send one batch.
+        on_wait: Is told, every few seconds, why it waits.
         revision: Of the model, which every reply must have. By default that of the first.
     """
 
@@ -44,7 +45,7 @@ class Window:
         size: int,
         fields: dict[str, Any],
         timeout: float | None = None,
-        on_wait: Callable[[str], None] = lambda _why: None,
+        on_wait: OnWait = lambda _why: None,
         revision: str | None = None,
     ) -> None:
         if size < 1:
@@ -99,7 +100,8 @@ class Window:
         self._open.clear()
 
     async def _send(self, texts: list[Any]) -> Ticket:
-        return await self._courier.send("embed", {**self._fields, "texts": texts})
+        fields = {**self._fields, "texts": texts}
+        return await self._courier.send("embed", fields, moment(self._timeout), self._on_wait)
 
     async def _receive(self, batch: _Batch, texts: list[Any]) -> EmbedResult:
         give_up = moment(self._timeout)
@@ -113,7 +115,9 @@ class Window:
                     raise
                 self._on_wait(str(error))
                 await self._courier.wait_for_redis(give_up)
-            except RequestLost:
+            except RequestLost as error:
+                if time.monotonic() >= give_up:
+                    raise TimeoutError(str(error)) from None
                 batch.ticket = await self._send(texts)
                 await self._send_lost_ones_again()
         self._revision = self._revision or result.revision

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
-from encoderq.connection import connect, with_database
+from encoderq.connection import connect
 from encoderq.queues import depths
+from encoderq.redis_url import with_database
 from tests.support.celery_side import Theirs, message, push, state, value
 from tests.support.models import assert_vectors_of
 from tests.support.site import encoderq, eventually, frozen

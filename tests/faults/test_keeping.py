@@ -4,9 +4,12 @@ import msgpack
 import pytest
 
 from encoderq import keys
+from encoderq_worker.celery.door import cancel_labels
+from encoderq_worker.celery.envelope import stamp_labels
 from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.janitor import CANCELS_KEPT_MS, Janitor
 from encoderq_worker.queue.link import Link
+from encoderq_worker.request import Origin, Request
 from tests.support.celery_side import message, push, state
 from tests.support.site import encoderq, eventually
 
@@ -15,7 +18,7 @@ from tests.support.site import encoderq, eventually
 def sweep(site):
     link, holdings = Link(site.url), Holdings()
     with link.redis:
-        yield holdings, Janitor(link, holdings, [site.model]).sweep
+        yield holdings, Janitor(link, holdings, [site.model], cancel_labels, lambda: None).sweep
 
 
 def test_only_keys_that_are_one_for_each_model_last_for_ever(site):
@@ -43,25 +46,60 @@ def test_the_dead_stream_is_capped(served):
     assert served.redis.xlen(keys.DEAD) == 1000
 
 
-def test_old_cancels_go_unless_an_older_request_is_queued_for_any_model(site, sweep):
+def stored_cancels(site):
+    entries = site.redis.xrange(keys.CANCELS)
+    return [value.decode() for _, fields in entries for value in fields.values()]
+
+
+def is_remembered(holdings, name):
+    return bool(holdings.cancelled([Request(Origin("", ""), "tiny", "live", 0, 0, id=name)]))
+
+
+def test_old_cancels_go_from_redis_and_from_the_worker(site, sweep):
     holdings, sweep = sweep
-    old_ms = int(site.now_ms()) - CANCELS_KEPT_MS - 60_000
-    other = "encoderq:requests:other:bulk"
-    site.redis.xadd(other, {"request": b""}, id=f"{old_ms + 1}-0")
-    for name, at_ms in [("before", old_ms), ("after", old_ms + 2), ("new", int(site.now_ms()))]:
+    now_ms = int(site.now_ms())
+    site.send(texts="a request that is not stale")
+    for name, at_ms in [("old", now_ms - CANCELS_KEPT_MS - 60_000), ("new", now_ms)]:
         site.redis.xadd(keys.CANCELS, {"id": name}, id=f"{at_ms}-0")
         holdings.hear([("id", name, at_ms)])
-
-    def kept():
-        stored = [fields[b"id"].decode() for _, fields in site.redis.xrevrange(keys.CANCELS)]
-        assert holdings.cancelled_ids(9) == stored
-        return stored
-
     sweep()
-    assert kept() == ["new", "after"]
-    site.redis.delete(other)
-    sweep()
-    assert kept() == ["new"]
+    assert stored_cancels(site) == ["new"]
+    assert [is_remembered(holdings, name) for name in ("old", "new")] == [False, True]
+
+
+def test_a_forgotten_queue_keeps_only_its_own_cancels_and_what_they_cover_never_runs(site, sweep):
+    old_ms = int(site.now_ms()) - 3 * CANCELS_KEPT_MS
+    plain = {"by id": {}, "first": {}, "in job": {"job": "night"}, "wanted": {"job": "day"}}
+    for number, (name, fields) in enumerate(plain.items()):
+        request = msgpack.packb({"id": name, "task": "embed", "texts": name, **fields})
+        site.redis.xadd(site.stream("bulk"), {"request": request}, id=f"{old_ms}-{number}")
+    push(
+        site,
+        message("task by id", {"texts": "a"}),
+        message("task in job", {"texts": "a", "job": "tasks"}),
+        message("stamped", {"texts": "a"}, headers={"stamps": {"run": 7}}),
+        message("wanted task", {"texts": "a"}),
+    )
+    (stamp,) = stamp_labels("run", 7)
+    needed = [("id", "by id"), ("job", "night"), ("id", "task by id"), ("job", "tasks")]
+    needed += [("stamp", stamp)]
+    others = [("id", f"other {number}") for number in range(3000)] + [("job", "other")]
+    writes = site.redis.pipeline().xadd(keys.CANCELS, {"id": "first"}, id=f"{old_ms - 5}-0")
+    for number, (field, value) in enumerate(others[:1500] + needed + others[1500:]):
+        writes.xadd(keys.CANCELS, {field: value}, id=f"{old_ms + 1}-{number}")
+    writes.xadd(keys.CANCELS, {"id": "new"}).execute()
+
+    sweep[1]()
+    assert stored_cancels(site) == ["first", *(value for _, value in needed), "new"]
+
+    site.start_worker()
+    statuses = [site.reply(name)["status"] for name in plain]
+    assert statuses == ["cancelled", "cancelled", "cancelled", "ok"]
+    tasks = ["task by id", "task in job", "stamped", "wanted task"]
+    assert [state(site, name)["status"] for name in tasks] == ["REVOKED"] * 3 + ["SUCCESS"]
+    site.wait_until_drained()
+    sweep[1]()
+    assert stored_cancels(site) == ["new"]
 
 
 def test_dead_consumers_go_unless_they_hold_a_request(site, sweep):

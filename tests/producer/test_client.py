@@ -94,9 +94,19 @@ def test_the_queue_bound_refuses_and_sends_nothing(site):
     assert site.redis.xlen(site.stream()) == 2
 
 
-def test_a_models_id_in_place_of_its_name_gets_a_hint():
-    with pytest.raises(ValueError, match="did you mean 'e5-small-v2'"):
-        Client(model="intfloat/e5-small-v2")
+@pytest.mark.parametrize(
+    "given", ["owner/tiny", "owner/tiny@refs/pr/130", "tiny=owner/other@v1", "/models/tiny/"]
+)
+def test_a_model_can_be_named_as_its_worker_was_told(served, given):
+    with Client(served.url, model=given) as client:
+        assert client.embed("a", timeout=60).model == "tiny"
+    assert served.client.embed("a", model=given, timeout=60).model == "tiny"
+
+
+@pytest.mark.parametrize("given", ["", "a b", "owner/a:b"])
+def test_what_cannot_be_a_name_is_refused(given):
+    with pytest.raises(ValueError, match="cannot be a model's name"):
+        Client(model=given)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

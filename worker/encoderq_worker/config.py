@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from encoderq.connection import default_url
+from encoderq.redis_url import default_url
 
 MIB = 1 << 20
 
@@ -39,6 +39,7 @@ class WorkerConfig:
     max_reply_bytes: int = 256 * MIB
 
     result_ttl: float = 3600.0
+    pause_bulk: bool = True
     lease_s: float = 7.0
     drain_s: float = 8.0
     engine_timeout_s: float = 120.0

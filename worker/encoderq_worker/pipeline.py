@@ -32,7 +32,8 @@ class LaneStages:
         host, backend, spec = pipeline.host, pipeline.backend, pipeline.spec
         self._host = host
         self._name = f"{spec.name}.{lane}"
-        both: list[Door] = [PlainDoor(spec, host.config), CeleryDoor(spec, host.config)]
+        settings = spec, host.config, backend.precision
+        both: list[Door] = [PlainDoor(*settings), CeleryDoor(*settings)]
         doors = {door.stream(lane): door for door in both}
         tokens = backend.max_num_tokens
         if "generate" in spec.tasks:
@@ -82,7 +83,7 @@ class Pipeline:
         self.stopping = threading.Event()
         capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * host.config.max_reply_bytes)
         self.executor = (
-            GenerationExecutor(backend, capacity, self._deliver)
+            GenerationExecutor(backend, capacity, self._deliver, traffic=traffic)
             if isinstance(backend, DecoderBackend)
             else Executor(backend, capacity, self._deliver, traffic=traffic)
         )

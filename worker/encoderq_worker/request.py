@@ -37,6 +37,8 @@ class Origin(NamedTuple):
 
     stream: str
     entry_id: str
+    #: Of its content, since a Redis that has lost the entry may give its id to another.
+    digest: str = ""
 
 
 @dataclass(slots=True)
@@ -86,6 +88,8 @@ class Request:
     lane: Lane
     size: int
     enqueued_ms: int
+    #: The run id of the Redis that it was claimed from.
+    server: bytes = b""
     id: str = ""
     task: str = ""
     reply_to: str | None = None
@@ -131,6 +135,8 @@ class Request:
     fault: Fault | None = None
     #: Why the entry is copied to the dead stream, if it is.
     set_aside: str = ""
+    #: Whether its reply waits for room in Redis.
+    is_paused: bool = False
 
     def set_tokens(self, tokens: list[TokenIds], truncated: list[bool]) -> None:
         self.tokens = tokens

@@ -11,7 +11,8 @@ import redis
 import structlog
 
 from encoderq_worker.backends.choice import find_gpu, open_backend, open_decoder
-from encoderq_worker.celery.canvas_app import make_canvas_app
+from encoderq_worker.celery.canvas_app import CanvasApp
+from encoderq_worker.celery.door import cancel_labels
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError, cancelled
 from encoderq_worker.executor.micro_batch import Traffic
@@ -28,7 +29,7 @@ from encoderq_worker.queue.heartbeat import Heartbeat
 from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.host import Host
 from encoderq_worker.queue.janitor import SWEEP_EVERY_S, Janitor
-from encoderq_worker.queue.leases import Leases
+from encoderq_worker.queue.leases import SHOW_ALIVE_EVERY_S, Leases, Liveness
 from encoderq_worker.queue.link import Link
 from encoderq_worker.queue.server_checks import check_server, result_database
 from encoderq_worker.request import Request
@@ -54,7 +55,7 @@ class Service:
         self.stats = Stats(link)
         self._health = Health(self.host, self.stats, self.pipelines)
         self._leases = Leases(self.host)
-        self._janitor = Janitor(link, holdings, names)
+        self._janitor = Janitor(link, holdings, names, cancel_labels, follower.replay_soon)
         self._heartbeat = Heartbeat(self.host, specs)
         self._heartbeat.check_may_join()
         self._stopping = threading.Event()
@@ -63,7 +64,8 @@ class Service:
         gpu = find_gpu(config)
         self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
         self._monitor()
-        traffic, canvas_app = Traffic(), make_canvas_app(self.host)
+        start_thread("cancels", follower.run)
+        traffic, canvas_app = Traffic(), CanvasApp(self.host)
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = (
@@ -73,12 +75,17 @@ class Service:
             )
             pipeline = Pipeline(self.host, spec, tokenizer, backend, traffic, canvas_app)
             self.pipelines[spec.name] = pipeline
+        self._health.phase = "reading the stored cancels"
+        follower.has_replayed.wait()
+        self._health.phase = "starting"
 
     def start(self, on_idle: Callable[[], None]) -> None:
         """`on_idle` is called when other workers have replaced all of our models."""
         host = self.host
+        liveness = Liveness(host)
         host.link.persist(lambda: self._heartbeat.join(self.reports()))
-        start_thread("cancels", host.cancels.run)
+        host.link.persist(liveness.show)
+        self._every(SHOW_ALIVE_EVERY_S, "alive", liveness.show, host.link.closed)
         for pipeline in self.pipelines.values():
             self._claimers += pipeline.start()
         self._health.phase = "serving"

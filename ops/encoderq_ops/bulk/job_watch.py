@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from encoderq import Cancelled, keys
-from encoderq.connection import OUTAGES
+from encoderq.retries import OUTAGES
 
 _EVERY_S = 0.25
 _AT_ONCE = 10_000

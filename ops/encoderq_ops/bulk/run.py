@@ -14,10 +14,11 @@ from typing import Any
 import click
 
 from encoderq import Client, EmbedResult, EncoderqError
-from encoderq.connection import connect
+from encoderq.connection import RedisTarget, connect
 from encoderq.courier import Courier
 from encoderq.links import finish
 from encoderq.links.blocking import BlockingLink
+from encoderq.retries import ride_out
 from encoderq.window import Piece, Window
 from encoderq_ops.bulk import batches
 from encoderq_ops.bulk.batches import Batch
@@ -74,7 +75,7 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
         if spool.earlier_job:
             finish(courier.cancel_job(spool.earlier_job))
         # Only now: a resumed run keeps the label that it has just cancelled.
-        watch = JobWatch(connect(plan.redis), start.job)
+        watch = ride_out(lambda: JobWatch(connect(plan.redis), start.job), _PATIENCE_S)
         if not plan.quiet:
             resuming = f", resuming after {start.rows:,} rows" if start.rows else ""
             click.echo(f"Embedding with {sample.model} as job {start.job}{resuming}.", err=True)
@@ -99,6 +100,7 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
                         watch.check()
                         behind(partial(keep, batch, finish(window.take()), fraction))
                         output.check()
+                reader.check_unchanged()
             except UnreadableFile:
                 spool.allow_mending()
                 raise
@@ -139,7 +141,7 @@ def _oldest(
 
 def _try_one(plan: Plan) -> EmbedResult:
     """This checks the flags, and shows the model's revision and the shape of its vectors."""
-    with Client(plan.redis, reconnect_s=0) as client:
+    with Client(plan.redis, reconnect_s=RedisTarget(plan.redis).patience_s) as client:
         served = client.models()
         if not served:
             raise EncoderqError("no worker is alive; start one with `encoderq worker --model ID`")

@@ -3,7 +3,7 @@
 import click
 
 from encoderq import cancels
-from encoderq.connection import connect
+from encoderq.connection import RedisTarget
 from encoderq_ops.flags import flag, redis_flag
 
 
@@ -15,6 +15,7 @@ def command(ids: tuple[str, ...], job: str | None, redis: str) -> None:
     """Cancel requests. No worker needs to be up."""
     if not ids and not job:
         raise click.UsageError("give one or more ids, or --job NAME")
-    with connect(redis) as connection:
-        for line in cancels.store_and_describe(connection, ids, job):
+    target = RedisTarget(redis)
+    with target.client() as connection:
+        for line in cancels.store_and_describe(connection, ids, job, target.patience_s):
             click.echo(line)

@@ -21,7 +21,7 @@ def command(name: str, redis: str) -> None:
         delayed = [
             f"{keys.envelopes(name, lane)}:{part}"
             for lane in keys.LANES
-            for part in ("delayed", "due", "sent")
+            for part in ("delayed", "due", "sent", "labels", "by-label")
         ]
         writes = connection.pipeline().unlink(*queues.lane_keys([name]), *delayed)
         if not any(writes.hdel(keys.MODELS, name).hdel(keys.WEIGHTS, name).execute()):

@@ -3,7 +3,6 @@
 import gc
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
@@ -18,7 +17,7 @@ from encoderq_ops.bulk.outputs import beside
 from encoderq_ops.bulk.run import Plan, embed_file
 from encoderq_ops.bulk.spool import FAILED
 from encoderq_ops.bulk.writers import WRITERS
-from encoderq_ops.flags import COUNT, Command, flag, redis_flag, served_name_flag
+from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag, switch
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import Reader
 from encoderq_ops.reading.rows import Format, Layout
@@ -26,11 +25,6 @@ from encoderq_ops.reading.rows import Format, Layout
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
 _TASK_FIELDS = ("prompt", "prompt_name", "normalize", "dimensions", "dtype", "overflow")
-
-
-def _switch(name: str, **settings: Any) -> Callable[[Command], Command]:
-    """`--NAME` and `--no-NAME`."""
-    return flag(f"--{name}", f" /--no-{name}", **settings)
 
 
 def _check_encoding(_context: click.Context, _flag: click.Parameter, name: str | None) -> Any:
@@ -66,9 +60,12 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
 )
 @redis_flag
 @served_name_flag
-@flag("--column", metavar="NAME", help="The column or field of the texts.  [default: text]")
+@flag(
+    "--column", once=True, metavar="NAME", help="The column or field of the texts.  [default: text]"
+)
 @flag(
     "--id-column",
+    once=True,
     metavar="NAME",
     callback=_check_id_column,
     help="A column to carry over to the output.",
@@ -76,12 +73,12 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
 @flag("--input-format", type=click.Choice(get_args(Format)), help="[default: by name and content]")
 @flag("--encoding", metavar="NAME", callback=_check_encoding, help="[default: by content]")
 @flag("--delimiter", metavar="CHARACTER", callback=_check_delimiter, help="[default: by content]")
-@_switch("header", default=True, help="With none, columns are named 1, 2, 3 and so on.")
-@_switch("quotes", default=None, help="Whether quotes enclose cells.  [default: by content]")
+@switch("header", default=True, help="With none, columns are named 1, 2, 3 and so on.")
+@switch("quotes", default=None, help="Whether quotes enclose cells.  [default: by content]")
 @flag("--keep-blank-rows", is_flag=True, help="As failed rows, so that no row changes its place.")
-@flag("--prompt", metavar="TEXT", help="Put before each text.")
-@flag("--prompt-name", metavar="NAME", help="One of the model's own prompts.")
-@_switch("normalize", default=None, help="To unit length.  [default: as the model does]")
+@flag("--prompt", once=True, metavar="TEXT", help="Put before each text.")
+@flag("--prompt-name", once=True, metavar="NAME", help="One of the model's own prompts.")
+@switch("normalize", default=None, help="To unit length.  [default: as the model does]")
 @flag("--dimensions", type=COUNT, help="Keep only the first so many.")
 @flag("--dtype", type=click.Choice(["float32", "float16", "int8", "ubinary"]), default="float32")
 @flag(

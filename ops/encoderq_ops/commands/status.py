@@ -5,7 +5,8 @@ import time
 
 import click
 
-from encoderq.connection import OUTAGES, connect
+from encoderq.connection import connect
+from encoderq.retries import OUTAGES
 from encoderq_ops import status
 from encoderq_ops.flags import flag, redis_flag
 
@@ -18,7 +19,7 @@ _WATCH_EVERY_S = 2.0
 @flag("--json", "as_json", is_flag=True, help="Print JSON, one line each time.")
 def command(redis: str, watch: bool, as_json: bool) -> None:
     """Show the queues and the live workers."""
-    with connect(redis) as connection:
+    with connect(redis, may_be_replica=True) as connection:
         earlier = None
         while True:
             try:

@@ -1,12 +1,56 @@
 """`encoderq worker`."""
 
+import json
 import sys
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from encoderq_ops.engine_flags import configure, engine_flags, load_spec
-from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
+from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, switch, worker_package
+
+if TYPE_CHECKING:
+    from encoderq_worker import ModelSpec
+
+_PROMPTS_FORM = (
+    'it must be JSON such as {"query": "query: "}, or with several models {"MODEL": {"query": '
+    '"query: "}}'
+)
+
+
+def _read_prompts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> Any:
+    """By model, where None stands for the only one."""
+    by_model: dict[str | None, dict[str, str]] = {}
+    try:
+        for key, value in (item for text in given for item in json.loads(text).items()):
+            model, prompts = (None, {key: value}) if isinstance(value, str) else (key, value)
+            by_model.setdefault(model, {}).update(prompts.items())
+    except (ValueError, AttributeError):
+        raise click.BadParameter(_PROMPTS_FORM) from None
+    return by_model
+
+
+def _with_prompts(
+    specs: list["ModelSpec"], by_model: dict[str | None, dict[str, str]]
+) -> list["ModelSpec"]:
+    if None in by_model and len(specs) > 1:
+        raise click.BadParameter(_PROMPTS_FORM, param_hint="--prompts")
+    if unknown := by_model.keys() - {None, *(spec.name for spec in specs)}:
+        names = ", ".join(spec.name for spec in specs)
+        raise click.UsageError(f"--prompts names {unknown.pop()!r}, but the models are {names}")
+    given = [by_model.get(None, {}) | by_model.get(spec.name, {}) for spec in specs]
+    return [
+        replace(spec, prompts={**spec.prompts, **prompts}) if prompts else spec
+        for spec, prompts in zip(specs, given, strict=True)
+    ]
+
+
+class _Json(click.types.StringParamType):
+    """A variable holds one value, spaces and all."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
 
 
 @click.command("worker")
@@ -17,6 +61,14 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
     required=True,
     metavar="[NAME=]ID[@REVISION]",
     help="A Hugging Face id or a folder. Repeat it to serve several.",
+)
+@flag(
+    "--prompts",
+    multiple=True,
+    type=_Json(),
+    metavar="JSON",
+    callback=_read_prompts,
+    help='Prompts by name, over the model\'s own: {"query": "query: "}, or {"MODEL": {...}}.',
 )
 @redis_flag
 @flag(
@@ -40,6 +92,7 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
     help="Largest output, as FP32.  [default: 256 MiB]",
 )
 @flag("--result-ttl", type=POSITIVE, help="Seconds that a reply is kept.  [default: 3600]")
+@switch("pause-bulk", default=True, help="Hold bulk replies back while Redis is over maxmemory.")
 @flag("--lease-s", type=POSITIVE, help="Until a dead worker's work is taken over.  [default: 7]")
 @flag("--drain-s", type=click.FloatRange(0), help="To finish held work on SIGTERM.  [default: 8]")
 @flag(
@@ -62,7 +115,7 @@ from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, worker_package
 )
 @flag("--metrics-port", type=click.IntRange(1, 65535), help="Serve /metrics, /live and /ready.")
 @flag("--metrics-host", help="The address to serve them on.  [default: 127.0.0.1]")
-def command(models: tuple[str, ...], **settings: Any) -> None:
+def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
     """Serve models from Redis. With --gpu all or a list, start one worker for each GPU."""
     with worker_package():
         from encoderq_worker import serve
@@ -72,4 +125,4 @@ def command(models: tuple[str, ...], **settings: Any) -> None:
             from encoderq_ops.fleet import Fleet, one_for_each_gpu
 
             sys.exit(Fleet(one_for_each_gpu(config, sys.argv[1:])).run())
-        sys.exit(serve([load_spec(model) for model in models], config))
+        sys.exit(serve(_with_prompts([load_spec(model) for model in models], prompts), config))

@@ -4,36 +4,91 @@ The client's logic is written once, as coroutines over a `Link`. The blocking li
 so `finish` runs them to their end with no event loop, which is all that `Client` does.
 """
 
-from collections.abc import Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import redis
+
+from encoderq.connection import RedisTarget
+from encoderq.connection_classes import deadline
+from encoderq.retries import moment
 
 T = TypeVar("T")
+Command = Sequence[Any]
 
-# Less than the socket's timeout.
-LONGEST_BLOCK_S = 2.0
+# A wait notices a failover, or that another thread has read its reply, after this long at most.
+LONGEST_BLOCK_S = 1.0
+_TIDYING_S = 1.0
 
 
-class Link(Protocol):
-    """Every command must be safe to repeat."""
+class Link(ABC):
+    """Every command must be safe to repeat. A copy has connections of its own."""
+
+    def __init__(self, url: str) -> None:
+        self._target = RedisTarget(url)
+        self._redis = self._target.client()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._target.url,)
+
+    @property
+    def interruptions(self) -> int:
+        """It rises whenever Redis may have lost its latest writes."""
+        return self._target.primary.interruptions
 
     async def ask(self, *command: Any) -> Any:
         """Redis's answer."""
+        return (await self.ask_all([command]))[0]
 
+    @abstractmethod
+    async def ask_all(self, commands: list[Command]) -> list[Any]:
+        """The answers to commands that go by one connection, in one round trip."""
+
+    @abstractmethod
     async def tell(self, *command: Any) -> None:
         """For a command whose answer, or failure, matters to nobody."""
 
+    @abstractmethod
     async def watch(self, key: str, seconds: float) -> bytes | None:
         """The head of a list, which stays there. It may give `None` before `seconds` are over."""
 
+    @abstractmethod
     async def aside(self, work: Callable[[Any], T]) -> T:
         """Call `work` with a blocking redis-py client. It is for what is seldom needed."""
 
+    @abstractmethod
     def leave(self, work: Callable[[Any], object]) -> None:
-        """Like `aside`, for tidying up: it is tried once, whatever becomes of the caller."""
+        """Like `aside`, for tidying up: it is tried briefly, whatever becomes of the caller."""
 
+    @abstractmethod
+    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
+        """Await a use of this link. If Redis is silent until then, raise its `TimeoutError`."""
+
+    @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
+    @abstractmethod
     async def close(self) -> None: ...
+
+    def _tidy(self, work: Callable[[Any], object]) -> None:
+        with suppress(redis.RedisError), deadline(moment(_TIDYING_S)):
+            work(self._redis)
+
+    def _close_pools(self) -> None:
+        """Their idle connections, which is safe beside other threads."""
+        self._redis.connection_pool.disconnect(inuse_connections=False)
+        if sentinels := self._target.primary.sentinels:
+            sentinels.close()
+
+
+def checked(answers: list[Any]) -> list[Any]:
+    """Raises the first that is an error."""
+    for answer in answers:
+        if isinstance(answer, redis.ResponseError):
+            raise answer
+    return answers
 
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:

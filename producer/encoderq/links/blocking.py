@@ -2,30 +2,30 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 import redis
 
-from encoderq.connection import connect, unpooled
-from encoderq.links import LONGEST_BLOCK_S, T
+from encoderq.connection_classes import deadline
+from encoderq.links import LONGEST_BLOCK_S, Command, Link, T, checked
 
 
-class BlockingLink:
+class BlockingLink(Link):
     """It keeps its own idle connections, since redis-py's pool costs as much as a command does.
 
     They are in a plain list, so there is no lock for a fork to leave held.
     """
 
     def __init__(self, url: str) -> None:
-        self._redis = connect(url)
+        super().__init__(url)
         self._pid = os.getpid()
         # Each with the number of answers to `tell` that are still to be read from it.
         self._idle: list[tuple[Any, int]] = []
 
-    async def ask(self, *command: Any) -> Any:
-        return self._exchange(command)
+    async def ask_all(self, commands: list[Command]) -> list[Any]:
+        return checked(self._exchange(commands))
 
     async def tell(self, *command: Any) -> None:
         connection, unread = self._take()
@@ -35,18 +35,26 @@ class BlockingLink:
 
     async def watch(self, key: str, seconds: float) -> bytes | None:
         # The timer is ours, since an idle Redis looks at its own only ten times a second.
-        head: bytes | None = self._exchange(
-            ("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S),
+        answers = self._exchange(
+            [("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S)],
             seconds if seconds < LONGEST_BLOCK_S else None,
         )
+        head: bytes | None = checked(answers)[0]
         return head
 
     async def aside(self, work: Callable[[Any], T]) -> T:
         return work(self._redis)
 
     def leave(self, work: Callable[[Any], object]) -> None:
-        with suppress(redis.RedisError):
-            work(self._redis)
+        self._tidy(work)
+
+    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
+        try:
+            with deadline(give_up):
+                return await attempt
+        except redis.TimeoutError:
+            await self.close()  # the others may be as silent
+            raise
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -55,7 +63,7 @@ class BlockingLink:
         idle, self._idle = self._idle, []
         for connection, _ in idle:
             connection.disconnect()
-        self._redis.close()
+        self._close_pools()
 
     def _take(self) -> tuple[Any, int]:
         if self._pid != os.getpid():
@@ -64,26 +72,26 @@ class BlockingLink:
         try:
             return self._idle.pop()
         except IndexError:
-            return unpooled(self._redis), 0
+            return self._target.connection(), 0
 
-    def _exchange(self, command: tuple[Any, ...], seconds: float | None = None) -> Any:
+    def _exchange(self, commands: list[Command], seconds: float | None = None) -> list[Any]:
         connection, unread = self._take()
         was_open = connection.is_connected
         try:
-            connection.send_command(*command)
+            for command in commands:
+                connection.send_command(*command)
             for _ in range(unread):
-                with suppress(redis.ResponseError):
-                    connection.read_response()
+                connection.read_answer()
             if seconds is not None and not connection.can_read(seconds):
                 connection.disconnect()
-                return None
-            answer = connection.read_response()
+                return [None]
+            answers = [connection.read_answer() for _ in commands]
         except BaseException as error:
             connection.disconnect()
             # Servers and firewalls close idle connections, which is no outage.
             if was_open and isinstance(error, redis.ConnectionError):
                 self._idle = []
-                return self._exchange(command, seconds)
+                return self._exchange(commands, seconds)
             raise
         self._idle.append((connection, 0))
-        return answer
+        return answers

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,15 @@ from encoderq.connection import lua
 _SCRIPT = lua("encoderq", "arrived")
 _KEYS_A_CALL = 1000
 _SHORTEST_PAUSE_S = 0.002
+
+
+async def arrived(ask: Callable[..., Awaitable[Any]], keys: Sequence[str]) -> list[int]:
+    """The places of the keys that exist."""
+    places: list[int] = []
+    for first in range(0, len(keys), _KEYS_A_CALL):
+        some = keys[first : first + _KEYS_A_CALL]
+        places += [first + place for place in await ask("EVAL", _SCRIPT, len(some), *some)]
+    return places
 
 
 class Crowd:
@@ -42,14 +51,12 @@ class Crowd:
 
     async def _look(self) -> None:
         while self._waiting:
-            start, waiting = time.monotonic(), list(self._waiting.items())
-            for first in range(0, len(waiting), _KEYS_A_CALL):
-                events, keys = zip(*waiting[first : first + _KEYS_A_CALL], strict=True)
-                try:
-                    places = await self._ask("EVAL", _SCRIPT, len(keys), *keys)
-                except redis.RedisError:
-                    places = range(len(keys))  # each then meets the error itself
-                for place in places:
-                    events[place].set()
+            start, events = time.monotonic(), list(self._waiting)
+            try:
+                places = await arrived(self._ask, list(self._waiting.values()))
+            except redis.RedisError:
+                places = list(range(len(events)))  # each then meets the error itself
+            for place in places:
+                events[place].set()
             # The larger the crowd, the longer the pause, so that Redis has time for other work.
             await asyncio.sleep(max(time.monotonic() - start, _SHORTEST_PAUSE_S))

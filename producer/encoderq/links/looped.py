@@ -1,18 +1,16 @@
 """The link of `AsyncClient`."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 import redis
-import redis.asyncio
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
-from encoderq.connection import SOCKET_TIMEOUT_S, connect
-from encoderq.links import LONGEST_BLOCK_S, T
+from encoderq.connection import RedisTarget
+from encoderq.links import LONGEST_BLOCK_S, Command, Link, T, checked
 from encoderq.links.crowd import Crowd
 
 # However many requests are open, these bound the connections that one event loop holds.
@@ -21,16 +19,15 @@ _MOST_BLOCKED = 64
 _THREADS = 2
 
 
-class LoopedLink:
+class LoopedLink(Link):
     """Connections belong to one event loop, so each loop that uses the link has its own."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._redis = connect(url)
+        super().__init__(url)
         self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
 
-    async def ask(self, *command: Any) -> Any:
-        return await self._here().ask(*command)
+    async def ask_all(self, commands: list[Command]) -> list[Any]:
+        return await self._here().ask_all(commands)
 
     async def tell(self, *command: Any) -> None:
         with suppress(redis.RedisError):
@@ -45,7 +42,16 @@ class LoopedLink:
 
     def leave(self, work: Callable[[Any], object]) -> None:
         # A thread outlives a cancelled task and its loop, and Python waits for it before it exits.
-        self._here().threads.submit(work, self._redis)
+        self._here().threads.submit(self._tidy, work)
+
+    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(give_up - time.monotonic()):
+                return await attempt
+        except TimeoutError:
+            await self._here().close_idle()  # the others may be as silent
+            self._close_pools()
+            raise redis.TimeoutError("Redis has not answered") from None
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -53,36 +59,38 @@ class LoopedLink:
     async def close(self) -> None:
         if here := self._loops.pop(asyncio.get_running_loop(), None):
             await here.close()
+            await asyncio.to_thread(here.threads.shutdown)
         if not self._loops:
-            self._redis.close()
+            self._close_pools()
 
     def _here(self) -> "_OnLoop":
         loop = asyncio.get_running_loop()
         if loop not in self._loops:
             for ended in filter(lambda other: other.is_closed(), list(self._loops)):
                 self._loops.pop(ended, None)
-            self._loops[loop] = _OnLoop(self._url)
+            self._loops[loop] = _OnLoop(self._target)
         return self._loops[loop]
 
 
 class _OnLoop:
-    def __init__(self, url: str) -> None:
+    def __init__(self, target: RedisTarget) -> None:
         self.threads = ThreadPoolExecutor(_THREADS, "encoderq")
-        self._pool: Any = redis.asyncio.ConnectionPool.from_url(
-            url,
-            protocol=2,
-            retry=Retry(NoBackoff(), 0),
-            socket_timeout=SOCKET_TIMEOUT_S,
-            socket_connect_timeout=SOCKET_TIMEOUT_S,
-        )
+        self._target = target
         self._idle: list[Any] = []
         self._asking = asyncio.Semaphore(_MOST_ASKING)
         self._blocked = asyncio.Semaphore(_MOST_BLOCKED)
         self._crowd = Crowd(self.ask)
+        # A loop tells nobody of its end, but it does close the generators that were started on it.
+        self._lifetime = self._close_with_the_loop()
+        with suppress(StopIteration):
+            self._lifetime.asend(None).send(None)
 
     async def ask(self, *command: Any) -> Any:
+        return (await self.ask_all([command]))[0]
+
+    async def ask_all(self, commands: list[Command]) -> list[Any]:
         async with self._asking:
-            return await self._exchange(command)
+            return checked(await self._exchange(commands))
 
     async def watch(self, key: str, seconds: float) -> Any:
         with suppress(TimeoutError):
@@ -92,26 +100,37 @@ class _OnLoop:
                     return await self.ask("LINDEX", key, 0) if is_there else None
                 async with self._blocked:
                     command = ("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S)
-                    return await self._exchange(command)
+                    return checked(await self._exchange([command]))[0]
         return None
 
     async def close(self) -> None:
-        await self._crowd.close()
-        await asyncio.to_thread(self.threads.shutdown)
-        while self._idle:
-            await self._idle.pop().disconnect()
+        await self._lifetime.aclose()
 
-    async def _exchange(self, command: tuple[Any, ...]) -> Any:
-        was_open = bool(self._idle)
-        connection = self._idle.pop() if was_open else self._pool.make_connection()
+    async def close_idle(self) -> None:
+        while self._idle:
+            await self._idle.pop().abort()
+
+    async def _close_with_the_loop(self) -> AsyncGenerator[None]:
         try:
-            await connection.send_command(*command)
-            answer = await connection.read_response()
+            yield
+        finally:
+            await self._crowd.close()
+            await self.close_idle()
+            await asyncio.sleep(0)  # transports close their sockets in the loop's next turn
+
+    async def _exchange(self, commands: list[Command]) -> list[Any]:
+        was_open = bool(self._idle)
+        connection = self._idle.pop() if was_open else self._target.async_connection()
+        try:
+            for command in commands:
+                await connection.send_command(*command)
+            answers = [await connection.read_answer() for _ in commands]
         except BaseException as error:
-            await connection.disconnect(nowait=True)
+            await connection.abort()
             # Servers and firewalls close idle connections, which is no outage.
             if was_open and isinstance(error, redis.ConnectionError):
-                return await self._exchange(command)
+                await self.close_idle()
+                return await self._exchange(commands)
             raise
         self._idle.append(connection)
-        return answer
+        return answers

@@ -1,27 +1,33 @@
 """The real clients, with a courier that answers by itself."""
 
+import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, cast
 
 import msgpack
 
+from encoderq import keys
 from encoderq.async_client import AsyncClient
 from encoderq.client import Client
-from encoderq.courier import Courier, Ticket
+from encoderq.courier import Courier
 from encoderq.errors import Cancelled, RequestError, TimedOut
-from encoderq.links import Link
+from encoderq.links import Link, T
 from encoderq.methods import BaseClient
 from encoderq.testing.pretend import PretendModel
+from encoderq.tickets import Ticket
+
+_REVISION = "fake"
 
 
 class _FakeCourier(Courier):
     """A request is answered when it is first waited for, so until then it can be cancelled."""
 
     def __init__(self, name: str, model: PretendModel) -> None:
-        # Every method that would use the link is replaced.
-        super().__init__(cast("Link", None), name, 0, None, 0)
-        self._name = name
+        # Every method that would send something by the link is replaced.
+        super().__init__(cast("Link", SimpleNamespace(interruptions=0)), name, 0, None, 0)
+        self._name = keys.served_name(name)
         self._pretend = model
         self.requests: list[dict[str, Any]] = []
         self.failures: deque[Exception] = deque()
@@ -36,7 +42,7 @@ class _FakeCourier(Courier):
     def abandon(self, tickets: Sequence[Ticket], *, keep_replies: bool = False) -> None:  # noqa: ARG002
         self._cancel([ticket.id for ticket in tickets])
 
-    async def models(self) -> list[str]:
+    async def models(self, give_up: float = math.inf) -> list[str]:  # noqa: ARG002
         return [self._name]
 
     async def close(self) -> None:
@@ -46,7 +52,7 @@ class _FakeCourier(Courier):
         for each in self._open.keys() & ids:
             self._open[each] = (self._open[each][0], Cancelled("the request was cancelled"))
 
-    async def _enqueue(self, ticket: Ticket, packed: bytes, give_up: float) -> bytes:  # noqa: ARG002
+    async def _enqueue(self, ticket: Ticket, packed: bytes, *_waiting: Any) -> bytes:
         request = msgpack.unpackb(packed, unicode_errors="surrogatepass")
         lane = ticket.stream.rpartition(":")[2]
         self.requests.append({**request, "model": ticket.model, "lane": lane})
@@ -60,8 +66,13 @@ class _FakeCourier(Courier):
         request, failure = self._open[ticket.id]
         if failure:
             raise failure
-        result = self._pretend.answer(request)
-        ticket.reply = {"status": "ok", "model": ticket.model, "revision": "fake", "result": result}
+        if request.get("revision") not in (None, "", _REVISION):
+            raise RequestError(f"the fake's revision is {_REVISION!r}", "wrong_revision")
+        answerer = {"model": ticket.model, "revision": _REVISION, "precision": "fp32"}
+        ticket.reply = {"status": "ok", **answerer, "result": self._pretend.answer(request)}
+
+    async def _ride_out(self, attempt: Callable[[], Awaitable[T]], give_up: float = math.inf) -> T:  # noqa: ARG002
+        return await attempt()
 
 
 class _Fake(BaseClient):

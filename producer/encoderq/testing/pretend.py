@@ -13,7 +13,17 @@ from encoderq import wire
 from encoderq.errors import RequestError
 
 _VOCABULARY = 30_000
-_ENVELOPE = {"id", "task", "allotted_ms", "job", "traceparent", "v", "texts", "overflow"}
+_ENVELOPE = {
+    "id",
+    "task",
+    "allotted_ms",
+    "job",
+    "revision",
+    "traceparent",
+    "v",
+    "texts",
+    "overflow",
+}
 _FIELDS = {
     "embed": {"prompt_name", "prompt", "normalize", "dimensions", "dtype"},
     "encode": {"input_ids", "dtype"},

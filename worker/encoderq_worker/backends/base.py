@@ -56,6 +56,8 @@ class EngineLost(Exception):
 class Backend(Protocol):
     name: str
     device: str
+    #: Of its products, as replies tell it.
+    precision: str
     max_batch_size: int
     max_num_tokens: int
     #: The largest batch that is brief enough for a live request to wait behind.

@@ -81,6 +81,7 @@ class CpuEncoder:
 class CpuBackend:
     name = "cpu"
     device = "CPU"
+    precision = "fp32"
     express_num_tokens = 0
 
     def __init__(

@@ -6,7 +6,7 @@ from celery.utils.functional import maybe_list
 from celery.worker.control import control_command, nok, ok
 
 from encoderq import cancels
-from encoderq.connection import ride_out
+from encoderq.retries import ride_out
 from encoderq_worker.celery.envelope import stamp_labels
 from encoderq_worker.queue.link import Link
 

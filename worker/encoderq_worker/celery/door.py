@@ -11,19 +11,22 @@ from encoderq_worker.celery.states import RESULTS, encode_state
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import Fault, invalid
 from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.queue.cancel_set import Label, digest, shared_labels
 from encoderq_worker.queue.door import DELAYED, EntryFields, Outcome, commit_deadline_ms, read_work
 from encoderq_worker.queue.unpacking import with_text_keys
-from encoderq_worker.request import Request
+from encoderq_worker.request import Origin, Request
 from encoderq_worker.tasks.fields import as_label, quoted
 
 TASK_PREFIX = "encoderq."
 _HEADER_BYTES = 65_536
 _MOST_STAMPS = 1024
+_NO_LIMITS = WorkerConfig(max_request_bytes=1 << 29, max_texts=1 << 29)
 
 
 class CeleryDoor:
-    def __init__(self, spec: ModelSpec, config: WorkerConfig) -> None:
+    def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
         self._spec = spec
+        self._answerer = {"model": spec.name, "revision": spec.revision, "precision": precision}
         self._config = config
         self._most_bytes = config.max_request_bytes * 4 // 3 + _HEADER_BYTES
 
@@ -68,11 +71,14 @@ class CeleryDoor:
         if envelope.is_continued:
             return Outcome("none")
         if request.fault and request.fault.code == DELAYED:
-            times = f"{min(envelope.eta_ms, envelope.expires_ms)} {request.enqueued_ms}"
-            return Outcome("delay", request.id, 0, times.encode())
+            due_ms = min(envelope.eta_ms, envelope.expires_ms)
+            labels = "".join(map(digest, shared_labels(request)))
+            return Outcome(
+                "delay", request.id, 0, f"{due_ms} {request.enqueued_ms} {labels}".encode()
+            )
         if envelope.ignore_result and not envelope.workflow:
             return Outcome("result", "", commit_deadline_ms(request))
-        body = encode_state(request, envelope, self._config.result_serializer)
+        body = encode_state(request, envelope, self._config.result_serializer, self._answerer)
         if not request.fault and len(body) > (most := self._config.max_reply_bytes):
             raise Fault(
                 "too_large",
@@ -93,6 +99,19 @@ class CeleryDoor:
         message = decoding.read_json(payload, "the message")
         headers = _address(request, message)
         return headers, decoding.read_body(message, headers, self._config)
+
+
+def cancel_labels(envelope: bytes) -> list[Label]:
+    """Those by which a queued message can be cancelled, whatever its own worker's limits are."""
+    request, labels = Request(Origin("", ""), "", "live", 0, 0), list[Label]()
+    with suppress(Fault):
+        message = decoding.read_json(envelope, "the message")
+        headers = _address(request, message)
+        labels += [("id", request.id), *_labels(headers.get("stamps") or {})]
+        match decoding.read_body(message, headers, _NO_LIMITS):
+            case [_, dict(kwargs), _]:
+                labels.append(("job", as_label(with_text_keys(kwargs).get("job"), "job")))
+    return labels
 
 
 def _address(request: Request, message: object) -> dict[str, Any]:

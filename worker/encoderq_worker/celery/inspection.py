@@ -9,7 +9,7 @@ from celery.worker.control import inspect_command
 from kombu import Exchange, Queue
 
 from encoderq import keys
-from encoderq.connection import without_secrets
+from encoderq.redis_url import without_secrets
 from encoderq_worker.celery.door import TASK_PREFIX
 from encoderq_worker.celery.events import sizes, task_name
 from encoderq_worker.request import Request, Stage
@@ -48,7 +48,9 @@ class Inspection:
         return sorted({TASK_PREFIX + task for each in pipelines for task in tasks_of(each.spec)})
 
     def revoked(self, _state: Any, **_options: Any) -> list[str]:
-        return self._holdings.cancelled_ids(_MOST_REVOKED)
+        newest = self._service.host.link.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
+        ids = (fields[b"id"].decode(errors="replace") for _, fields in newest if b"id" in fields)
+        return list(dict.fromkeys(ids))
 
     def stats(self, state: Any, **_options: Any) -> dict[str, Any]:
         total = self._service.stats.by_task()

@@ -1,5 +1,6 @@
 """The Celery worker that hosts the service, and gives it remote control and signals."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -8,7 +9,7 @@ from celery.apps import worker as program
 from celery.exceptions import SecurityWarning
 from celery.worker import heartbeat, state
 
-from encoderq.celery import make_app
+from encoderq.celery.connections import App
 from encoderq_worker.celery.control import install_control
 from encoderq_worker.celery.events import Events
 from encoderq_worker.celery.inspection import Inspection
@@ -73,13 +74,15 @@ class _Running:
 def run_node(service: Service) -> int:
     """Runs until a signal or `celery control shutdown`, and gives the exit status."""
     host = service.host
-    app = make_app(
-        host.config.redis,
+    app = App(
+        host.link.target,
+        host.link.target,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         worker_cancel_long_running_tasks_on_connection_loss=True,
         worker_detect_quorum_queues=False,
     )
+    app.while_away = _end_if_stopping
     # kombu gets no task message: a malformed one can end a stock worker. With no queue it also
     # leaves alone the `unacked` keys that it shares with other apps.
     app.amqp.TaskConsumer = lambda channel, **options: app.amqp.Consumer(channel, [], **options)
@@ -114,6 +117,11 @@ def run_node(service: Service) -> int:
         service.stop(drain=state.should_terminate is None)
         events.send()
     return int(worker.exitcode or 0)
+
+
+def _end_if_stopping() -> None:
+    if threading.current_thread() is threading.main_thread():
+        state.maybe_shutdown()
 
 
 def _shut_down() -> None:

@@ -12,7 +12,7 @@ from encoderq_worker.celery.envelope import Envelope
 from encoderq_worker.request import Request
 
 RESULTS = "celery-task-meta-"
-_FAULTS_OF_THE_REQUEST = ("invalid_request", "unsupported", "too_large")
+_FAULTS_OF_THE_REQUEST = ("invalid_request", "unsupported", "too_large", "wrong_revision")
 
 
 def has_expired(request: Request) -> bool:
@@ -38,7 +38,9 @@ def failure(request: Request) -> tuple[str, Exception]:
     return "FAILURE", kind(fault.message, fault.code, fault.index)
 
 
-def encode_state(request: Request, envelope: Envelope, serializer: str) -> bytes:
+def encode_state(
+    request: Request, envelope: Envelope, serializer: str, answerer: dict[str, str]
+) -> bytes:
     """`status` must come first: results.lua looks for it there."""
     if request.fault:
         state, error = failure(request)
@@ -57,6 +59,7 @@ def encode_state(request: Request, envelope: Envelope, serializer: str) -> bytes
         "children": (),
         "date_done": datetime.now(UTC),
         "task_id": request.id,
+        **answerer,
     }
     if envelope.group:
         meta["group_id"] = envelope.group

@@ -11,6 +11,7 @@ from encoderq_worker.errors import Fault, timed_out
 from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.deadlines import Deadlines
 from encoderq_worker.executor.iterations import Iterations
+from encoderq_worker.executor.micro_batch import Traffic
 from encoderq_worker.request import Request, Stage
 
 LONGEST_SLEEP_S = 0.5
@@ -34,7 +35,9 @@ class BaseExecutor(ABC, Generic[S]):
         capacity: CapacityScheduler,
         deliver: Callable[[list[Request]], None],
         clock: Callable[[], float],
+        traffic: Traffic,
     ) -> None:
+        self._traffic = traffic
         self._scheduler = scheduler
         self._capacity = capacity
         self._deliver = deliver
@@ -74,8 +77,14 @@ class BaseExecutor(ABC, Generic[S]):
         for request in self._capacity.admit():
             request.stage = Stage.ADMITTED
             self._scheduler.add(request)
+        self._tell_traffic()
+
+    def _tell_traffic(self) -> None:
+        busy = self._traffic.busy_with_live
+        (busy.add if self._capacity.admitted["live"] else busy.discard)(self)
 
     def _deliver_ended(self) -> None:
+        self._tell_traffic()
         if self._ended:
             ended, self._ended = self._ended, []
             self._deliver(ended)

@@ -37,7 +37,9 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         clock: Callable[[], float] = time.monotonic,
         traffic: Traffic | None = None,
     ) -> None:
-        super().__init__(MicroBatchScheduler(backend, clock, traffic), capacity, deliver, clock)
+        traffic = traffic or Traffic()
+        scheduler = MicroBatchScheduler(backend, clock, traffic)
+        super().__init__(scheduler, capacity, deliver, clock, traffic)
         self._backend = backend
         self._flights: deque[Flight] = deque()
         self._express: Flight | None = None

@@ -37,6 +37,11 @@ class Traffic:
         self.seen_at = dict.fromkeys(LANES, -math.inf)
         #: Bulk work's share of the express batches, in tokens that it has not had yet.
         self.owed_for_overtaking = 0.0
+        #: The executors that hold live requests.
+        self.busy_with_live: set[object] = set()
+
+    def note_bulk_tokens(self, tokens: int) -> None:
+        self.owed_for_overtaking = max(self.owed_for_overtaking - tokens, 0)
 
 
 class MicroBatchScheduler:
@@ -113,9 +118,7 @@ class MicroBatchScheduler:
             self._waiting_tokens[lane] -= taken[lane]
         owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
         self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
-        self._traffic.owed_for_overtaking = max(
-            self._traffic.owed_for_overtaking - taken["bulk"], 0
-        )
+        self._traffic.note_bulk_tokens(taken["bulk"])
         return batch
 
     def _to_an_edge(self, budget: int) -> int:

@@ -24,11 +24,11 @@ class Health:
         return None
 
     def why_not_alive(self) -> str | None:
-        """A restart would not mend Redis, so waiting for Redis counts as alive."""
+        """A restart would not mend Redis, so waiting for it, or for room in it, counts as alive."""
         patience_s = self._host.config.engine_timeout_s / 2
         if hung := self.hung_engine(patience_s):
             return hung
-        if held := self._host.holdings.snapshot():
+        if held := [each for each in self._host.holdings.snapshot() if not each.is_paused]:
             progress = [each.executor.iterations.ended_at for each in self._pipelines.values()]
             progress += [held[0].claimed_at, self._stats.answered_at, self._host.link.failed_at]
             if _since(max(progress)) > patience_s:
@@ -40,6 +40,8 @@ class Health:
             return f"the worker is {self.phase}"
         if _since(self._host.link.failed_at) < _REDIS_SETTLES_S:
             return "Redis does not answer"
+        if _since(self._host.link.refused_at) < _REDIS_SETTLES_S:
+            return f"Redis refuses a command: {self._host.link.refusal}"
         return self.why_not_alive()
 
 

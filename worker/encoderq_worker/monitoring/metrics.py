@@ -26,6 +26,7 @@ _OF_A_MODEL: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str,
     (CounterMetricFamily, "batch_tokens", "tokens", "Tokens in those batches."),
     (CounterMetricFamily, "engine_busy_seconds", "busy_s", "Time with a batch in flight."),
     (GaugeMetricFamily, "batch_max_tokens", "max_num_tokens", "Tokens in a full batch."),
+    (GaugeMetricFamily, "paused_requests", "paused", "Bulk replies that wait for room in Redis."),
     (GaugeMetricFamily, "memory_bytes", "memory_bytes", "Memory in use on the device."),
     (GaugeMetricFamily, "gpu_idle_ratio", "gpu_idle_share", "Recent time with no kernel running."),
 ]

@@ -16,7 +16,8 @@ def report(
 ) -> dict[str, Any]:
     """Its counts run from the worker's start."""
     name, backend, iterations = pipeline.spec.name, pipeline.backend, pipeline.executor.iterations
-    stages = Counter([request.stage for request in held if request.model == name])
+    held = [request for request in held if request.model == name]
+    stages = Counter([request.stage for request in held])
     outcomes = dict.fromkeys(("ok", "cancelled", "timed_out", "error"), 0)
     for ending, count in stats.endings().items():
         outcomes[ending.status] += count if ending.model == name else 0
@@ -24,9 +25,11 @@ def report(
         "backend": backend.name,
         "device": backend.device,
         "revision": pipeline.spec.revision,
+        "precision": backend.precision,
         "memory_bytes": backend.memory_bytes(),
         "max_num_tokens": backend.max_num_tokens,
         "held": {stage.value: stages[stage] for stage in Stage},
+        "paused": sum(request.is_paused for request in held),
         "outcomes": outcomes,
         "batches": iterations.count,
         "texts": iterations.texts,

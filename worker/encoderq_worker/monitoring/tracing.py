@@ -1,6 +1,7 @@
 """OpenTelemetry spans for requests that carry a `traceparent`. Importing this needs the SDK."""
 
 import os
+import re
 import time
 from collections import deque
 from itertools import pairwise
@@ -25,6 +26,8 @@ _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT
 # A span costs more than a small request does, so no more than this many requests get them.
 _MOST_A_FLUSH = 100
 FLUSH_EVERY_S = 0.5
+# The fourth part holds the flags, of which only the lowest bit says this.
+_SAMPLED = re.compile(r"(?:[^-]*-){3}[0-9a-f][13579bdf]")
 
 
 class _Record(NamedTuple):
@@ -65,9 +68,11 @@ class Tracing:
     def answered(self, requests: list[Request]) -> None:
         for request in requests:
             # A trace that its producer did not sample would only push out one that it did.
-            if (parent := request.traceparent) is None or parent.endswith("-00"):
+            if (parent := request.traceparent) is None or not _SAMPLED.match(parent):
                 continue
             attributes = {
+                "messaging.system": "redis",
+                "messaging.operation.name": "process",
                 "messaging.message.id": request.id,
                 "encoderq.model": request.model,
                 "encoderq.lane": request.lane,

@@ -32,6 +32,7 @@ class Committer:
 
     def commit(self, call: dict[Request, Outcome]) -> list[int | bytes]:
         """Gives a verdict for each. It is safe to repeat."""
+        self._line.open()
         large = [
             r for r, o in call.items() if len(o.body) >= _STAGED_FROM_BYTES and o.kind == "reply"
         ]
@@ -59,9 +60,11 @@ class Committer:
         return verdicts
 
     def _arguments(self, call: dict[Request, Outcome]) -> list[Word]:
-        # One msgpack argument costs the client and Redis far less than six for each request.
+        # One msgpack argument costs the client and Redis far less than seven for each request.
         heads: list[Any] = self._settings.copy()
         for request, (kind, key, deadline_ms, _) in call.items():
-            heads += (*request.origin, kind, key, deadline_ms, request.set_aside)
+            stream, entry_id, digest = request.origin
+            to_check = "" if request.server == self._line.server else digest
+            heads += (stream, entry_id, to_check, kind, key, deadline_ms, request.set_aside)
         packed = msgpack.packb(heads, use_bin_type=False)
         return [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]

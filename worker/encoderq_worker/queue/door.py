@@ -59,6 +59,11 @@ def read_work(
         request.job = fields.label("job")
     if "traceparent" in values:
         request.traceparent = fields.label("traceparent") or request.traceparent
+    if "revision" in values and fields.label("revision") not in (None, spec.revision):
+        message = (
+            f"this worker serves {spec.name} at revision {spec.revision}, not the one asked for"
+        )
+        raise Fault("wrong_revision", message)
     if "allotted_ms" in values and (allotted_ms := fields.positive("allotted_ms")):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgpack
+import structlog
 
 from encoderq import keys
 from encoderq_worker.errors import StartupError
@@ -11,16 +12,20 @@ from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.queue.host import Host
 from encoderq_worker.tasks import tasks_of
 
+log = structlog.get_logger()
+
 Action = Literal["look", "join", "replace", "stay"]
 
 
-def describe(spec: ModelSpec) -> dict[str, Any]:
+def describe(spec: ModelSpec, precision: str | None) -> dict[str, Any]:
     """The public description in `encoderq:models`."""
     return {
         "tasks": list(tasks_of(spec)),
         "dimensions": spec.dimensions,
         "max_tokens": spec.max_tokens,
         "revision": spec.revision,
+        "precision": precision,
+        "prompts": sorted(name for name, text in spec.prompts.items() if text),
     }
 
 
@@ -38,7 +43,20 @@ class Heartbeat:
             self._refuse(self._host.link.persist(lambda: self._send("look", {})))
 
     def join(self, reports: dict[str, Any]) -> None:
+        reads = self._host.link.redis.pipeline(transaction=False)
+        fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
         self._refuse(self._send("replace" if self._host.config.replace else "join", reports))
+        for name, spec in self._specs.items():
+            if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
+                earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
+                log.warning(
+                    "this name was last served with OTHER WEIGHTS OR SETTINGS. Requests that are "
+                    "queued for it get our answers, which cannot be compared with earlier ones. "
+                    "If that is not meant, stop and choose another name with --model NAME=ID",
+                    model=name,
+                    earlier_revision=earlier.get("revision"),
+                    revision=spec.revision,
+                )
 
     def beat(self, reports: dict[str, Any]) -> dict[str, str]:
         """Gives each model that has been replaced since, with a worker that has the new one."""
@@ -55,7 +73,10 @@ class Heartbeat:
         arguments = [self._host.name, msgpack.packb({"models": models, "reports": reports})]
         arguments += [self._host.config.lease_s * 1000, action]
         for name, spec in self._specs.items():
-            arguments += [name, msgpack.packb(describe(spec))]
+            arguments += [
+                name,
+                msgpack.packb(describe(spec, reports.get(name, {}).get("precision"))),
+            ]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
 

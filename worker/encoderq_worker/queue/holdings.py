@@ -1,10 +1,10 @@
 """Every request that the worker has claimed and not yet committed, and the cancels it has heard."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from encoderq_worker.errors import cancelled
-from encoderq_worker.queue.cancel_set import CancelSet
+from encoderq_worker.queue.cancel_set import Cancel, CancelSet
 from encoderq_worker.queue.door import DELAYED
 from encoderq_worker.request import Origin, Request, Stage
 
@@ -17,16 +17,17 @@ class Holdings:
         self._cancels = CancelSet()
         self._changed = threading.Condition()
 
-    def add(self, requests: Iterable[Request]) -> tuple[list[Request], list[Request]]:
+    def add(self, requests: Sequence[Request]) -> tuple[list[Request], list[Request]]:
         """Gives those to run, and those that have ended. Any that we hold already are left out."""
         to_run: list[Request] = []
         ended: list[Request] = []
         with self._changed:
+            covered = self._cancels.covered(requests)
             for request in requests:
                 if self._requests.setdefault(request.origin, request) is not request:
                     continue
                 is_open = request.fault is None or request.fault.code == DELAYED
-                if is_open and self._cancels.covers(request):
+                if is_open and request in covered:
                     request.end(cancelled())
                 (ended if request.stage is Stage.ENDED else to_run).append(request)
         return to_run, ended
@@ -38,29 +39,32 @@ class Holdings:
             if not self._requests:
                 self._changed.notify_all()
 
-    def hear(self, cancels: list[tuple[str, str, int]]) -> list[Request]:
+    def hear(self, cancels: list[Cancel]) -> list[Request]:
         """Gives the requests that must now be terminated."""
         with self._changed:
-            for cancel in cancels:
-                self._cancels.add(*cancel)
+            self._cancels.add(cancels)
             held: Iterable[Request] = self._requests.values()
             if all(field == "id" for field, _, _ in cancels):
                 # A storm of these must not cost a full check of every held request each.
                 ids = {value for _, value, _ in cancels}
                 held = [request for request in held if request.id in ids]
-            return [
-                request
-                for request in held
-                if request.stage is not Stage.ENDED and self._cancels.covers(request)
-            ]
+            return self._to_terminate(held)
 
-    def forget_cancels_before(self, at_ms: int) -> None:
+    def replace_cancels(self, cancels: CancelSet) -> list[Request]:
+        """Gives the requests that must now be terminated."""
+        with self._changed:
+            self._cancels = cancels
+            return self._to_terminate(self._requests.values())
+
+    def cancelled(self, requests: Sequence[Request]) -> set[Request]:
+        with self._changed:
+            return self._cancels.covered(requests)
+
+    def forget_cancels_before(self, at_ms: int) -> int:
+        """Gives how many are left."""
         with self._changed:
             self._cancels.forget_before(at_ms)
-
-    def cancelled_ids(self, most: int) -> list[str]:
-        with self._changed:
-            return self._cancels.latest_ids(most)
+            return len(self._cancels)
 
     def __contains__(self, origin: object) -> bool:
         return origin in self._requests
@@ -72,6 +76,15 @@ class Holdings:
         with self._changed:
             return list(self._requests.values())
 
+    def wait_until_idle(self, timeout_s: float) -> bool:
+        """Until nothing is held but replies that wait for room in Redis."""
+        with self._changed:
+            held = self._requests.values()
+            return self._changed.wait_for(lambda: all(each.is_paused for each in held), timeout_s)
+
     def wait_until_empty(self, timeout_s: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: not self._requests, timeout_s)
+
+    def _to_terminate(self, held: Iterable[Request]) -> list[Request]:
+        return list(self._cancels.covered([each for each in held if each.stage is not Stage.ENDED]))

@@ -28,4 +28,5 @@ class Host:
 
     @property
     def consumer(self) -> str:
-        return f"{self.name}:{self._life}"
+        """Its form tells claim.lua that this worker shows whether it is alive."""
+        return f"{self.name}:alive-{self._life}"

@@ -1,5 +1,6 @@
 """Claims one lane's entries, and turns them into requests."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from encoderq_worker.errors import Fault, timed_out
 from encoderq_worker.queue.door import Door
 from encoderq_worker.queue.doorbell import Doorbell
 from encoderq_worker.queue.host import Host
+from encoderq_worker.queue.leases import Leases
 from encoderq_worker.queue.room import Room
 from encoderq_worker.queue.streams import (
     SUSPECT_DELIVERIES,
@@ -27,7 +29,9 @@ log = structlog.get_logger()
 
 # A suspect is tried alone this often before it is given up on.
 _TRIES_ALONE = 2
-_LOOK_FOR_LAPSED_S = 0.5
+_LOOK_FOR_LAPSED_S = 0.2
+# Every worker has followed a failover by then.
+_LONGEST_SETTLING_S = 5.0
 # Suspects have the worker for about this long at a time, and then other requests have it as long.
 _SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
@@ -54,6 +58,9 @@ class Intake:
         self._stopping = stopping
         self._streams = Streams(host.link, model, lane, host.consumer, host.config.lease_s)
         self._doorbell = Doorbell(host.link, model, lane, stopping)
+        self._leases = Leases(host)
+        self._openings = 1
+        self._reconnected_at = -math.inf
         self._look_for_lapsed_at = 0.0
         self._try_suspects_at = 0.0
         self._drain_s = _SUSPECTS_TURN_S
@@ -65,7 +72,7 @@ class Intake:
         while not self._stopping.is_set():
             if (allowance := self._room.wait(_PATIENCE_S)) is None:
                 continue
-            mode = self._mode()
+            mode: Mode = "lapsed" if time.monotonic() >= self._look_for_lapsed_at else "new"
             if self._streams.is_drained:
                 self._doorbell.arm()
             with host.gate.passing():
@@ -74,12 +81,6 @@ class Intake:
                 self._look_for_lapsed_at = time.monotonic() + _LOOK_FOR_LAPSED_S
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
                 self._try_suspects()
-
-    def _mode(self) -> Mode:
-        now = time.monotonic()
-        # While Redis was away nobody could renew a lease, so their owners get time to do it now.
-        is_settled = now > self._host.link.failed_at + self._host.config.lease_s / 2
-        return "lapsed" if is_settled and now >= self._look_for_lapsed_at else "new"
 
     def _try_suspects(self) -> None:
         """With nothing else in the worker, a crash is the suspect's own, and harms no other.
@@ -101,27 +102,23 @@ class Intake:
 
     def _wait_until_alone(self, give_up: float) -> bool:
         while not self._stopping.is_set() and time.monotonic() < give_up:
-            if self._host.holdings.wait_until_empty(_PATIENCE_S):
+            if self._host.holdings.wait_until_idle(_PATIENCE_S):
                 return True
         return False
 
     def _claim(self, allowance: Allowance, mode: Mode) -> Claim:
         host = self._host
-        failed_at = host.link.failed_at
-        claim = host.link.persist(
-            lambda: self._streams.claim(
-                allowance, mode if host.link.failed_at == failed_at else "new"
-            ),
-            self._stopping,
-        )
+        claim = host.link.persist(lambda: self._try_to_claim(allowance, mode), self._stopping)
         # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
         # The lesser of two readings keeps one delayed answer from making them much later.
         now = time.monotonic()
         self._clock_offsets_s.append(now - claim.now_ms / 1000)
         if claim.entries:
             host.link.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
-            requests = [self._read(entry, now, clock_offset_s) for entry in claim.entries]
-            host.cancels.catch_up(claim.last_cancel)
+            requests = [
+                self._read(entry, claim.server, now, clock_offset_s) for entry in claim.entries
+            ]
+            host.cancels.catch_up(claim.server, claim.last_cancel)
             to_run, ended = host.holdings.add(requests)
             self._room.take(to_run + ended)
             host.observers.resumed(
@@ -134,12 +131,26 @@ class Intake:
             self._accept(to_run, ended)
         return claim
 
-    def _read(self, entry: Entry, now: float, clock_offset_s: float) -> Request:
+    def _try_to_claim(self, allowance: Allowance, mode: Mode) -> Claim:
+        host, line = self._host, self._streams.line
+        line.open()
+        if line.openings > self._openings:
+            self._reconnected_at = time.monotonic()
+            self._clock_offsets_s.clear()  # it may be another server, with another clock
+            self._leases.hand_back_others(self._streams.names)
+            self._openings, self._streams.is_drained = line.openings, False
+            mode = "lapsed" if mode == "new" else mode
+        # While Redis was away nobody could renew a lease, so their owners get time to do it now.
+        since_s = time.monotonic() - max(host.link.failed_at, self._reconnected_at)
+        is_settled = since_s > min(host.config.lease_s / 2, _LONGEST_SETTLING_S)
+        return self._streams.claim(allowance, mode, is_settled)
+
+    def _read(self, entry: Entry, server: bytes, now: float, clock_offset_s: float) -> Request:
         origin, fields, deliveries, _ = entry
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms)
-        request.claimed_at = now
+        request.server, request.claimed_at = server, now
         door = self._doors[origin.stream]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
@@ -157,7 +168,7 @@ class Intake:
             request.end(Fault(fault.code, fault.message, fault.index))
         except Exception as error:  # noqa: BLE001 (one request must not end the worker)
             # Only the type: the message could quote the text.
-            log.error("a request could not be read", entry=origin, error=type(error).__name__)
+            log.error("a request could not be read", entry=origin[:2], error=type(error).__name__)
             request.end(Fault("engine_error", "the worker failed to read the request"))
         if request.fault and not request.id:
             request.set_aside = f"it has no readable id: {request.fault.message}"

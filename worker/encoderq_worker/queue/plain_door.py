@@ -26,8 +26,9 @@ _SMALL_BYTES = 1 << 20
 
 
 class PlainDoor:
-    def __init__(self, spec: ModelSpec, config: WorkerConfig) -> None:
+    def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
         self._spec = spec
+        self._precision = precision
         self._config = config
         # Making one costs more than packing a small reply. Only the lane's finisher uses it.
         self._pack = msgpack.Packer(default=wire.tensor).pack
@@ -60,6 +61,7 @@ class PlainDoor:
             "status": request.status,
             "model": self._spec.name,
             "revision": self._spec.revision,
+            "precision": self._precision,
         }
         if fault := request.fault:
             reply["error"] = {"code": fault.code, "message": fault.message}

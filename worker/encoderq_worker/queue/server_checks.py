@@ -6,7 +6,9 @@ import redis
 import structlog
 from redis.exceptions import NoPermissionError
 
-from encoderq.connection import SOCKET_TIMEOUT_S, connect, with_database
+from encoderq.connection import SOCKET_TIMEOUT_S, connect
+from encoderq.redis_url import with_database
+from encoderq.retries import ride_out
 from encoderq_worker.config import WorkerConfig
 from encoderq_worker.errors import StartupError
 from encoderq_worker.queue.link import Link
@@ -17,8 +19,8 @@ log = structlog.get_logger()
 def check_server(link: Link) -> None:
     """Refuse a Redis that cannot work, and warn of one that can lose requests."""
     try:
-        info = link.redis.info()
-        _check_channels(link)
+        info = ride_out(link.redis.info, link.target.patience_s)
+        ride_out(lambda: _check_channels(link), link.target.patience_s)
     except redis.RedisError as error:
         raise StartupError(
             f"cannot use Redis at {link.shown_url}: {error} "
@@ -64,6 +66,8 @@ def _check_channels(link: Link) -> None:
         with link.redis.pubsub() as listener:
             listener.psubscribe(f"/{link.database}.celery.pidbox")
             listener.get_message(timeout=SOCKET_TIMEOUT_S)
+    except redis.OutOfMemoryError:
+        pass  # a full Redis 8 refuses this, after it has checked the permission
     except NoPermissionError:
         raise StartupError(
             "this Redis user may not use Celery's channels; give it &* with ACL SETUSER"

@@ -1,5 +1,6 @@
 """Claims entries from one lane's streams."""
 
+import hashlib
 from typing import Literal, NamedTuple
 
 import redis
@@ -34,6 +35,7 @@ class Entry(NamedTuple):
 
 class Claim(NamedTuple):
     entries: list[Entry]
+    server: bytes
     now_ms: float
     last_cancel: str
     suspect_waits: bool
@@ -41,31 +43,34 @@ class Claim(NamedTuple):
 
 class Streams:
     def __init__(self, link: Link, model: str, lane: Lane, consumer: str, lease_s: float) -> None:
-        self._line = Line(link.redis)
-        self._names = keys.streams(model, lane)
-        self._keys = [*self._names, *keys.celery_lists(model, lane)]
+        self.line = Line(link.redis)
+        self.names = keys.streams(model, lane)
+        self._keys = [*self.names, *keys.celery_lists(model, lane)]
         self._consumer = consumer
         self._lease_ms = round(lease_s * 1000)
         self._wait: Command = (
             *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", _BLOCK_MS),
-            *("STREAMS", *self._names, *">" * len(self._names)),
+            *("STREAMS", *self.names, *">" * len(self.names)),
         )
         self._claim = link.script("claim")
         self._groups = link.script("groups")
         #: Whether the last claim left nothing behind.
         self.is_drained = False
 
-    def claim(self, allowance: Allowance, mode: Mode) -> Claim:
-        """In the mode `new`, waits a moment for an entry if there is none."""
+    def claim(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
+        """In the mode `new`, waits a moment for an entry if there is none.
+
+        Unless Redis `is_settled` after an outage, only what was handed back is taken over.
+        """
         try:
-            return self._claim_once(allowance, mode)
+            return self._claim_once(allowance, mode, is_settled)
         except redis.ResponseError as error:
             if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
                 raise
-            self._groups(self._names, [keys.GROUP])
-            return self._claim_once(allowance, mode)
+            self._groups(self.names, [keys.GROUP])
+            return self._claim_once(allowance, mode, is_settled)
 
-    def _claim_once(self, allowance: Allowance, mode: Mode) -> Claim:
+    def _claim_once(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
         arguments = (
             keys.GROUP,
             self._consumer,
@@ -73,23 +78,29 @@ class Streams:
             mode,
             self._lease_ms,
             SUSPECT_DELIVERIES,
+            int(is_settled),
         )
         # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
         before = [self._wait] if mode == "new" and self.is_drained else []
-        *woken, answer = self._line.run_after(before, self._claim, self._keys, arguments)
+        *woken, answer = self.line.run_after(before, self._claim, self._keys, arguments)
 
         now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
         self.is_drained = mode != "suspect" and not more_may_wait
         entries = [
-            Entry(Origin(stream.decode(), entry_id.decode()), _as_map(flat), 1, False)
+            _entry(stream.decode(), entry_id, 1, flat)
             for streams in woken
             for stream, read in streams or []
             for entry_id, flat in read
         ]
-        for number, entry_id, deliveries, flat in claimed:
-            origin = Origin(self._names[number], entry_id.decode())
-            entries.append(Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0))
-        return Claim(entries, float(now_ms), last_cancel.decode(), bool(suspect_waits))
+        entries += [_entry(self.names[number], *rest) for number, *rest in claimed]
+        server, last_cancel = self.line.server, last_cancel.decode()
+        return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
+
+
+def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
+    digest = hashlib.sha1(flat[1], usedforsecurity=False).hexdigest()
+    origin = Origin(stream, entry_id.decode(), digest)
+    return Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0)
 
 
 def _as_map(flat: list[bytes]) -> dict[bytes, bytes]:

@@ -58,6 +58,7 @@ class DecoderBackend(ABC):
 
     name: str
     device: str
+    precision: str
     search: Search
     #: The slots of its caches.
     max_batch_size: int
@@ -68,6 +69,8 @@ class DecoderBackend(ABC):
     #: Unless a request gives its own; and the largest batch in which it pays.
     lookahead: Lookahead
     lookahead_batch_size: int
+    #: Whether bulk sequences make a step so much longer that live ones should step without them.
+    steps_live_alone: bool
 
     @abstractmethod
     def forward_async(self, step: Step) -> None:

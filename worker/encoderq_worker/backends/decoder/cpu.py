@@ -29,8 +29,10 @@ class CpuDecoder(DecoderBackend):
 
     name = "cpu"
     device = "CPU"
+    precision = "fp32"
     # A product of a few rows costs three times that of one, which is about what lookahead saves.
     lookahead_batch_size = 0
+    steps_live_alone = True
 
     def __init__(
         self, model: Stacks, search: Search, slot_tokens: int, config: WorkerConfig

@@ -36,7 +36,9 @@ _PADDING["slot"] = -1
 
 class GpuDecoder(DecoderBackend):
     name = "cuda"
+    precision = "fp16"
     lookahead_batch_size = 8
+    steps_live_alone = False
 
     def __init__(
         self, model: Stacks, search: Search, slot_tokens: int, config: WorkerConfig

@@ -57,6 +57,7 @@ class GpuBackend:
         self, spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str
     ) -> None:
         self.name = matmul
+        self.precision: str = config.precision
         self.device: str = runtime.getDeviceProperties(0)["name"].decode()
         self.max_batch_size = config.max_batch_size
         usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)

@@ -4,6 +4,8 @@ A sequence is in its context until the cache has all its tokens but the last, an
 then on. Those that are fed one token cost no Python of their own.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,6 +30,7 @@ class InFlightBatch:
         self._asking_for_lookahead: dict[int, Sequence] = {}
         # Of the step in flight.
         self._slots = np.empty(0, np.int32)
+        self._reading: dict[int, Sequence] = {}
         self._first_rows = np.zeros(slots, np.int32)
         self._guessing: list[tuple[int, Guesser]] = []
 
@@ -54,20 +57,27 @@ class InFlightBatch:
             sequence.tokens = self._history[slot, 1 : self._known[slot]].tolist()
             sequence.steps = int(self._steps[slot])
 
-    def next_rows(self) -> Rows:
-        """Every sequence gets a row. Contexts, and then lookahead, share the rows that are left."""
+    def next_rows(self, only: Collection[Sequence] | None = None) -> Rows:
+        """Every sequence gets a row. Contexts, and then lookahead, share the rows that are left.
+
+        With `only`, the other sequences sit this step out.
+        """
         buffers, backend = self._buffers, self._backend
-        slots = self._slots = np.fromiter(self._sequences, np.int32, len(self))
+        stepping, self._reading, asking = (
+            dict(some) if only is None else {x.slot: x for x in only if x.slot in some}
+            for some in (self._sequences, self._in_context, self._asking_for_lookahead)
+        )
+        slots = self._slots = np.fromiter(stepping, np.int32, len(stepping))
         buffers.feed_one_each(slots, self._history[slots, buffers.past[slots]])
-        spare = backend.max_rows - len(self)
-        for slot in self._in_context:
+        spare = backend.max_rows - len(slots)
+        for slot in self._reading:
             unread = self._history[slot, buffers.past[slot] : self._known[slot]]
             buffers.feed(slot, chunk := unread[: min(1 + spare, MAX_FED)], CAUSAL)
             spare -= len(chunk) - 1
 
         self._guessing = []
-        is_small = len(self) <= backend.lookahead_batch_size
-        for slot, sequence in (self._sequences if is_small else self._asking_for_lookahead).items():
+        is_small = len(slots) <= backend.lookahead_batch_size
+        for slot, sequence in (stepping if is_small else asking).items():
             wish = sequence.work.lookahead
             shape = wish if isinstance(wish, Lookahead) else backend.lookahead
             if wish is not False and slot not in self._in_context and shape.most_fed <= 1 + spare:
@@ -83,7 +93,7 @@ class InFlightBatch:
         for slot, guesser in self._guessing:
             is_plain[slot] = False
             self._verify(slot, guesser, chosen)
-        for slot, sequence in list(self._in_context.items()):
+        for slot, sequence in self._reading.items():
             is_plain[slot] = False
             self._read_context(sequence, choices)
         if len(plain := slots[is_plain[slots]]):

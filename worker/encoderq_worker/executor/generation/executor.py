@@ -1,5 +1,6 @@
 """An encoder-decoder's loop. Sequences join and leave at every step."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import structlog
 from numpy.typing import NDArray
 
+from encoderq.keys import LANES
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.backends.decoder.base import DecoderBackend, Source, Step
 from encoderq_worker.errors import Fault, failed_twice, not_finite
@@ -16,15 +18,20 @@ from encoderq_worker.executor.capacity import CapacityScheduler
 from encoderq_worker.executor.generation.batch import InFlightBatch
 from encoderq_worker.executor.generation.sequence import Decoding, Sequence
 from encoderq_worker.executor.generation.slots import SlotScheduler
+from encoderq_worker.executor.micro_batch import BULK_SHARE, Traffic
 from encoderq_worker.request import WANTS_HIDDEN, Request, Stage
 
 log = structlog.get_logger()
+
+# While bulk work waits for another model's live work, this often it looks whether that is over.
+_YIELD_S = 0.005
 
 
 class Flight(NamedTuple):
     started: list[Sequence]
     tokens: int
     launched_at: float
+    has_bulk: bool
 
 
 class GenerationExecutor(BaseExecutor[SlotScheduler]):
@@ -36,12 +43,15 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         capacity: CapacityScheduler,
         deliver: Callable[[list[Request]], None],
         clock: Callable[[], float] = time.monotonic,
+        traffic: Traffic | None = None,
     ) -> None:
         self._backend = backend
         self._batch = InFlightBatch(backend)
         scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
-        super().__init__(scheduler, capacity, deliver, clock)
+        super().__init__(scheduler, capacity, deliver, clock, traffic or Traffic())
         self._flight: Flight | None = None
+        self._bulk_resumes_at = -math.inf
+        self._is_yielding = False
 
     @property
     def free_slots(self) -> int:
@@ -54,23 +64,42 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._forward_sync(flight)
         elif not self._scheduler.has_work:
             self._sleep(sleep_s)
+        elif self._is_yielding:
+            self._sleep(min(sleep_s, _YIELD_S))
         self._apply_news()
         self._scheduler.release_ended()
         self._admit()
-        if (started := self._scheduler.start()) or self._batch:
-            self._forward_async(started)
+        lanes = [lane for lane in LANES if self._capacity.admitted[lane]]
+        self._traffic.seen_at.update(dict.fromkeys(lanes, self._clock()))
+        live_only = self._is_yielding = self._must_yield()
+        started = self._scheduler.start(live_only)
+        if started or (self._scheduler.running_in("live") if live_only else self._batch):
+            self._forward_async(started, live_only)
         self._deliver_ended()
 
-    def _forward_async(self, started: list[Sequence]) -> None:
+    def _must_yield(self) -> bool:
+        """While any model on the device has live work, bulk steps get only their share of time."""
+        return (
+            self._backend.steps_live_alone
+            and bool(self._traffic.busy_with_live)
+            and self._clock() < self._bulk_resumes_at
+            and not self._scheduler.has_suspects
+        )
+
+    def _forward_async(self, started: list[Sequence], live_only: bool) -> None:
         now = self._clock()
         sources = [self._begin(sequence, now) for sequence in started]
-        rows = self._batch.next_rows()
+        rows = self._batch.next_rows(self._scheduler.running_in("live") if live_only else None)
+        bulk_rows = 0 if live_only else len(self._scheduler.running_in("bulk"))
+        bulk = [each.length for each in started if each.request.lane == "bulk"]
+        self._traffic.note_bulk_tokens(bulk_rows + sum(bulk))
         try:
             self._backend.forward_async(Step(sources, rows))
         except Exception as error:  # noqa: BLE001 (the step may be at fault, and not the worker)
             self._fail(error)
         else:
-            self._flight = Flight(started, len(rows) + sum(each.length for each in started), now)
+            tokens = len(rows) + sum(each.length for each in started)
+            self._flight = Flight(started, tokens, now, has_bulk=bulk_rows > 0)
 
     def _begin(self, sequence: Sequence, now: float) -> Source:
         request, sounds = sequence.request, sequence.work.sounds
@@ -80,11 +109,14 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         return Source(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
 
     def _forward_sync(self, flight: Flight) -> None:
+        start = self._clock()
         try:
             hidden, choices = self._backend.forward_sync()
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(error)
             return
+        if flight.has_bulk:
+            self._bulk_resumes_at = start + (self._clock() - start) / BULK_SHARE
         sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
         self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
         # What came while we waited applies to this step too.

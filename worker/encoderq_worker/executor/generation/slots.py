@@ -1,7 +1,7 @@
 """The slot scheduler: which sequences hold a slot of the caches, and which give theirs up."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.executor.generation.sequence import Sequence
@@ -40,6 +40,18 @@ class SlotScheduler:
     def requests_running(self) -> int:
         return len(self._by_request)
 
+    @property
+    def has_suspects(self) -> bool:
+        """Whether a sequence from a failed step runs alone, or waits to."""
+        return bool(_first_alive(self._suspects)) or self._suspect_runs
+
+    @property
+    def _suspect_runs(self) -> bool:
+        return len(self._by_request) == 1 and next(iter(*self._by_request.values())).is_suspect
+
+    def running_in(self, lane: Lane) -> Collection[Sequence]:
+        return self._running[lane]
+
     def add(self, request: Request) -> None:
         self._waiting[request.lane][request] = None
 
@@ -68,17 +80,18 @@ class SlotScheduler:
         sequence.is_suspect = True
         self._suspects.append(sequence)
 
-    def start(self) -> list[Sequence]:
+    def start(self, live_only: bool = False) -> list[Sequence]:
         """Gives slots to as many as the encoder takes in a step. There is no waiting for more."""
-        if len(self._by_request) == 1 and next(iter(*self._by_request.values())).is_suspect:
+        if self._suspect_runs:
             return []
         if _first_alive(self._suspects):
             return [self._seat(self._suspects.popleft())]
-        self._turns += 1
+        self._turns += not live_only
         started: list[Sequence] = []
         tokens = self._max_num_tokens
         # Bulk work gets its share of the encoder too.
-        for lane in LANES if self._turns % round(1 / BULK_SHARE) else reversed(LANES):
+        lanes = LANES if self._turns % round(1 / BULK_SHARE) else LANES[::-1]
+        for lane in LANES[:1] if live_only else lanes:
             while self._has_slot(lane, started) and (sequence := self._next(lane, tokens)):
                 if not self.free:
                     self._pause_newest()

@@ -12,6 +12,8 @@ local group, consumer = ARGV[1], ARGV[2]
 local count, bytes, heaviest = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 -- 'new', 'lapsed' (lapsed leases, then new entries) or 'suspect' (one of those, and nothing else)
 local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
+-- Whether every live worker has had time to show it, since Redis was last away.
+local is_settled = ARGV[9] == '1'
 local PLAIN, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
 
 local claimed, suspect_waits = {}, 0
@@ -27,8 +29,8 @@ local function take(key, entry, deliveries)
     claimed[#claimed + 1] = {key - 1, entry[1], deliveries, entry[2]}
 end
 
-local function take_lapsed(key)
-    for _, lease in ipairs(redis.call('XPENDING', KEYS[key], group, 'IDLE', lease_ms, '-', '+', 8192)) do
+local function take_over(key, leases)
+    for _, lease in ipairs(leases) do
         local id, deliveries = lease[1], lease[4]
         local is_suspect = deliveries >= suspect_deliveries
         if is_suspect then suspect_waits = 1 end
@@ -36,6 +38,24 @@ local function take_lapsed(key)
             -- Gives nothing, and drops the lease, if the entry has been deleted.
             local entry = redis.call('XCLAIM', KEYS[key], group, consumer, 0, id)[1]
             if entry then take(key, entry, -(deliveries + 1)) end
+        end
+    end
+end
+
+-- See Liveness in leases.py. Workers of version 0.1 have other names, and only their leases.
+local function is_dead(name)
+    local sign = 'encoderq:alive:' .. name
+    if name == consumer or not string.find(name, ':alive%-%x+$') then return false end
+    return redis.call('EXISTS', sign) == 0 and redis.pcall('PUBSUB', 'NUMSUB', sign)[2] == 0
+end
+
+local function take_lapsed(key)
+    -- A lease that was handed back is decades old.
+    local idle_ms = is_settled and lease_ms or '1000000000000'
+    take_over(key, redis.call('XPENDING', KEYS[key], group, 'IDLE', idle_ms, '-', '+', 8192))
+    for _, owner in ipairs(is_settled and redis.call('XPENDING', KEYS[key], group)[4] or {}) do
+        if is_dead(owner[1]) then
+            take_over(key, redis.call('XPENDING', KEYS[key], group, '-', '+', 8192, owner[1]))
         end
     end
 end

@@ -10,12 +10,14 @@
 -- ARGV[2]  msgpack: how long replies and results are kept, our database and the results', and then
 --          for each outcome:
 --            stream, id  the request's entry
+--            digest      if not empty, the SHA-1 that the entry's first value must have: after a
+--                        restart or a failover, its id may have gone to another request
 --            kind, key   'reply'   encoderq:replies:<id>, a list that expires
 --                        'staged'  the same, but the body is the name of a list that holds the reply:
 --                                  encoderq:staged:<consumer>:<n>, seen only within this transaction
 --                        'result'  celery-task-meta-<id>, in the results' database
 --                        'keep'    the same if there is a key, and the entry stays for its workflow
---                        'delay'   the task's id; the body is its eta and when it was sent
+--                        'delay'   the task's id; the body is its eta, when it was sent, its labels
 --                        'none'
 --            deadline    in ms, past which the outcome is refused; or 0
 --            why         if not empty, the entry is copied to the dead stream
@@ -23,9 +25,10 @@
 --
 -- Gives a verdict for each outcome: a number, or the final state that was stored before.
 -- include results
+-- include delayed
 local group, outcomes = ARGV[1], cmsgpack.unpack(ARGV[2])
 local reply_ttl_ms, result_ttl_ms, database, result_database = unpack(outcomes, 1, 4)
-local FIRST, FIELDS = 5, 6
+local FIRST, FIELDS = 5, 7
 local LOST, WRITTEN, LATE = 0, 1, 2
 local DEAD_ENTRIES, DEAD_TTL_S, DEAD_BYTES = 1000, 7 * 24 * 3600, 65536
 
@@ -55,13 +58,6 @@ local function set_aside(entry, stream, why, kind, key)
     redis.call('EXPIRE', KEYS[1], DEAD_TTL_S)
 end
 
-local function delay(entry, stream, task_id, times)
-    local eta_ms, sent_ms = string.match(times, '(%d+) (%d+)')
-    redis.call('HSET', stream .. ':delayed', task_id, entry[2][2])
-    redis.call('ZADD', stream .. ':due', eta_ms, task_id)
-    redis.call('ZADD', stream .. ':sent', sent_ms, task_id)
-end
-
 local function store(key, body)
     if key == '' then return WRITTEN end
     if database ~= result_database then redis.call('SELECT', result_database) end
@@ -72,8 +68,12 @@ end
 
 local deleted, replied = {}, {}
 
-local function commit(body, stream, id, kind, key, deadline, why)
+local function commit(body, stream, id, digest, kind, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
+    if digest ~= '' then
+        local found = redis.call('XRANGE', stream, id, id)[1]
+        if found and redis.sha1hex(found[2][2]) ~= digest then return LOST end
+    end
     if deadline > 0 and now > deadline then return LATE end
     if (kind == 'reply' or kind == 'staged') and not can_be(key, 'list') then
         kind, why = 'none', 'its reply key holds something other than a list'
@@ -81,7 +81,7 @@ local function commit(body, stream, id, kind, key, deadline, why)
     local entry = (why ~= '' or kind == 'keep' or kind == 'delay') and redis.call('XRANGE', stream, id, id)[1]
     if entry and why ~= '' then set_aside(entry, stream, why, kind, key) end
     if entry and kind == 'keep' then return store(key, body) end
-    if entry and kind == 'delay' then delay(entry, stream, key, body) end
+    if entry and kind == 'delay' then delay(stream, key, entry[2][2], string.match(body, '(%d+) (%d+) (%x*)')) end
 
     deleted[stream] = deleted[stream] or {}
     table.insert(deleted[stream], id)

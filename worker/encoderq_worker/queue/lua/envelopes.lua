@@ -3,21 +3,16 @@
 -- encoderq.<model>[\6\22<priority>]  Celery's lists; the oldest message is on the right
 -- <stream>                           encoderq:envelopes:<model>:<lane>; an entry has `envelope`,
 --                                    `sent` (ms) if that is known to be earlier, and `delayed`
--- <stream>:delayed                   hash: task id -> a message that waits for its eta
--- <stream>:due, <stream>:sent        sorted sets of those ids, by eta and by when they were sent
 -- include marks
+-- include delayed
 
 local function move_due(stream, count)
     local due = redis.call('ZRANGE', stream .. ':due', '-inf', now_ms(), 'BYSCORE', 'LIMIT', 0, count)
     for _, id in ipairs(due) do
-        local envelope = redis.call('HGET', stream .. ':delayed', id)
-        local sent_ms = redis.call('ZSCORE', stream .. ':sent', id)
+        local envelope, sent_ms = undelay(stream, id)
         if envelope and sent_ms then
             redis.call('XADD', stream, '*', 'envelope', envelope, 'sent', whole(sent_ms), 'delayed', 1)
         end
-        redis.call('HDEL', stream .. ':delayed', id)
-        redis.call('ZREM', stream .. ':due', id)
-        redis.call('ZREM', stream .. ':sent', id)
     end
     return #due
 end
@@ -48,9 +43,10 @@ end
 local function move_envelopes(stream, lists, count)
     if redis.call('EXISTS', stream .. ':due', unpack(lists)) == 0 then return 0 end
     ignore_memory_limit()
-    local moved = move_due(stream, count)
+    -- Half each, so that many tasks which are due at once do not keep new ones waiting.
+    local moved = move_due(stream, math.floor(count / 2))
     for _, list in ipairs(lists) do
         if moved < count then moved = moved + move_listed(stream, list, count - moved) end
     end
-    return moved
+    return moved < count and moved + move_due(stream, count - moved) or moved
 end

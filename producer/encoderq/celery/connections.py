@@ -1,0 +1,158 @@
+"""A Celery app whose broker and result backend use encoderq's connections to Redis."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, ClassVar
+from urllib.parse import quote, urlencode
+
+import kombu
+import redis
+from celery import Celery
+from celery.app.amqp import AMQP
+from celery.backends.redis import RedisBackend
+from kombu.transport import redis as kombu_redis
+
+from encoderq.connection import RedisTarget
+
+# A connection that only listens is pinged this often, and opened again after two missed answers.
+_PING_S = 3
+_FULL_PAUSE_S = 0.25
+_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
+
+
+def celery_url(target: RedisTarget) -> str:
+    """The URL as Celery spells it. Only Flower's Broker page connects by it."""
+    parsed, options = target.parsed, target.parsed.options
+    user, password = (quote(options.get(name, ""), safe="") for name in ("username", "password"))
+    login = f"{user}:{password}@" if password else ""
+    if parsed.scheme == "unix":
+        return (
+            f"redis+socket://{login}{quote(options.get('path', ''))}?virtual_host={target.database}"
+        )
+    own = options.get("host", "localhost"), options.get("port", 6379)
+    host, port = parsed.sentinels[0] if parsed.sentinels else own
+    place = f"{login}{f'[{host}]' if ':' in host else host}:{port}/{target.database}"
+    if parsed.sentinels:
+        return f"sentinel://{place}"
+    query = urlencode(tls_options(target))
+    return f"{parsed.scheme}://{place}?{query}".removesuffix("?")
+
+
+def tls_options(target: RedisTarget) -> dict[str, str]:
+    """Unlike redis-py, Celery would trust any certificate by default."""
+    given = {name: value for name, value in target.parsed.options.items() if name in _TLS_OPTIONS}
+    return {"ssl_cert_reqs": "required", **given} if target.parsed.scheme == "rediss" else {}
+
+
+class Channel(kombu_redis.Channel):  # type: ignore[misc]
+    """kombu's channel on our connections. It can start while Redis is full."""
+
+    app: ClassVar["App"]
+    # Nothing is consumed that needs it, and it writes to keys that other apps share.
+    ack_emulation = False
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        options = self.app.broker.pool_options(db=self.app.broker.database)
+        if not asynchronous:
+            return options
+        channel = self
+        base: Any = options["connection_class"]
+
+        class Polled(base):  # type: ignore[misc]
+            """kombu must hear that a socket is closed, so that it stops polling it."""
+
+            def disconnect(self, *arguments: Any, **more: Any) -> None:
+                super().disconnect(*arguments, **more)
+                if channel._registered:
+                    channel._on_connection_disconnect(self)
+
+        return options | {"connection_class": Polled, "health_check_interval": _PING_S}
+
+    def _queue_bind(self, *arguments: Any) -> None:
+        # Broadcasts and default exchanges do not read the table that a full Redis refuses.
+        with suppress(redis.OutOfMemoryError):
+            super()._queue_bind(*arguments)
+
+    def _receive_one(self, subscription: Any) -> Any:
+        try:
+            return super()._receive_one(subscription)
+        except redis.OutOfMemoryError:
+            # A full Redis 8 refuses subscriptions. kombu tries again in its loop's next turn.
+            time.sleep(_FULL_PAUSE_S)
+            self._in_listen = None
+            return None
+
+
+class Backend(RedisBackend):  # type: ignore[misc]
+    """Celery's result backend on our connections."""
+
+    def _get_pool(self, **_options: Any) -> Any:
+        return redis.ConnectionPool(**self.app.results.pool_options())
+
+
+class App(Celery):  # type: ignore[misc]
+    """A broker or backend that Celery's own flags or variables name is left to Celery."""
+
+    channel_class: ClassVar[type[Channel]] = Channel
+    backend_class: ClassVar[type[Backend]] = Backend
+
+    def __init__(self, broker: RedisTarget, results: RedisTarget, **settings: Any) -> None:
+        super().__init__("encoderq", set_as_current=False)
+        self.broker, self.results = broker, results
+        #: Is called between attempts to connect, and may end them by raising.
+        self.while_away: Callable[[], None] = lambda: None
+        # kombu shares a pool among connections whose settings are equal, whatever their class.
+        options: dict[str, Any] = {"health_check_interval": _PING_S, "encoderq_app": id(self)}
+        if broker.parsed.sentinels:
+            options["master_name"] = broker.parsed.service
+        self.conf.update(
+            broker_url=celery_url(broker),
+            broker_transport_options=options,
+            result_backend=celery_url(results),
+            accept_content=["json"],
+            result_accept_content=["json", "msgpack"],
+            **settings,
+        )
+
+    @property
+    def has_own_broker(self) -> bool:
+        return bool(self.conf.broker_url == celery_url(self.broker))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.broker, self.results)
+
+    @cached_property
+    def amqp(self) -> Any:
+        made, ours, url = AMQP(self), _connection_class(self), celery_url(self.broker)
+
+        def connection(given: str, *arguments: Any, **options: Any) -> Any:
+            return (ours if given == url else kombu.Connection)(given, *arguments, **options)
+
+        made.Connection = connection
+        return made
+
+    def _get_backend(self) -> Any:
+        if self.conf.result_backend == celery_url(self.results):
+            return self.backend_class(app=self)
+        return super()._get_backend()
+
+
+def _connection_class(app: App) -> type:
+    class Transport(kombu_redis.Transport):  # type: ignore[misc]
+        Channel = type("Channel", (app.channel_class,), {"app": app})
+
+    class Connection(kombu.Connection):  # type: ignore[misc]
+        def get_transport_cls(self) -> type:
+            return Transport
+
+        def _ensure_connection(
+            self, errback: Any = None, max_retries: Any = None, *_pauses: Any, **options: Any
+        ) -> Any:
+            # kombu's own pauses grow to 30 s, and no signal ends those of a heartbeat.
+            options |= {"interval_start": 0.25, "interval_step": 0.25, "interval_max": 1.5}
+            options["callback"] = options.get("callback") or app.while_away
+            return super()._ensure_connection(errback, max_retries, **options)
+
+    return Connection
