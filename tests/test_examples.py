@@ -57,7 +57,7 @@ def test_a_producer_embeds_times_out_and_cancels(minilm, tmp_path, language, bui
     assert cosine == pytest.approx(first @ second, abs=2e-4)
     assert ends == ["deadline: timed_out", "cancel: cancelled"]
     # Their own timers would say timed_out even if the worker were never told.
-    assert proxy.sent.count(b"allotted_ms") == 2
+    assert b"".join(proxy.sent).count(b"allotted_ms") == 2
     minilm.wait_until_drained()
 
 

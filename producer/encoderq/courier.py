@@ -37,6 +37,8 @@ _HOLDS = lua("encoderq", "holds")
 CHECK_S = 5.0
 _LONGEST_REPEATS_S = 24 * 3600
 _FULL_POLL_S = 0.02
+# A Redis that was full is likely to be so again soon, which a blocked command would not hear of.
+_FULL_AGAIN_S = 0.5
 _FULL = "Redis is at its memory limit (maxmemory)"
 # Even past the caller's timeout, a command that is on its way gets this long for its answer.
 _GRACE_S = 0.5
@@ -68,8 +70,6 @@ class Courier:
         self._replicas = int(wait_replicas)
         self._repeats_ms = round(min(reconnect_s + 6 * SOCKET_TIMEOUT_S, _LONGEST_REPEATS_S) * 1000)
         self._held = HeldTickets()
-        # The moments between which `_make_room` does nothing. A copy's clock may be another.
-        self._made_room = (0.0, 0.0)
 
     async def call(self, task: str, timeout: float | None, fields: dict[str, Any]) -> Any:
         give_up = moment(timeout)
@@ -229,7 +229,8 @@ class Courier:
                 cause = f"{ticket.stream} holds {self._max_queued} requests or more (max_queued)"
             except redis.OutOfMemoryError:
                 cause = _FULL
-                await self._ride_out(self._make_room, give_up)
+                if await self._ride_out(self._make_room, give_up):
+                    continue
             except CommandTooLarge as error:
                 message = f"the request has {len(packed)} bytes, and {error}"
                 raise RequestError(message, "too_large") from None
@@ -281,16 +282,17 @@ class Courier:
                 raise TimeoutError(cause) if until == give_up else NotReplicated(cause)
 
     async def _look(self, ticket: Ticket, seconds: float) -> None:
-        key = keys.REPLIES + ticket.id
-        try:
-            read = (
-                self._link.watch(key, seconds) if seconds > 0 else self._link.ask("LINDEX", key, 0)
-            )
-            packed = await read
-        except redis.OutOfMemoryError:  # a full Redis refuses to block
-            await self._make_room()
-            await self._link.sleep(0 if ticket.reply else min(seconds, _FULL_POLL_S))
+        key, packed = keys.REPLIES + ticket.id, None
+        is_polling = seconds > 0 and time.monotonic() < self._held.keep_looking_until
+        if seconds > 0 and not is_polling:
+            try:
+                packed = await self._link.watch(key, seconds)
+            except redis.OutOfMemoryError:  # a full Redis refuses to block
+                is_polling, self._held.keep_looking_until = True, moment(_FULL_AGAIN_S)
+        if seconds <= 0 or is_polling:
             packed = await self._link.ask("LINDEX", key, 0)
+        if packed is None and is_polling and not await self._make_room():
+            await self._link.sleep(min(seconds, _FULL_POLL_S))
         if packed is not None:
             ticket.reply = msgpack.unpackb(packed)
             # Only now, so that a lost connection cannot lose the reply. Both keys also expire.
@@ -306,26 +308,26 @@ class Courier:
             await self._ride_out(self._make_room, give_up)
         return not is_held and ticket.reply is None, bool(is_full)
 
-    async def _make_room(self) -> None:
-        """Moves the replies that callers have not asked for yet out of a full Redis.
+    async def _make_room(self) -> bool:
+        """Moves the replies that callers have not asked for yet out of a full Redis, if it has any.
 
         Else they could be the very ones that the next request, or paused bulk work, waits behind.
         """
-        start = time.monotonic()
-        if self._made_room[0] <= start < self._made_room[1]:
-            return
-        self._made_room = start, start + CHECK_S
+        held = self._held
+        if (start := time.monotonic()) < held.look_at:
+            return False
+        held.look_at, pause_s = start + CHECK_S, 0.0
         try:
-            tickets = self._held.unanswered()
+            tickets = held.unanswered()
             places = await arrived(self._link.ask, [keys.REPLIES + each.id for each in tickets])
             # The more there are to look for, the longer the pause.
-            pause_s = max(time.monotonic() - start, _FULL_POLL_S)
+            pause_s = time.monotonic() - start
             for place in places:
                 await self._look(tickets[place], 0)
-            self._made_room = start, moment(0 if places else pause_s)
-        except BaseException:
-            self._made_room = start, start
-            raise
+                held.keep_looking_until = moment(_FULL_AGAIN_S)
+        finally:
+            held.look_at = moment(pause_s)
+        return bool(places)
 
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):

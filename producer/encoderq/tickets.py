@@ -30,6 +30,9 @@ class HeldTickets:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._tickets = WeakValueDictionary[str, Ticket]()
+        #: On the monotonic clock: when their replies may next be looked for, and until when a
+        #: wait keeps doing so since Redis was full.
+        self.look_at = self.keep_looking_until = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()

@@ -3,6 +3,7 @@
 import msgpack
 import pytest
 
+from encoderq_worker.backends.devices import visible_gpus
 from tests.support.models import assert_vectors_of
 from tests.support.site import eventually, frozen, vectors_in
 
@@ -16,12 +17,14 @@ def test_a_reply_has_the_documented_form_and_expires(served, tiny):
     description = msgpack.unpackb(served.redis.hget("encoderq:models", "tiny"))
     assert (description["dimensions"], description["max_tokens"]) == (64, 64)
     assert {"embed", "encode"} <= set(description["tasks"])
+    assert description["precision"] == ("fp16" if visible_gpus() else "fp32")
     assert_vectors_of(tiny, ["abc", "d"], vectors_in(reply))
     del reply["result"]["vectors"]["data"]
     assert reply == {
         "id": name,
         "status": "ok",
         "model": "tiny",
+        "precision": description["precision"],
         "revision": description["revision"],
         "result": {
             "vectors": {"dtype": "float32", "shape": [2, 64]},

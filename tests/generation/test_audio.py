@@ -117,6 +117,34 @@ def test_files_that_were_joined_are_read_whole():
     assert len(decoded(b"".join(parts))) == pytest.approx(2 * len(TONE), abs=0.3 * RATE)
 
 
+MP3, OPUS = ("mp3", "libmp3lame"), ("ogg", "libopus", 48000)
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [(*MP3, 44100, "stereo")] * 4,
+        [(*MP3, 44100, "stereo"), (*MP3, 16000, "mono")] * 2,
+        [(*OPUS, "mono"), (*OPUS, "stereo"), (*OPUS, "mono")],
+        [("wav", "pcm_s16le", 8000), ("wav", "pcm_s24le", 44100)],
+        [("aiff", "pcm_s16be")] * 2,
+        [("ipod", "aac")] * 2,
+    ],
+    ids=["mp3", "unlike mp3", "ogg", "wav", "aiff", "m4a"],
+)
+def test_every_part_of_joined_files_is_heard_and_counts_against_the_limit(kinds):
+    cover = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(1 << 14)
+    parts = [(cover if kind[0] == "mp3" else b"") + file_of(TONE, *kind) for kind in kinds]
+    np.testing.assert_array_equal(decoded(b"".join(parts)), np.concatenate([*map(decoded, parts)]))
+    with pytest.raises(Fault, match="longer than 3 s"):
+        decoded(b"".join(parts), most_s=3)
+
+
+def test_too_many_joined_files_are_refused():
+    with pytest.raises(Fault, match="more than 1000 files"):
+        decoded(wav_of(TONE[:10]) * 1001)
+
+
 @pytest.mark.parametrize("length", [1, WINDOW, WINDOW + 1, 33 * RATE, 100 * RATE])
 def test_windows_cover_every_sample_once(length):
     samples = np.int16(hiss(100, 1000)[:length])

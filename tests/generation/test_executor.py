@@ -1,12 +1,14 @@
 """In-flight batching, with a tiny model that never stops by itself."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.errors import cancelled
+from encoderq_worker.executor.micro_batch import MicroBatchScheduler, Traffic
 from encoderq_worker.request import Stage
 from tests.support.generating import Rig, ids_of, write_tiny_t5
 
@@ -173,3 +175,63 @@ def test_values_beyond_fp16_are_handled(tmp_path, backend):
     model = write_tiny_t5(tmp_path / "loud", gain=150)
     ours, exact = (Rig(model, name).run("encode", texts=["text"]) for name in (backend, "cpu"))
     np.testing.assert_allclose(ours.result()["hidden"], exact.result()["hidden"], atol=0.05)
+
+
+def timed_rig(model, traffic):
+    """A step takes a second for each slot that it feeds or fills."""
+
+    def forward_sync():
+        step = rig.steps[-1]
+        rig.now += len(step.sources) + len(set(step.rows["slot"]))
+        return rig.real.forward_sync()
+
+    rig = Rig(model, decoder_slots=8, traffic=traffic)
+    rig.forward_sync = forward_sync
+    return rig
+
+
+def test_on_the_cpu_live_work_steps_alone_and_bulk_work_keeps_its_share(tiny_t5):
+    rig, texts = timed_rig(tiny_t5, Traffic()), ["one", "two", "three", "four", "five"]
+    bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=100, lookahead=[3, 3, 3])
+    rig.turn(3)
+    first, start = len(rig.steps), rig.now
+    rig.finish(live := rig.submit(texts=["live"], max_new_tokens=200, lookahead=False))
+    with_bulk = [size for size in batch_sizes(rig.steps[first:]) if size > 1]
+    assert 0.05 < sum(with_bulk) / (rig.now - start) < 0.15
+    rig.finish(bulk)
+    assert ids_of(live) == alone(rig, "live", 200)
+    assert ids_of(bulk) == [alone(rig, text, 100)[0] for text in texts]
+
+
+def test_on_the_cpu_bulk_steps_wait_for_another_models_live_work(tiny_t5):
+    rig = timed_rig(tiny_t5, traffic := Traffic())
+    other = Rig(tiny_t5, decoder_slots=2, traffic=traffic)
+    bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=50)
+    rig.turn(3)
+    live = other.submit(texts=["live"], max_new_tokens=5)
+    other.turn()
+    rig.turn(10)
+    assert len(rig.steps) == 3
+    rig.now += 10
+    rig.turn(10)
+    assert len(rig.steps) == 4
+    other.finish(live)
+    rig.turn(10)
+    assert len(rig.steps) == 14
+    rig.finish(bulk)
+
+
+def test_an_encoders_live_work_may_overtake_a_decoders_bulk_work(tiny_t5):
+    rig = Rig(tiny_t5, decoder_slots=SLOTS, traffic=(traffic := Traffic()))
+    sizes = ("max_batch_size", "max_num_tokens", "brief_num_tokens", "express_num_tokens")
+    limits = SimpleNamespace(**dict.fromkeys(sizes, 64), buckets=[])
+    encoder = MicroBatchScheduler(limits, lambda: rig.now, traffic)
+    assert not encoder.may_overtake
+    bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=100)
+    rig.turn()
+    assert encoder.may_overtake
+    # The decoder's steps count as bulk work's share.
+    traffic.owed_for_overtaking = 64
+    assert not encoder.may_overtake
+    rig.finish(bulk)
+    assert encoder.may_overtake

@@ -306,6 +306,10 @@ def test_normalize_rows(cupy, launch, halves, texts, dtype):
     np.testing.assert_allclose(out.get()[:11], expected, rtol=1e-5)
     assert np.isnan(out.get()[11]).all()
 
+    between_layers = poisoned(cupy, *x.shape, dtype=np.float16)
+    launch.normalize_rows(None, None, cupy.asarray(x), between_layers)
+    np.testing.assert_allclose(between_layers.get(), twins.unit_length(*exactly(x)), atol=1e-3)
+
 
 @pytest.mark.parametrize("lengths", [[1], EDGES, [3, 14, 1] * 20])
 @pytest.mark.parametrize("pooling", [("max", "relu"), ("max", "log1p_relu"), ("sum", "relu")])

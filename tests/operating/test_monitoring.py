@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from encoderq_ops.processes import free_port
 from tests.support.celery_side import message, push
-from tests.support.site import ROOT, encoderq, environment, eventually, http_get
+from tests.support.site import ROOT, encoderq, environment, eventually, http_get, log_of
 
 
 def scrape(port):
@@ -117,11 +117,14 @@ def collector():
 
 def test_spans_stand_under_the_requests_traceparent(site, collector):
     endpoint, spans = collector
-    worker = site.start_worker(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
+    worker = site.start_worker(
+        OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, OTEL_TRACES_SAMPLER="always_on"
+    )
     site.ask(texts="untraced")
     site.ask(texts="swordfish", traceparent=f"00-{'1' * 32}-{'a' * 16}-01")
-    site.ask(texts="unsampled", traceparent=f"00-{'3' * 32}-{'c' * 16}-00")
-    traced = {"traceparent": f"00-{'2' * 32}-{'b' * 16}-01"}
+    for flags in ("00", "02"):
+        site.ask(texts="unsampled", traceparent=f"00-{'3' * 32}-{'c' * 16}-{flags}")
+    traced = {"traceparent": f"00-{'2' * 32}-{'b' * 16}-03"}
     push(site, message(kwargs={"texts": "swordfish", "overflow": 1}, headers=traced))
     site.wait_until_drained()
     assert worker.stop() == 0
@@ -163,3 +166,9 @@ def test_status(site):
             assert next(lines).startswith(worker.name)
         finally:
             watch.kill()
+
+
+def test_a_port_that_kubernetes_injects_is_ignored_with_a_log_line(site):
+    worker = site.start_worker(ENCODERQ_METRICS_PORT="tcp://127.0.0.1:80")
+    (line,) = (line for line in log_of(worker) if "Kubernetes" in line["event"])
+    assert line["variable"] == "ENCODERQ_METRICS_PORT"

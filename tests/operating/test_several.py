@@ -7,13 +7,15 @@ import sys
 import psutil
 import pytest
 
+from encoderq import RequestError
 from encoderq.presence import live_workers
 from encoderq_ops import fleet
 from encoderq_ops.processes import Child
 from encoderq_worker import StartupError, WorkerConfig
 from encoderq_worker.backends.devices import Gpu, visible_gpus
+from tests.support.celery_side import message, push, state
 from tests.support.models import assert_vectors_of, write_tiny_model
-from tests.support.site import encoderq, environment, eventually, vectors_in
+from tests.support.site import encoderq, environment, eventually, log_of, vectors_in
 
 
 @pytest.fixture
@@ -113,3 +115,54 @@ def test_gpu_all(site):
     eventually(lambda: len(live_workers(site.redis)) == len(visible_gpus()))
     assert_vectors_of(site.model_folder, ["a"], vectors_in(site.ask(texts="a")))
     assert parent.stop() == 0
+
+
+def test_a_name_that_gets_other_weights_is_announced_and_pinned_requests_are_refused(site, other):
+    def announcements(worker):
+        eventually(lambda: any(line["event"] == "ready" for line in log_of(worker)))
+        return [line for line in log_of(worker) if "OTHER WEIGHTS" in line["event"]]
+
+    with site.new_worker() as first:
+        revision = site.ask(texts="a")["revision"]
+    with site.new_worker() as same:
+        assert announcements(first) == announcements(same) == []
+    pinned, unpinned = site.send(texts="a", revision=revision), site.send(texts="a")
+    push(site, message("task", {"texts": "a", "revision": revision}))
+
+    (warning,) = announcements(site.start_worker(model=f"tiny={other}"))
+    new_revision = site.reply(unpinned)["revision"]
+    assert (warning["earlier_revision"], warning["revision"]) == (revision, new_revision)
+    error = site.reply(pinned)["error"]
+    assert (error["code"], new_revision in error["message"]) == ("wrong_revision", True)
+    stored = state(site, "task")
+    assert stored["result"]["exc_message"][1] == "wrong_revision"
+    assert (stored["revision"], stored["precision"][:2]) == (new_revision, "fp")
+
+
+def test_a_flag_sets_prompts_and_the_error_tells_which_there_are(site, other):
+    prompts = '{"tiny": {"query": "q ", "passage": "p "}}'
+    site.start_worker("--model", other, ENCODERQ_PROMPTS=prompts)
+    for name, prefix in [("query", "q "), ("passage", "p "), ("document", "")]:
+        vectors = site.client.embed("a", prompt_name=name).vectors
+        assert_vectors_of(site.model_folder, [f"{prefix}a"], vectors)
+    assert_vectors_of(
+        other, ["a"], site.client.embed("a", model="other", prompt_name="query").vectors
+    )
+    with pytest.raises(RequestError, match=r"has no prompts.*add nothing.*--prompts"):
+        site.client.embed("a", model="other", prompt_name="passage")
+    with pytest.raises(RequestError, match=r"prompts are \['query', 'passage'\]"):
+        site.client.embed("a", prompt_name="poem")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "words"),
+    [
+        ("query=q", "JSON"),
+        ('{"query": "q"}', "several"),
+        ('{"typo": {}}', "'typo'"),
+        ('{"tiny": {"a": 1}}', "not text"),
+    ],
+)
+def test_prompts_that_cannot_be_meant_are_refused(tiny, other, prompts, words):
+    refused = encoderq("worker", "--model", tiny, "--model", other, "--prompts", prompts)
+    assert (refused.returncode in (1, 2), words in refused.stderr) == (True, True)

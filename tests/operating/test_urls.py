@@ -1,12 +1,14 @@
 """Every way to reach Redis works for every part, and shows its password nowhere."""
 
+import asyncio
 import subprocess
 from urllib.parse import quote
 
 import pytest
 
-from encoderq import Client
+from encoderq import AsyncClient, Client
 from encoderq.celery import make_app
+from encoderq.connection import connect
 from encoderq_ops.processes import LocalWorker, PrivateRedis, free_port
 from tests.support.celery_side import message, push, state
 from tests.support.site import PATIENCE_S, encoderq, environment
@@ -40,7 +42,15 @@ def with_tls(folder):
     return options, f"rediss://:{ENCODED}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
 
 
-@pytest.mark.parametrize("way", [with_password, with_acl_user, with_socket, with_tls])
+def with_options_for_others(folder):
+    options, url = with_tls(folder)
+    url += "&protocol=3&decode_responses=True&ssl_cert_reqs=CERT_REQUIRED&socket_timeout=0.1"
+    return options, url + "&health_check_interval=1&max_connections=1"
+
+
+@pytest.mark.parametrize(
+    "way", [with_password, with_acl_user, with_socket, with_tls, with_options_for_others]
+)
 def test_both_doors_and_control(tmp_path_factory, tiny, way):
     folder = tmp_path_factory.mktemp("url")
     options, url = way(folder)
@@ -63,6 +73,7 @@ def test_both_doors_and_control(tmp_path_factory, tiny, way):
             app.backend.result_consumer.stop()
             app.backend.remove_pending_result = lambda result: result
 
+            assert asyncio.run(AsyncClient(url).embed("a", timeout=PATIENCE_S)).tokens == [3]
             inspect = app.control.inspect(timeout=PATIENCE_S, limit=1)
             shown = [inspect.conf(), inspect.stats(), inspect.report()]
             assert all(worker.name in each for each in shown)
@@ -110,3 +121,11 @@ def test_an_acl_user_is_told_what_it_lacks_and_a_refused_step_blocks_no_other(si
 def test_a_mistyped_url_is_refused(site, ending):
     finished = encoderq("status", "--redis", site.url.removesuffix("0") + ending)
     assert (finished.returncode, "must look like" in finished.stderr) == (2, True)
+
+
+def test_tls_with_no_password_connects_every_time(tmp_path):
+    options, url = with_tls(tmp_path)
+    with PrivateRedis(tmp_path, *options[2:]):
+        for _ in range(60):
+            with connect(url.replace(f":{ENCODED}@", "")) as connection:
+                assert connection.ping()

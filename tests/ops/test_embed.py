@@ -1,12 +1,15 @@
 import gzip
+import io
 import json
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import msgpack
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -320,3 +323,44 @@ def test_progress_has_the_rate_and_the_time_left(monkeypatch, capsys):
     shown.update(1100, 0, 0.1)
     shown.update(3000, 2, 0.25)
     assert capsys.readouterr().err == "3,000 rows   100 rows/s   25%   0:01:30 left   2 failed\n"
+
+
+@pytest.mark.parametrize("change", ["cut short", "rewritten"])
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz", "parquet"])
+def test_an_input_that_changes_during_the_run_is_an_error(idle, tmp_path, suffix, change):
+    def content(word):
+        texts = [f"{word} {number:x}" for number in range(0, 7919 * 150_000, 7919)]
+        if suffix == "parquet":
+            pq.write_table(pa.table({"text": texts}), file := io.BytesIO(), row_group_size=9000)
+            return file.getvalue()
+        lines = "\n".join(["text", *texts, ""]).encode()
+        return gzip.compress(lines, 1) if suffix == "csv.gz" else lines
+
+    (file := tmp_path / f"in.{suffix}").write_bytes(first := content("old"))
+    new = content("new") if change == "rewritten" else first[: first.rindex(b"\n", 0, 400_000) + 1]
+    out, before = tmp_path / "out.npy", idle.requests_ever()
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(embed, idle, file, out, "--window", 1, "--batch-size", 16)
+        eventually(lambda: idle.requests_ever() > before + 2)
+        with frozen(idle.workers[0]):
+            file.write_bytes(new)
+    assert (run.result().returncode, out.exists()) == (1, False)
+    assert "changed during the run" in run.result().stderr
+
+
+@pytest.mark.parametrize("flag", ["--id-column", "--column", "--model", "--prompt"])
+def test_two_values_for_one_flag_are_refused(idle, tmp_path, flag):
+    (tmp_path / "in.csv").write_text("a,b,text\n1,2,three\n")
+    finished = embed(idle, tmp_path / "in.csv", tmp_path / "out.npy", flag, "a", flag, "b")
+    assert (finished.returncode, f"{flag}': it takes one value" in finished.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("models", "status"), [("a/other b/idle", 2), ("owner/idle@refs/pr/130", 0)]
+)
+def test_a_workers_variable_names_one_model_or_is_refused(idle, tmp_path, models, status):
+    (tmp_path / "in.txt").write_text("a\n")
+    flags = ["--out", tmp_path / "out.npy", "--redis", idle.url]
+    finished = encoderq("embed", tmp_path / "in.txt", *flags, ENCODERQ_MODEL=models)
+    assert finished.returncode == status
+    assert ("names 2 models" in finished.stderr) == bool(status)

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 
 import numpy as np
@@ -118,3 +119,21 @@ async def test_embed_iter_reads_an_asynchronous_source(client, tiny):
 
     vectors = [vector async for vector in client.embed_iter(texts(), batch_size=2, window=2)]
     assert_vectors_of(tiny, "abcde", vectors)
+
+
+def test_connections_close_with_their_loop(served):
+    def connections():
+        return served.redis.info("clients")["connected_clients"]
+
+    async def burst():
+        await asyncio.gather(*(client.embed("a") for _ in range(10)))
+
+    client, before = AsyncClient(served.url, model="tiny"), connections()
+    gc.disable()
+    try:
+        for _ in range(20):
+            asyncio.run(burst())
+        # The worker may have opened a few more.
+        eventually(lambda: connections() <= before + 5)
+    finally:
+        gc.enable()

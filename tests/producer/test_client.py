@@ -1,13 +1,25 @@
+import asyncio
+import copy
 import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pickle import dumps, loads
 
 import numpy as np
 import pytest
 import redis
 
-from encoderq import Cancelled, Client, NoDefaultModel, QueueFull, RequestError, TimedOut
+from encoderq import (
+    AsyncClient,
+    Cancelled,
+    Client,
+    NoDefaultModel,
+    QueueFull,
+    RequestError,
+    TimedOut,
+    courier,
+)
 from tests.support.models import assert_vectors_of
 from tests.support.site import eventually, frozen
 
@@ -161,3 +173,34 @@ def test_a_timeout_also_bounds_the_wait_for_room_and_for_redis(site):
         Client(site.url, reconnect_s=1e6).embed("a", timeout=0.05)
     with pytest.raises(redis.ConnectionError):
         Client(site.url, model="tiny", reconnect_s=0.05).embed("a")
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: loads(dumps(x))])
+def test_a_client_is_copied_by_its_settings(served, tiny, duplicate):
+    with Client(served.url, model="tiny") as client:
+        client.submit("embed", texts="a").get()
+        assert_vectors_of(tiny, "b", duplicate(client).embed("b").vectors)
+    looped = duplicate(AsyncClient(served.url, model="tiny", max_queued=0, queue_timeout_s=0))
+    with pytest.raises(QueueFull):
+        asyncio.run(looped.embed("a"))
+
+
+def test_a_timeout_holds_and_nothing_spins_when_the_queue_is_dropped(site):
+    stream = "encoderq:requests:typo:live"
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(site.client.embed, "a", model="typo", timeout=1.5)
+        eventually(lambda: site.redis.delete(stream))
+        site.redis.config_resetstat()
+        with pytest.raises(TimeoutError, match="no live worker serves 'typo'"):
+            call.result()
+    assert site.redis.info("stats")["total_commands_processed"] < 100
+    assert not site.redis.exists(stream)
+
+
+def test_a_call_whose_request_alone_is_lost_sends_it_again(site, monkeypatch):
+    monkeypatch.setattr(courier, "CHECK_S", 0)
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(site.client.embed, "a", timeout=60)
+        eventually(lambda: site.redis.delete(site.stream()))
+        site.start_worker()
+        assert call.result().tokens == [3]

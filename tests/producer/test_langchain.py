@@ -36,3 +36,11 @@ def test_it_serves_a_vector_store(minilm):
     texts = ["Restart the router.", "Knead the dough."]
     store = InMemoryVectorStore.from_texts(texts, EncoderqEmbeddings(minilm.url))
     assert store.similarity_search("How do I bake bread?", k=1)[0].page_content == texts[1]
+
+
+async def test_options_of_batches_and_of_the_client_are_taken(served, tiny):
+    embeddings = EncoderqEmbeddings(served.url, batch_size=2, window=1, reconnect_s=60)
+    before = served.requests_ever()
+    vectors = [embeddings.embed_query("a"), await embeddings.aembed_query("b")]
+    assert_vectors_of(tiny, "abcde", vectors + embeddings.embed_documents(["c", "d", "e"]))
+    assert served.requests_ever() == before + 4

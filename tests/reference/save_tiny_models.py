@@ -102,6 +102,12 @@ class Saver:
         self.save("every-module", SentenceTransformer(modules=modules, truncate_dim=30, **prompts))
         modules = [body("b", "masked", "fill-mask"), SpladePooling("sum", "log1p_relu")]
         self.save("splade", SparseEncoder(modules=modules, **prompts))
+        modules = [body("e", "masked", "fill-mask"), SpladePooling("max")]
+        self.save("splade-capped", SparseEncoder(modules=modules, max_active_dims=16))
+        model = SentenceTransformer(modules=[body("f"), Pooling(WIDTH, "mean"), Normalize()])
+        for module in (Dense(WIDTH, 50), Normalize(), Dense(50, 20)):
+            model.append(module)
+        self.save("dense-after-normalize", model)
         one_label = self.checkpoint("_c", "bert", "classifier", num_labels=1)
         self.save("cross-encoder", CrossEncoder(one_label, activation_fn=nn.Identity(), **prompts))
         score = Dense(WIDTH, 1, activation_function=nn.Identity(), module_output_name="scores")

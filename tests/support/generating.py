@@ -27,13 +27,15 @@ def _opened(model, **settings):
 class Rig:
     """It stands between the executor and the back end too, to note each step."""
 
-    def __init__(self, model, backend="cpu", **settings):
+    def __init__(self, model, backend="cpu", traffic=None, **settings):
         self.spec, self.config, self.tokenizer, self.real = _opened(
             model, backend=backend, **settings
         )
         self.now, self.steps, self.delivered = 0.0, [], []
         capacity = CapacityScheduler(2 * self.real.max_batch_size, 1 << 30)
-        self.executor = GenerationExecutor(self, capacity, self.delivered.extend, lambda: self.now)
+        self.executor = GenerationExecutor(
+            self, capacity, self.delivered.extend, lambda: self.now, traffic
+        )
 
     def __getattr__(self, name):
         return getattr(self.real, name)

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import replace
 
 import ml_dtypes
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from structlog.testing import capture_logs
@@ -130,6 +131,16 @@ def test_a_model_that_cannot_be_served_is_refused_with_the_reason(folder, damage
         ("every-module", "2_Dense/config.json", {"in_features": 7}, "takes 7 dimensions"),
         ("every-module", "sentence_bert_config.json", {"query_length": 32}, "sets query_length"),
         ("every-module", "config_sentence_transformers.json", {"default_prompt_name": "x"}, "'x'"),
+        *(
+            ("every-module", "config_sentence_transformers.json", {name: value}, words)
+            for name, value, words in [
+                ("model_type", "ColBERT", "ColBERT"),
+                ("query_prefix", "[Q] ", "sets query_prefix"),
+                ("max_active_dims", 16, "only for embed_sparse"),
+            ]
+        ),
+        ("every-module", "1_Pooling/config.json", {"skip_first": 2}, "Pooling module sets skip"),
+        ("splade", "config_sentence_transformers.json", {"max_active_dims": -1}, "positive"),
         ("splade", "1_SpladePooling/config.json", {"pooling_strategy": "mean"}, "max, sum"),
         ("bert-masked", "tokenizer_config.json", {"auto_map": {"a": "b"}}, "its own code"),
         ("bert-masked", "tokenizer_config.json", {"tokenizer_class": "Other"}, "Other.*BertTok"),
@@ -193,3 +204,34 @@ def test_a_link_to_a_folder_is_served_under_its_own_name(tiny, tmp_path, monkeyp
     assert ModelSpec.load(tmp_path / "current").name == "current"
     monkeypatch.chdir(tiny)
     assert ModelSpec.load(".").name == "tiny"
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensor"),
+    [
+        ("HF_ColBERT", "linear.weight"),
+        ("BertModel", "linear.weight"),
+        ("BertForQuestionAnswering", "qa_outputs.weight"),
+        ("BertForMultipleChoice", "classifier.weight"),
+        ("BertForTokenClassification", "crf.transitions"),
+    ],
+)
+def test_a_head_that_is_not_known_is_refused(folder, kind, tensor):
+    tensors = {f"bert.{name}": x for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {tensor: np.ones((8, 64), np.float32)}, folder / "model.safetensors")
+    change_config(folder, architectures=[kind])
+    with pytest.raises(ModelError, match=rf"{kind} has a head.*{tensor.partition('.')[0]}\.\*"):
+        ModelSpec.load(folder)
+
+
+def test_a_normalize_between_layers_needs_no_folder(tmp_path):
+    folder = write_saved_model("dense-after-normalize", tmp_path)
+    fingerprint = ModelSpec.load(folder).fingerprint
+    shutil.rmtree(folder / "2_Normalize")
+    assert ModelSpec.load(folder).fingerprint == fingerprint
+
+
+def test_a_models_fingerprint_is_that_of_version_0_1(tmp_path):
+    """Else workers of the two versions would refuse to share its name."""
+    spec = ModelSpec.load(write_saved_model("every-module", tmp_path))
+    assert spec.fingerprint == "6c66ef63d151a2de719f541bec1d53b3"

@@ -10,6 +10,8 @@ from typing import Any
 import redis
 import structlog
 
+from encoderq.connection_classes import deadline
+from encoderq.retries import moment
 from encoderq_worker.backends.choice import find_gpu, open_backend, open_decoder
 from encoderq_worker.celery.canvas_app import CanvasApp
 from encoderq_worker.celery.door import cancel_labels
@@ -38,6 +40,8 @@ from encoderq_worker.threads import die, start_thread
 log = structlog.get_logger()
 
 _RENEWALS_A_LEASE = 7
+#: How long a worker that stops waits for Redis to answer.
+LAST_WORDS_S = 2.0
 
 
 class Service:
@@ -108,12 +112,13 @@ class Service:
         log.info("stopping", held=len(host.holdings))
         for stopping in (self._stopping, *(each.stopping for each in self.pipelines.values())):
             stopping.set()
+        claims_end = moment(1)
         for thread in self._claimers:
-            thread.join(timeout=1)
+            thread.join(max(claims_end - time.monotonic(), 0))
         host.holdings.wait_until_empty(give_up - time.monotonic())
         host.link.closed.set()
         # If Redis is away, the leases and the heartbeat lapse by themselves.
-        with suppress(redis.RedisError):
+        with suppress(redis.RedisError), deadline(moment(LAST_WORDS_S)):
             self._leases.hand_back()
             self._heartbeat.leave()
         for pipeline in self.pipelines.values():

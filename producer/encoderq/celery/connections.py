@@ -1,7 +1,6 @@
 """A Celery app whose broker and result backend use encoderq's connections to Redis."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ import redis
 from celery import Celery
 from celery.app.amqp import AMQP
 from celery.backends.redis import RedisBackend
+from kombu.connection import ConnectionPool, PooledConnection
 from kombu.transport import redis as kombu_redis
 
 from encoderq.connection import RedisTarget
@@ -101,8 +101,6 @@ class App(Celery):  # type: ignore[misc]
     def __init__(self, broker: RedisTarget, results: RedisTarget, **settings: Any) -> None:
         super().__init__("encoderq", set_as_current=False)
         self.broker, self.results = broker, results
-        #: Is called between attempts to connect, and may end them by raising.
-        self.while_away: Callable[[], None] = lambda: None
         # kombu shares a pool among connections whose settings are equal, whatever their class.
         options: dict[str, Any] = {"health_check_interval": _PING_S, "encoderq_app": id(self)}
         if broker.parsed.sentinels:
@@ -150,9 +148,19 @@ def _connection_class(app: App) -> type:
         def _ensure_connection(
             self, errback: Any = None, max_retries: Any = None, *_pauses: Any, **options: Any
         ) -> Any:
-            # kombu's own pauses grow to 30 s, and no signal ends those of a heartbeat.
+            # kombu's own pauses grow to 30 s.
             options |= {"interval_start": 0.25, "interval_step": 0.25, "interval_max": 1.5}
-            options["callback"] = options.get("callback") or app.while_away
             return super()._ensure_connection(errback, max_retries, **options)
+
+        def Pool(self, limit: int | None = None, **_options: Any) -> Any:  # noqa: N802
+            return Pool(self, limit)
+
+    class Pooled(PooledConnection, Connection):  # type: ignore[misc]
+        pass
+
+    class Pool(ConnectionPool):  # type: ignore[misc]
+        def new(self) -> Pooled:
+            """kombu's own would forget the connection's class."""
+            return Pooled(self, **dict(self.connection._info(resolve=False)))
 
     return Connection

@@ -28,6 +28,9 @@ _SEND_EVERY_S = 0.2
 _ALWAYS_AFTER_S = 1.0
 # Flower keeps up with about this many a second.
 _MOST_UNSENT = 10_000
+# Under 1 MB, which every Redis takes.
+_EVENTS_A_MESSAGE = 1000
+_LONGEST_WAIT_S = 1.0
 _NOTHING, _RECEIVED, _STARTED, _ENDED = range(4)
 
 
@@ -74,14 +77,18 @@ class Events:
             self.send()
 
     def send(self) -> None:
-        with self._sending:
+        """Events are a view, and are lost with an outage as stock Celery's can be."""
+        if not self._sending.acquire(timeout=_LONGEST_WAIT_S):
+            return
+        try:
             with self._lock:
-                events = list(self._unsent)
+                events = list(self._unsent) if self.is_enabled() else []
                 self._unsent.clear()
-            if events and self.is_enabled():
-                # Events are a view, and are lost with an outage as stock Celery's can be.
-                with suppress(OperationalError, redis.RedisError):
-                    self._publish(events)
+            with suppress(OperationalError, redis.RedisError):
+                for first in range(0, len(events), _EVENTS_A_MESSAGE):
+                    self._publish(events[first : first + _EVENTS_A_MESSAGE])
+        finally:
+            self._sending.release()
 
     def _report_held(self) -> None:
         slow_before = time.monotonic() - _ALWAYS_AFTER_S

@@ -1,5 +1,7 @@
 """The Celery worker that hosts the service, and gives it remote control and signals."""
 
+import logging
+import os
 import threading
 import warnings
 from typing import Any
@@ -10,13 +12,18 @@ from celery.exceptions import SecurityWarning
 from celery.worker import heartbeat, state
 
 from encoderq.celery.connections import App
+from encoderq.connection_classes import deadline
+from encoderq.retries import moment
 from encoderq_worker.celery.control import install_control
 from encoderq_worker.celery.events import Events
 from encoderq_worker.celery.inspection import Inspection
 from encoderq_worker.errors import StartupError
 from encoderq_worker.request import Stage
-from encoderq_worker.service import Service
+from encoderq_worker.service import LAST_WORDS_S, Service
 from encoderq_worker.threads import start_thread
+
+_LOOK_FOR_SIGNAL_S = 0.25
+_CELERYS_TURN_S = 2.5
 
 
 class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -71,6 +78,34 @@ class _Running:
         return sum(each.stage is Stage.RUNNING for each in self._service.host.holdings.snapshot())
 
 
+class _Shutdown:
+    """Stops the service once. Celery's thread may be stuck on a Redis that is away or silent."""
+
+    def __init__(self, service: Service, events: Events) -> None:
+        self._service = service
+        self._events = events
+        self._once = threading.Lock()
+        self._has_begun = threading.Event()
+
+    def run(self) -> None:
+        with self._once:
+            if not self._has_begun.is_set():
+                self._has_begun.set()
+                self._service.stop(drain=state.should_terminate is None)
+                with deadline(moment(LAST_WORDS_S)):
+                    self._events.send()
+
+    def watch(self) -> None:
+        """After a signal, ends the process if Celery does not."""
+        while state.should_stop is None and state.should_terminate is None:
+            if self._has_begun.wait(_LOOK_FOR_SIGNAL_S):
+                return
+        if not self._has_begun.wait(_CELERYS_TURN_S):
+            self.run()
+            logging.shutdown()
+            os._exit(int(state.should_terminate or 0))
+
+
 def run_node(service: Service) -> int:
     """Runs until a signal or `celery control shutdown`, and gives the exit status."""
     host = service.host
@@ -82,7 +117,6 @@ def run_node(service: Service) -> int:
         worker_cancel_long_running_tasks_on_connection_loss=True,
         worker_detect_quorum_queues=False,
     )
-    app.while_away = _end_if_stopping
     # kombu gets no task message: a malformed one can end a stock worker. With no queue it also
     # leaves alone the `unacked` keys that it shares with other apps.
     app.amqp.TaskConsumer = lambda channel, **options: app.amqp.Consumer(channel, [], **options)
@@ -111,17 +145,13 @@ def run_node(service: Service) -> int:
         events=events,
         task_events=False,
     )
+    shutdown = _Shutdown(service, events)
+    start_thread("shutdown", shutdown.watch)
     try:
         worker.start()
     finally:
-        service.stop(drain=state.should_terminate is None)
-        events.send()
+        shutdown.run()
     return int(worker.exitcode or 0)
-
-
-def _end_if_stopping() -> None:
-    if threading.current_thread() is threading.main_thread():
-        state.maybe_shutdown()
 
 
 def _shut_down() -> None:

@@ -65,7 +65,7 @@ def _known_prompts(prompts: Mapping[str, str]) -> str:
     empty = [name for name, text in prompts.items() if not text]
     known = f"this model's prompts are {real}" if real else "this model has no prompts"
     if empty:
-        known += f" ({' and '.join(empty)} may be named, and add nothing to a text)"
+        known += f" (the names {empty} are accepted, and add nothing to a text)"
     return f"{known}; pass the text itself as prompt, or start the worker with --prompts"
 
 
