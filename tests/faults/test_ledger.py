@@ -2,6 +2,7 @@ import msgpack
 import pytest
 
 from encoderq import wire
+from tests.harness import failover
 from tests.harness.ledger import REPLIES, Sent, audit
 from tests.harness.run import Plan, run
 from tests.support.models import expected_vectors
@@ -13,6 +14,13 @@ def test_a_short_run_through_kills_and_restarts_is_clean(tmp_path, tiny):
     assert totals["wrong"] == {}
     assert (totals["requests"], totals["kills"], totals["restarts"]) == (4000, 2, 2)
     assert totals["statuses"].keys() == {"ok", "cancelled", "timed_out", "error"}
+
+
+def test_a_short_run_through_failovers_and_a_full_redis_loses_nothing_accepted(tmp_path, tiny):
+    totals = failover.run(failover.Plan(requests=20_000, kills=1, failovers=2), tmp_path, tiny)
+    assert totals["wrong"] == {}
+    assert sum(totals["statuses"].values()) == totals["requests"] == 20_000
+    assert (totals["kills"], totals["failovers"], totals["full_spells"]) == (1, 2, 1)
 
 
 @pytest.mark.parametrize(

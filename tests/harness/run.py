@@ -38,7 +38,7 @@ def run(plan, folder, model_folder, *worker_flags):
     schedule = dict(zip(chance.sample(range(bursts), len(faults)), faults, strict=True))
     done = Counter()
     with Site(folder, model_folder, *DURABLE) as site:
-        crew = [_launch(site, worker_flags) for _ in range(plan.workers)]
+        crew = [launch(site, worker_flags) for _ in range(plan.workers)]
         traffic = Traffic(site, chance, plan.cancel_share)
         for number in range(bursts):
             fault = schedule.get(number)
@@ -47,11 +47,11 @@ def run(plan, folder, model_folder, *worker_flags):
             eventually(lambda: _waiting(site) < _MOST_WAITING)
             traffic.burst(_BURST)
             if fault:
-                holder = _a_holder(site, crew) or chance.choice(crew)
+                holder = a_holder(site, crew) or chance.choice(crew)
             if fault == "kill":
                 holder.stop(signal.SIGKILL)
-                done.update(kills=1, held_by_the_killed=_held(site)[holder.name])
-                crew[crew.index(holder)] = _launch(site, worker_flags)
+                done.update(kills=1, held_by_the_killed=held(site)[holder.name])
+                crew[crew.index(holder)] = launch(site, worker_flags)
             elif fault == "restart":
                 site.restart_redis()
                 done.update(restarts=1)
@@ -69,7 +69,7 @@ def run(plan, folder, model_folder, *worker_flags):
     }
 
 
-def _launch(site, flags):
+def launch(site, flags):
     worker = site.new_worker(*flags)
     worker.start()
     site.callback(worker.stop)
@@ -80,23 +80,23 @@ def _waiting(site):
     return sum(depth.waiting for depth in depths(site.redis, [site.model]).values())
 
 
-def _held(site):
+def held(site):
     reads = site.redis.pipeline(transaction=False)
     for lane in keys.LANES:
         for stream in keys.streams(site.model, lane):
             reads.xinfo_consumers(stream, keys.GROUP)
-    held = Counter()
+    counts = Counter()
     for consumers in reads.execute(raise_on_error=False):
         for consumer in [] if isinstance(consumers, redis.ResponseError) else consumers:
-            held[consumer["name"].decode().rpartition(":")[0]] += consumer["pending"]
-    return held
+            counts[consumer["name"].decode().rpartition(":")[0]] += consumer["pending"]
+    return counts
 
 
-def _a_holder(site, crew):
+def a_holder(site, crew):
     """The worker whose death would hurt most."""
     give_up = time.monotonic() + _LOOK_FOR_HOLDER_S
     while time.monotonic() < give_up:
-        held = _held(site)
-        if held[(busiest := max(crew, key=lambda worker: held[worker.name])).name]:
+        counts = held(site)
+        if counts[(busiest := max(crew, key=lambda worker: counts[worker.name])).name]:
             return busiest
     return None

@@ -7,6 +7,7 @@ Redis lets by, since the tasks that fill it can leave only once their next steps
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -114,6 +115,13 @@ class CanvasApp(App):
         # It would log the exceptions of chord members, which can quote users' texts.
         for name in ("celery.backends.base", "celery.backends.redis"):
             logging.getLogger(name).disabled = True
+
+    def connect(self) -> None:
+        """Opens what the first step would have to wait for, if Redis is there."""
+        with suppress(OperationalError, redis.RedisError), self.producer_or_acquire() as producer:
+            with producer.channel.conn_or_acquire() as broker:
+                broker.ping()
+            self.results_redis.ping()
 
     def _get_backend(self) -> Any:
         return _Backend(app=self)

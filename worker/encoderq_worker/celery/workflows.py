@@ -64,6 +64,7 @@ class Workflows:
         self._inbox.put((bodies, done))
 
     def run(self) -> None:
+        self._app.connect()
         while True:
             bodies, done = self._inbox.get()
             for _ in range(self._inbox.qsize()):

@@ -52,6 +52,8 @@ class Finisher:
         self._ended.put(requests)
 
     def run(self) -> None:
+        # So that the first reply does not wait for a connection, and for Redis to load the script.
+        self._host.link.persist(lambda: self._committer.commit({}))
         while not self._host.link.closed.is_set():
             self._commit_what_has_ended()
 

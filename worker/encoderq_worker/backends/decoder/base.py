@@ -1,6 +1,7 @@
 """What the generation executor and a back end say to each other."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,6 +72,8 @@ class DecoderBackend(ABC):
     lookahead_batch_size: int
     #: Whether bulk sequences make a step so much longer that live ones should step without them.
     steps_live_alone: bool
+    #: Set by the executor. A device with no priorities of its own calls it between a step's ops.
+    give_way: Callable[[], None] = staticmethod(lambda: None)
 
     @abstractmethod
     def forward_async(self, step: Step) -> None:

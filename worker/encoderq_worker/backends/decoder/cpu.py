@@ -44,7 +44,7 @@ class CpuDecoder(DecoderBackend):
         self.max_rows = self.max_batch_size + decoder_twins.MAX_FED
         self._hearing = model.hearing
         self._slot_tokens = slot_tokens
-        common = (ThreadedTwins(), model, np.empty, np.float32)
+        common = (ThreadedTwins(lambda: self.give_way()), model, np.empty, np.float32)  # noqa: PLW0108
         self._encoder = EncoderPass(*common, self.max_num_tokens)
         self._decoder = DecoderPass(
             *common,

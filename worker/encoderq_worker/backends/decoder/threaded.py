@@ -19,7 +19,9 @@ _LEAST_SHARE = 2_000_000
 class ThreadedTwins:
     """BLAS's own threads spin, which made a step 20 times slower where the cores were shared."""
 
-    def __init__(self) -> None:
+    def __init__(self, give_way: Callable[[], None]) -> None:
+        """`give_way` is called before each large op, and may wait for other work on the cores."""
+        self._give_way = give_way
         threadpool_limits(1, "blas")
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         self._cores = usable or os.cpu_count() or 1
@@ -55,6 +57,7 @@ class ThreadedTwins:
             with np.errstate(all="ignore"):
                 do(part)
 
+        self._give_way()
         count = min(self._cores, size, multiplications // _LEAST_SHARE)
         if count < 2:
             do(slice(0, size))

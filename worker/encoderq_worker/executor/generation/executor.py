@@ -24,7 +24,7 @@ from encoderq_worker.request import WANTS_HIDDEN, Request, Stage
 log = structlog.get_logger()
 
 # While bulk work waits for another model's live work, this often it looks whether that is over.
-_YIELD_S = 0.005
+_YIELD_S = 0.002
 
 
 class Flight(NamedTuple):
@@ -52,6 +52,9 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         self._flight: Flight | None = None
         self._bulk_resumes_at = -math.inf
         self._is_yielding = False
+        # Within a step: when it last went on, and how long it has waited for other models.
+        self._went_on_at = self._gave_way_s = 0.0
+        backend.give_way = self._give_way
 
     @property
     def free_slots(self) -> int:
@@ -86,6 +89,16 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             and not self._scheduler.has_suspects
         )
 
+    def _give_way(self) -> None:
+        """Holds a step of bulk work alone while another model has live work, down to its share."""
+        busy, start = self._traffic.busy_with_live, self._clock()
+        if busy and self not in busy:
+            until = start + min((start - self._went_on_at) * (1 / BULK_SHARE - 1), LONGEST_SLEEP_S)
+            while busy and self._clock() < until:
+                time.sleep(_YIELD_S)
+            self._gave_way_s += self._clock() - start
+        self._went_on_at = self._clock()
+
     def _forward_async(self, started: list[Sequence], live_only: bool) -> None:
         now = self._clock()
         sources = [self._begin(sequence, now) for sequence in started]
@@ -109,14 +122,15 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         return Source(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
 
     def _forward_sync(self, flight: Flight) -> None:
-        start = self._clock()
+        start = self._went_on_at = self._clock()
+        self._gave_way_s = 0.0
         try:
             hidden, choices = self._backend.forward_sync()
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(error)
             return
         if flight.has_bulk:
-            self._bulk_resumes_at = start + (self._clock() - start) / BULK_SHARE
+            self._bulk_resumes_at = start + (self._clock() - start - self._gave_way_s) / BULK_SHARE
         sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
         self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
         # What came while we waited applies to this step too.
