@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -44,13 +45,18 @@ class ThreadedTwins:
     ) -> None:
         inputs, outputs = qkv.reshape(len(qkv), 3, heads, -1), out.reshape(len(out), heads, -1)
 
-        def some_heads(part: slice) -> None:
-            for head in range(part.start, part.stop):
+        def some_heads(numbers: range, part: slice) -> None:
+            for head in numbers[part]:
                 own = None if bias is None else bias[head, None]
                 rows = inputs[:, :, head].reshape(len(qkv), -1)
                 decoder_twins.attend_texts(offsets, rows, 1, own, outputs[:, head])
 
-        self._share(some_heads, heads, int(np.square(np.diff(offsets)).sum()) * out.shape[1])
+        # The longest op by far, so large heads go in rounds, between which it can give way.
+        work = int(np.square(np.diff(offsets)).sum()) * outputs.shape[2]
+        at_once = self._cores if work >= _LEAST_SHARE else heads
+        for first in range(0, heads, at_once):
+            numbers = range(heads)[first : first + at_once]
+            self._share(partial(some_heads, numbers), len(numbers), len(numbers) * work)
 
     def _share(self, do: Callable[[slice], None], size: int, multiplications: int) -> None:
         def quietly(part: slice) -> None:
