@@ -14,6 +14,8 @@ from encoderq_worker.request import Origin
 # An entry delivered this often without an outcome may be what killed its workers.
 SUSPECT_DELIVERIES = 2
 _BLOCK_MS = 250
+# As in commit.lua.
+_END_BYTES = 512
 
 Mode = Literal["new", "lapsed", "suspect"]
 
@@ -98,7 +100,9 @@ class Streams:
 
 
 def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
-    digest = hashlib.sha1(flat[1], usedforsecurity=False).hexdigest()
+    # Its ends hold the request's id. Hashing more would give up the GIL, and slow every claim.
+    ends = b"%d%b%b" % (len(flat[1]), flat[1][:_END_BYTES], flat[1][-_END_BYTES:])
+    digest = hashlib.sha1(ends, usedforsecurity=False).hexdigest()
     origin = Origin(stream, entry_id.decode(), digest)
     return Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0)
 

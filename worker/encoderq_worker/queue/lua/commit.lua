@@ -10,7 +10,7 @@
 -- ARGV[2]  msgpack: how long replies and results are kept, our database and the results', and then
 --          for each outcome:
 --            stream, id  the request's entry
---            digest      if not empty, the SHA-1 that the entry's first value must have: after a
+--            digest      if not empty, the digest that the entry's first value must have: after a
 --                        restart or a failover, its id may have gone to another request
 --            kind, key   'reply'   encoderq:replies:<id>, a list that expires
 --                        'staged'  the same, but the body is the name of a list that holds the reply:
@@ -29,6 +29,7 @@
 local group, outcomes = ARGV[1], cmsgpack.unpack(ARGV[2])
 local reply_ttl_ms, result_ttl_ms, database, result_database = unpack(outcomes, 1, 4)
 local FIRST, FIELDS = 5, 7
+local END_BYTES = 512
 local LOST, WRITTEN, LATE = 0, 1, 2
 local DEAD_ENTRIES, DEAD_TTL_S, DEAD_BYTES = 1000, 7 * 24 * 3600, 65536
 
@@ -58,6 +59,10 @@ local function set_aside(entry, stream, why, kind, key)
     redis.call('EXPIRE', KEYS[1], DEAD_TTL_S)
 end
 
+local function digest_of(value)
+    return redis.sha1hex(#value .. string.sub(value, 1, END_BYTES) .. string.sub(value, -END_BYTES))
+end
+
 local function store(key, body)
     if key == '' then return WRITTEN end
     if database ~= result_database then redis.call('SELECT', result_database) end
@@ -72,7 +77,7 @@ local function commit(body, stream, id, digest, kind, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
     if digest ~= '' then
         local found = redis.call('XRANGE', stream, id, id)[1]
-        if found and redis.sha1hex(found[2][2]) ~= digest then return LOST end
+        if found and digest_of(found[2][2]) ~= digest then return LOST end
     end
     if deadline > 0 and now > deadline then return LATE end
     if (kind == 'reply' or kind == 'staged') and not can_be(key, 'list') then
