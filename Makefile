@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(VENV)/programs/bin
 DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
 INSTALL := sh scripts/install-programs.sh $(CURDIR)/$(VENV)/programs
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-valkey test-extras lint lock
 
 demo: $(VENV)/.$(DEMO_EXTRA)-installed
 	@$(INSTALL) redis
@@ -16,6 +16,20 @@ demo: $(VENV)/.$(DEMO_EXTRA)-installed
 test: $(VENV)/.dev-installed
 	@$(INSTALL) redis node go chromium docker-compose
 	$(VENV)/bin/pytest $(ARGS)
+
+# By default a short part of the queue's tests. For all: make test-valkey ARGS="tests/faults ..."
+VALKEY_TESTS := tests/end_to_end/test_plain_door.py tests/celery_door/test_workflows.py \
+	tests/faults/test_redis_faults.py tests/faults/test_failover.py::test_everything_follows_the_primary \
+	tests/faults/test_full_redis.py::test_a_worker_that_starts_on_a_full_redis_drains_it
+test-valkey: export PATH := $(CURDIR)/$(VENV)/valkey/bin:$(PATH)
+test-valkey: $(VENV)/.dev-installed
+	@sh scripts/install-programs.sh $(CURDIR)/$(VENV)/valkey valkey
+	redis-server --version && test "$$(command -v redis-server)" -ef "$$(command -v valkey-server)"
+	$(VENV)/bin/pytest $(or $(ARGS),$(VALKEY_TESTS))
+
+test-extras: $(VENV)/.dev-installed
+	@$(INSTALL) redis
+	$(VENV)/bin/pytest -m extras tests/test_extras.py $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(VENV)/bin/ruff check .

@@ -44,6 +44,10 @@ provide() {
     case $1 in
     redis)
         has redis-server || from_conda 'redis-server>=7' || redis_from_debian ;;
+    valkey)
+        # The tests start whichever redis-server comes first on the PATH.
+        { has valkey-server || from_conda valkey-server; } && mkdir -p "$prefix/bin" &&
+            ln -sf "$(command -v valkey-server)" "$prefix/bin/redis-server" ;;
     node)
         { has node && has npm; } || from_conda 'nodejs>=20' || from_debian nodejs npm ;;
     go)

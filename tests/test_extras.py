@@ -1,0 +1,103 @@
+"""Installs each extra alone, in a new environment with no lock file, and runs its main command."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from encoderq_ops.processes import Child, LocalWorker, free_port
+from tests.support.site import PATIENCE_S, ROOT, eventually, http_get
+
+pytestmark = [pytest.mark.extras, pytest.mark.timeout(1800)]
+PIP = (sys.executable, "-m", "pip", "--quiet")
+
+
+class Environment:
+    def __init__(self, folder, site):
+        self.folder, self.site = folder, site
+        self.bin = folder / "environment" / "bin"
+        self.variables = {**os.environ, "PYTHONPATH": "", "ENCODERQ_REDIS": site.url}
+        (folder / "texts.txt").write_text("a cat\na dog\n")
+
+    def run(self, program, *arguments):
+        command = [self.bin / program, *arguments]
+        subprocess.run(command, cwd=self.folder, env=self.variables, check=True)
+
+
+def bare(new):
+    new.run("celery", "-A", "encoderq.celery", "revoke", "unwanted")
+    assert new.site.ask(id="unwanted", texts="a")["status"] == "cancelled"
+    new.run("encoderq", "status")
+    new.run("encoderq", "embed", "texts.txt", "--out", "vectors.npy")
+
+
+def worker(new):
+    flags = ("--model", f"own={new.site.model_folder}", "--max-num-tokens", "64")
+    options = {"program": [new.bin / "encoderq"], "environment": new.variables}
+    with LocalWorker(new.site.url, new.folder / "worker.log", *flags, **options):
+        assert new.site.client.embed("a", model="own", timeout=PATIENCE_S).tokens == [3]
+    new.run("python", "-c", "import encoderq_worker.audio")
+
+
+def gpu(new):
+    new.run("python", "-c", "import tensorrt_rtx, nvmath, encoderq_worker.backends.gpu.backend")
+    worker(new)
+
+
+def flower(new):
+    port = free_port()
+    command = [new.bin / "celery", "-A", "encoderq.celery", "flower", "--address=127.0.0.1"]
+    with Child([*command, f"--port={port}"], new.folder / "flower.log", new.variables):
+        eventually(lambda: new.site.workers[0].name in http_get(port, "/workers?json=1")[1])
+
+
+def langchain(new):
+    code = "from encoderq.langchain import *; assert EncoderqEmbeddings().embed_query('a')"
+    new.run("python", "-c", code)
+
+
+def parquet(new):
+    new.run("encoderq", "embed", "texts.txt", "--out", "vectors.parquet")
+    assert (new.folder / "vectors.parquet").read_bytes().startswith(b"PAR1")
+
+
+def plot(new):
+    new.run("encoderq", "bench", "texts.txt", "--seconds=0.2", "--producers=1", "--plot=rates.png")
+    assert (new.folder / "rates.png").read_bytes().startswith(b"\x89PNG")
+
+
+def tracing(new):
+    """It has no command of its own: a worker imports these."""
+    modules = "opentelemetry.sdk.trace, opentelemetry.exporter.otlp.proto.http.trace_exporter"
+    new.run("python", "-c", f"import {modules}")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    return [name for name in project["optional-dependencies"] if name != "dev"]
+
+
+@pytest.mark.parametrize("extra", ["bare", *extras()])
+def test_an_extra_works_alone(wheel, tmp_path, site, extra):
+    (tmp_path / "new").mkdir()
+    new = Environment(tmp_path / "new", site)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", new.bin.parent], check=True)
+    wanted = wheel if extra == "bare" else f"{wheel}[{extra}]"
+    try:
+        subprocess.run(
+            [*PIP, "--python", new.bin / "python", "install", "--no-compile", wanted], check=True
+        )
+        site.start_worker()
+        globals()[extra](new)
+    finally:
+        shutil.rmtree(new.bin.parent)
