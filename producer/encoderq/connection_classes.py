@@ -82,7 +82,8 @@ class _Shared(_Base):  # type: ignore[misc]
 
     def _translate(self, error: redis.RedisError) -> redis.RedisError:
         """The error to raise in its place. After an outage, the connection must be closed."""
-        is_closed = isinstance(error, redis.ConnectionError)
+        # Its subclasses, such as the one for LOADING, are answers of Redis's.
+        is_closed = type(error) is redis.ConnectionError
         if isinstance(error, redis.ResponseError):
             is_closed = self._sent_large and str(error).startswith("Protocol error")
             error = redis.ConnectionError(str(error)) if is_closed else as_outage(error) or error

@@ -23,7 +23,7 @@ from encoderq.errors import (
     TimedOut,
 )
 from encoderq.keys import Lane
-from encoderq.links import Command, Link, T
+from encoderq.links import GRACE_S, Command, Link, T
 from encoderq.links.crowd import arrived
 from encoderq.presence import served_models
 from encoderq.results import read_reply
@@ -40,8 +40,6 @@ _FULL_POLL_S = 0.02
 # A Redis that was full is likely to be so again soon, which a blocked command would not hear of.
 _FULL_AGAIN_S = 0.5
 _FULL = "Redis is at its memory limit (maxmemory)"
-# Even past the caller's timeout, a command that is on its way gets this long for its answer.
-_GRACE_S = 0.5
 _LONGEST_WAIT_FOR_REPLICAS_S = 2.0
 
 #: Is told, every few seconds, why a request is still waited for.
@@ -331,7 +329,7 @@ class Courier:
 
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):
-            served = await self._link.until(moment(_GRACE_S), self._link.aside(served_models))
+            served = await self._link.until(moment(GRACE_S), self._link.aside(served_models))
             if model not in served:
                 others = f"; served are: {', '.join(served)}" if served else ""
                 return f", and no live worker serves {model!r}{others}"
@@ -344,7 +342,7 @@ class Courier:
             try:
                 if give_up == math.inf:
                     return await attempt()
-                return await self._link.until(max(give_up, time.monotonic()) + _GRACE_S, attempt())
+                return await self._link.until(max(give_up, time.monotonic()) + GRACE_S, attempt())
             except OUTAGES as error:
                 retries = retries or Retries(self._reconnect_s)
                 pause_s = retries.pause_after(error)

@@ -122,6 +122,15 @@ def test_cancels_work_after_redis_starts_empty_with_its_clock_behind(site, ahead
     assert site.ask(job="night", texts="a")["status"] == "ok"
 
 
+def test_a_worker_remembers_the_cancels_that_redis_has_lost(site):
+    site.start_worker()
+    site.cancel(id="victim")
+    site.wait_until_heard()
+    site.restart_redis()
+    site.cancel(id="other")
+    assert site.ask(id="victim", texts="a")["status"] == "cancelled"
+
+
 def test_an_entrys_id_that_is_given_out_again_does_not_get_the_old_answer(site, tiny, ahead_ms):
     def send(text):
         request = msgpack.packb({"id": text, "task": "embed", "texts": text})

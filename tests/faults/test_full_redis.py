@@ -1,5 +1,6 @@
 """Redis is at its maxmemory, with noeviction."""
 
+import json
 from contextlib import suppress
 from itertools import count
 
@@ -108,6 +109,25 @@ def test_paused_requests_can_be_cancelled(site, backlog):
     statuses = [site.reply(name)["status"] for name in backlog]
     assert set(statuses) == {"ok", "cancelled"}
     assert statuses.count("ok") < 200
+
+
+def test_a_paused_worker_takes_over_the_request_that_a_reader_waits_for(site, backlog):
+    site.redis.xgroup_create(site.stream("bulk"), keys.GROUP, "0")
+    site.redis.xreadgroup(keys.GROUP, "other", {site.stream("bulk"): ">"}, count=1)
+    worker = site.start_worker("--lease-s", 600, "--max-batch-size", 16)
+    eventually(lambda: is_paused(worker))
+    site.let_pass(500)
+    (lease,) = site.redis.xpending_range(site.stream("bulk"), keys.GROUP, "-", "+", 1)
+    site.redis.xclaim(site.stream("bulk"), keys.GROUP, "other", 0, [lease["message_id"]], time=1)
+    assert site.reply(backlog[0])["status"] == "ok"
+
+
+def test_celerys_results_do_not_pause_since_reading_frees_none(site):
+    tasks = [message(str(number), {"texts": TEXTS}) for number in range(30)]
+    site.redis.lpush(keys.celery_lists(site.model, "bulk")[0], *map(json.dumps, tasks))
+    site.redis.config_set("maxmemory", 1)
+    site.start_worker()
+    assert {state(site, str(number))["status"] for number in range(30)} == {"SUCCESS"}
 
 
 def test_the_pause_can_be_turned_off(site, backlog):

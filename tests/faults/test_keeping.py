@@ -2,6 +2,7 @@
 
 import msgpack
 import pytest
+from celery import chord
 
 from encoderq import keys
 from encoderq_worker.celery.door import cancel_labels
@@ -10,7 +11,7 @@ from encoderq_worker.queue.holdings import Holdings
 from encoderq_worker.queue.janitor import CANCELS_KEPT_MS, Janitor
 from encoderq_worker.queue.link import Link
 from encoderq_worker.request import Origin, Request
-from tests.support.celery_side import message, push, state
+from tests.support.celery_side import Theirs, message, push, state
 from tests.support.site import encoderq, eventually
 
 
@@ -100,6 +101,20 @@ def test_a_forgotten_queue_keeps_only_its_own_cancels_and_what_they_cover_never_
     site.wait_until_drained()
     sweep[1]()
     assert stored_cancels(site) == ["new"]
+
+
+def test_a_forgotten_workflow_keeps_the_cancels_of_its_later_steps(site, sweep):
+    with Theirs(site) as theirs:
+        body = theirs.embed("b", job="late").set(task_id="body")
+        last = theirs.embed("c")
+        last.stamp(run=7)
+        (theirs.embed("a") | chord([theirs.embed("a").set(task_id="member")], body) | last).delay()
+    needed = [("id", "member"), ("id", "body"), ("job", "late"), ("stamp", *stamp_labels("run", 7))]
+    old_ms = int(site.now_ms()) - 3 * CANCELS_KEPT_MS
+    for number, (field, value) in enumerate([*needed, ("id", "other")]):
+        site.redis.xadd(keys.CANCELS, {field: value}, id=f"{old_ms}-{number}")
+    sweep[1]()
+    assert stored_cancels(site) == [value for _, value in needed]
 
 
 def test_dead_consumers_go_unless_they_hold_a_request(site, sweep):

@@ -3,11 +3,13 @@
 import asyncio
 import time
 
+import celery.exceptions
 import kombu.pools
 import pytest
 import redis
 
 from encoderq import AsyncClient, Client, keys
+from encoderq.celery import make_app
 from encoderq_ops.processes import free_port
 from tests.support.celery_side import Theirs, message, push, state
 from tests.support.models import assert_vectors_of
@@ -47,6 +49,26 @@ async def test_clients_chains_and_control_come_back(site, proxy, tiny):
     eventually(lambda: http_get(port, "/ready")[0] == 200)
     assert worker.stop() == 0
     await looped.close()
+
+
+def test_a_wait_for_a_celery_result_comes_back(site, proxy):
+    with make_app(proxy.url) as app:
+        result = app.send_task("encoderq.embed", ["a"], queue="encoderq.tiny")
+        with pytest.raises(celery.exceptions.TimeoutError):
+            result.get(timeout=0.1)
+        proxy.mute()
+        site.start_worker()
+        assert result.get(timeout=PATIENCE_S)["tokens"] == [3]
+
+
+async def test_a_busy_event_loop_is_not_taken_for_a_silent_redis(site):
+    async with AsyncClient(site.url, model="tiny") as client:
+        handles = [await client.submit("embed", texts="a") for _ in range(200)]
+        site.start_worker()
+        site.wait_until_drained()
+        reads = asyncio.gather(*(handle.get(0) for handle in handles))
+        asyncio.get_running_loop().call_soon(time.sleep, 0.7)
+        assert [result.tokens for result in await reads] == [[3]] * 200
 
 
 @pytest.mark.parametrize("fault", ["muted", "never answers again", "stopped"])

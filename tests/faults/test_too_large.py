@@ -1,11 +1,13 @@
 """Redis takes less at once than a worker's limits allow."""
 
+import os
+
 import pytest
 
 from encoderq import RequestError, keys
 from tests.support.celery_side import message, push, state
 from tests.support.models import assert_vectors_of
-from tests.support.site import PATIENCE_S, Site, frozen, vectors_in
+from tests.support.site import PATIENCE_S, Site, eventually, frozen, vectors_in
 
 
 @pytest.fixture(scope="module", params=["proto-max-bulk-len", "client-query-buffer-limit"])
@@ -45,6 +47,16 @@ def test_a_step_that_redis_refuses_fails_its_chain_and_no_other(limited):
     assert "could not be sent" in state(limited, "large")["result"]["exc_message"][0]
     limited.wait_until_drained()
     assert (limited.redis.llen("celery"), limited.redis.xlen(keys.DEAD)) == (1, 1)
+
+
+def test_a_large_request_is_not_blamed_while_redis_loads_its_data(tmp_path, tiny):
+    slow = ("--key-load-delay", "2000", "--loading-process-events-interval-bytes", "1024")
+    with Site(tmp_path, tiny, "--enable-debug-command", "yes", *slow) as site:
+        site.redis.mset({str(number): os.urandom(1024) for number in range(500)})
+        site.redis.connection_pool.get_connection().send_command("DEBUG", "RELOAD")
+        eventually(lambda: site.redis.info("persistence")["loading"])
+        site.client.submit("embed", texts="a " * 1_000_000)
+        assert site.redis.xlen(site.stream()) == 1
 
 
 def test_a_lane_that_redis_refuses_does_not_stop_takeover_in_another(site):

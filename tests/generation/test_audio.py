@@ -129,8 +129,10 @@ MP3, OPUS = ("mp3", "libmp3lame"), ("ogg", "libopus", 48000)
         [("wav", "pcm_s16le", 8000), ("wav", "pcm_s24le", 44100)],
         [("aiff", "pcm_s16be")] * 2,
         [("ipod", "aac")] * 2,
+        [("wav", "pcm_s16le"), MP3, ("wav", "pcm_s16le"), ("flac", "flac"), OPUS, MP3],
+        [("ipod", "aac"), ("aiff", "pcm_s16be"), ("webm", "libopus", 48000), MP3],
     ],
-    ids=["mp3", "unlike mp3", "ogg", "wav", "aiff", "m4a"],
+    ids=["mp3", "unlike mp3", "ogg", "wav", "aiff", "m4a", "mixed", "others mixed"],
 )
 def test_every_part_of_joined_files_is_heard_and_counts_against_the_limit(kinds):
     cover = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(1 << 14)
@@ -138,6 +140,25 @@ def test_every_part_of_joined_files_is_heard_and_counts_against_the_limit(kinds)
     np.testing.assert_array_equal(decoded(b"".join(parts)), np.concatenate([*map(decoded, parts)]))
     with pytest.raises(Fault, match="longer than 3 s"):
         decoded(b"".join(parts), most_s=3)
+
+
+EMPTY_TAG = b"ID3\4\0\0\0\0\0\x10" + bytes(16)
+
+
+def test_joined_wavs_may_each_have_a_tag_in_front():
+    assert len(decoded((EMPTY_TAG + wav_of(TONE)) * 3)) == 3 * len(TONE)
+
+
+@pytest.mark.parametrize("kind", [MP3, OPUS])
+def test_a_recording_may_stop_in_the_headers_of_its_next_track(kind):
+    whole = file_of(TONE, *kind)
+    for length in range(20, 200, 7):
+        assert len(decoded(whole + whole[:length])) == pytest.approx(len(TONE), abs=0.1 * RATE)
+
+
+def test_segments_of_hls_are_one_part_however_many():
+    segment = EMPTY_TAG + file_of(TONE[:4096], "adts", "aac", RATE)
+    assert len(decoded(segment * 1100, most_s=600)) == 1100 * len(decoded(segment))
 
 
 def test_too_many_joined_files_are_refused():

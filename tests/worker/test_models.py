@@ -224,6 +224,15 @@ def test_a_head_that_is_not_known_is_refused(folder, kind, tensor):
         ModelSpec.load(folder)
 
 
+def test_colbert_is_refused_even_with_modules_that_pool_it(tmp_path):
+    folder = write_saved_model("dense-after-normalize", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"linear.weight": np.ones((8, 64), "f")}, folder / "model.safetensors")
+    change_config(folder, architectures=["HF_ColBERT"])
+    with pytest.raises(ModelError, match="HF_ColBERT has a head"):
+        ModelSpec.load(folder)
+
+
 def test_a_normalize_between_layers_needs_no_folder(tmp_path):
     folder = write_saved_model("dense-after-normalize", tmp_path)
     fingerprint = ModelSpec.load(folder).fingerprint

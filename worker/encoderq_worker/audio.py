@@ -43,6 +43,7 @@ with suppress(AttributeError):  # Windows does not find it through PyAV's own li
 _APPENDED_TAGS = (b"ID3", b"TAG", b"APETAGEX")
 _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 64
+_MOST_HEADER_BYTES = 8192
 # Bounds the work, which a high rate and many channels would multiply.
 _MOST_VALUES_A_SECOND = 8 * 96_000
 # A file that was cut, or has a tag in an odd place, has a packet or two that cannot be decoded.
@@ -55,8 +56,16 @@ FULL_SCALE = 32768
 def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
     """The first audio stream, a little at a time. Its channels are mixed to one."""
     limit = _Limit(most_s)
-    for part in audio_parts.split(file):
+    *parts, last = audio_parts.split(file)
+    for part in parts:
         yield from _decode_part(part, rate, limit)
+    try:
+        yield from _decode_part(last, rate, limit)
+    except Fault as fault:
+        # A recording of a stream can stop within the next track's headers.
+        is_headers = parts and len(last) - audio_parts.after_id3(last) < _MOST_HEADER_BYTES
+        if not is_headers or fault.code != "invalid_request":
+            raise
 
 
 def _decode_part(file: bytes, rate: int, limit: "_Limit") -> Iterator[Wave]:
@@ -80,7 +89,7 @@ def _decode_part(file: bytes, rate: int, limit: "_Limit") -> Iterator[Wave]:
 
 def _open(file: bytes) -> InputContainer:
     # Some taggers put ID3 before any file, and FFmpeg does not expect it before a WAV.
-    if file.startswith(b"RIFF", end := audio_parts.after_id3(file)):
+    if file.startswith((b"RIFF", b"FORM"), end := audio_parts.after_id3(file)):
         file = file[end:]
     options = {**_OPTIONS, "ignore_length": "1"} if _outruns_its_header(file) else _OPTIONS
     try:

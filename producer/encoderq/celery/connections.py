@@ -10,7 +10,7 @@ import kombu
 import redis
 from celery import Celery
 from celery.app.amqp import AMQP
-from celery.backends.redis import RedisBackend
+from celery.backends.redis import RedisBackend, ResultConsumer
 from kombu.connection import ConnectionPool, PooledConnection
 from kombu.transport import redis as kombu_redis
 
@@ -18,6 +18,7 @@ from encoderq.connection import RedisTarget
 
 # A connection that only listens is pinged this often, and opened again after two missed answers.
 _PING_S = 3
+_LONGEST_QUIET_S = 5.0
 _FULL_PAUSE_S = 0.25
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 
@@ -85,8 +86,37 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
             return None
 
 
+class _ResultConsumer(ResultConsumer):  # type: ignore[misc]
+    """Subscribes anew after a quiet wait. Celery's own never notices a silent connection."""
+
+    _quiet_s = 0.0
+
+    def on_state_change(self, *arguments: Any) -> None:
+        self._quiet_s = 0.0
+        super().on_state_change(*arguments)
+
+    def drain_events(self, timeout: float | None = None) -> None:
+        if self._quiet_s >= _LONGEST_QUIET_S:
+            self._quiet_s = 0.0
+            with self.reconnect_on_error():
+                raise redis.TimeoutError("no result has come")
+            return
+        start = time.monotonic()
+        super().drain_events(timeout)
+        self._quiet_s += time.monotonic() - start
+
+
 class Backend(RedisBackend):  # type: ignore[misc]
     """Celery's result backend on our connections."""
+
+    ResultConsumer = _ResultConsumer
+
+    def get(self, key: bytes) -> Any:
+        # Celery retries only its writes.
+        return self.ensure(super().get, (key,))
+
+    def mget(self, keys: list[bytes]) -> Any:
+        return self.ensure(super().mget, (keys,))
 
     def _get_pool(self, **_options: Any) -> Any:
         return redis.ConnectionPool(**self.app.results.pool_options())

@@ -20,6 +20,8 @@ Command = Sequence[Any]
 
 # A wait notices a failover, or that another thread has read its reply, after this long at most.
 LONGEST_BLOCK_S = 1.0
+#: Even past the caller's timeout, a command that is on its way gets this long for its answer.
+GRACE_S = 0.5
 _TIDYING_S = 1.0
 
 

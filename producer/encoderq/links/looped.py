@@ -10,13 +10,15 @@ from typing import Any
 import redis
 
 from encoderq.connection import RedisTarget
-from encoderq.links import LONGEST_BLOCK_S, Command, Link, T, checked
+from encoderq.links import GRACE_S, LONGEST_BLOCK_S, Command, Link, T, checked
 from encoderq.links.crowd import Crowd
 
 # However many requests are open, these bound the connections that one event loop holds.
 _MOST_ASKING = 16
 _MOST_BLOCKED = 64
 _THREADS = 2
+# A timer that is this late shows a busy event loop, which may not have read Redis's answers yet.
+_LATE_S = 0.05
 
 
 class LoopedLink(Link):
@@ -46,8 +48,7 @@ class LoopedLink(Link):
 
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(give_up - time.monotonic()):
-                return await attempt
+            return await self._here().until(give_up, attempt)
         except TimeoutError:
             await self._here().close_idle()  # the others may be as silent
             self._close_pools()
@@ -80,6 +81,9 @@ class _OnLoop:
         self._asking = asyncio.Semaphore(_MOST_ASKING)
         self._blocked = asyncio.Semaphore(_MOST_BLOCKED)
         self._crowd = Crowd(self.ask)
+        # When each waiting task sent its commands, and when any answer last came.
+        self._sent_at: dict[asyncio.Task[Any] | None, float] = {}
+        self._answered_at = 0.0
         # A loop tells nobody of its end, but it does close the generators that were started on it.
         self._lifetime = self._close_with_the_loop()
         with suppress(StopIteration):
@@ -103,6 +107,28 @@ class _OnLoop:
                     return checked(await self._exchange([command]))[0]
         return None
 
+    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
+        """Time spent behind this loop's other tasks is not Redis's silence, and does not count."""
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        timer: asyncio.TimerHandle
+
+        def expire(due: float) -> None:
+            nonlocal timer
+            now = time.monotonic()
+            silent_from = self._sent_at.get(task, self._answered_at)
+            left_s = max(silent_from + GRACE_S - now, _LATE_S if now > due + _LATE_S else 0)
+            if left_s > 0:
+                timer = loop.call_later(left_s, expire, now + left_s)
+            else:
+                timeout.reschedule(0)
+
+        async with asyncio.timeout(None) as timeout:
+            timer = loop.call_later(give_up - time.monotonic(), expire, give_up)
+            try:
+                return await attempt
+            finally:
+                timer.cancel()
+
     async def close(self) -> None:
         await self._lifetime.aclose()
 
@@ -121,6 +147,7 @@ class _OnLoop:
     async def _exchange(self, commands: list[Command]) -> list[Any]:
         was_open = bool(self._idle)
         connection = self._idle.pop() if was_open else self._target.async_connection()
+        self._sent_at[task := asyncio.current_task()] = time.monotonic()
         try:
             for command in commands:
                 await connection.send_command(*command)
@@ -132,5 +159,8 @@ class _OnLoop:
                 await self.close_idle()
                 return await self._exchange(commands)
             raise
+        finally:
+            self._sent_at.pop(task, None)
+        self._answered_at = time.monotonic()
         self._idle.append(connection)
         return answers

@@ -1,5 +1,6 @@
 """The Celery door: a task message in, and a state in Celery's result backend out."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -102,16 +103,32 @@ class CeleryDoor:
 
 
 def cancel_labels(envelope: bytes) -> list[Label]:
-    """Those by which a queued message can be cancelled, whatever its own worker's limits are."""
+    """Those by which a queued message, or a later step of its workflow, can be cancelled."""
     request, labels = Request(Origin("", ""), "", "live", 0, 0), list[Label]()
     with suppress(Fault):
         message = decoding.read_json(envelope, "the message")
         headers = _address(request, message)
         labels += [("id", request.id), *_labels(headers.get("stamps") or {})]
-        match decoding.read_body(message, headers, _NO_LIMITS):
-            case [_, dict(kwargs), _]:
-                labels.append(("job", as_label(with_text_keys(kwargs).get("job"), "job")))
+        # Its own worker's limits may be higher than ours.
+        labels += _nested_labels(decoding.read_body(message, headers, _NO_LIMITS))
     return labels
+
+
+def _nested_labels(body: object) -> Iterator[Label]:
+    """Signatures nest in many ways, so it looks in every map. A label too many does no harm."""
+    unread = [body]
+    while unread:
+        match unread.pop():
+            case list(values):
+                unread += values
+            case dict(fields):
+                unread += fields.values()
+                for field, name in (("id", "task_id"), ("job", "job")):
+                    with suppress(Fault):
+                        yield field, as_label(fields.get(name, fields.get(name.encode())), name)
+                if isinstance(stamped := fields.get("stamped_headers"), list):
+                    for header in (each for each in stamped if isinstance(each, str)):
+                        yield from (("stamp", x) for x in stamp_labels(header, fields.get(header)))
 
 
 def _address(request: Request, message: object) -> dict[str, Any]:

@@ -48,6 +48,13 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
     return ("embed", "encode")
 
 
+def refuse_colbert(architecture: Architecture) -> None:
+    """Some are published with a modules.json that pools their states, and ignores their head."""
+    kind = (architecture.config.get("architectures") or [""])[0]
+    if "colbert" in kind.lower():
+        _refuse_unknown_head(architecture, kind)
+
+
 def _refuse_unknown_head(architecture: Architecture, kind: str) -> None:
     """Without it, the encoder's states would be served as if they were what the model gives."""
     is_classifier = kind.endswith(("ForSequenceClassification", "ForTokenClassification"))

@@ -119,6 +119,7 @@ class ModelSpec:
             folder = found["folder"]
             checkpoint.refuse_code(folder)
             architecture = _architecture(files.read_json(folder / "config.json"), folder)
+            checkpoint.refuse_colbert(architecture)
             positions = architecture.positions
             limit = found.get("max_tokens") or checkpoint.token_limit(folder) or positions
             # Its tokenizer is for the decoder alone.

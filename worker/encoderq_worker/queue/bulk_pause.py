@@ -32,15 +32,16 @@ RETRY_S = 0.03
 class _Written(NamedTuple):
     place: tuple[int, int]
     key: str
-    is_reply: bool
 
 
 class BulkPause:
-    """For one finisher's thread. It lets through all that is live, failed, or frees memory."""
+    """Holds one finisher's bulk replies. It lets through all that is live, failed, or frees memory.
+
+    Celery's results pass too: reading one does not delete it, so their pause would never end.
+    """
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._results = host.link.target.with_database(host.result_database).client()
         self._waiting: dict[Request, Outcome] = {}
         self._allowed_bytes = 0.0
         self._measure_at = self._look_for_ends_at = self._log_at = 0.0
@@ -52,9 +53,9 @@ class BulkPause:
     def admits(self, request: Request, outcome: Outcome) -> bool:
         """If not, the outcome is kept until `release` gives it."""
         size = len(outcome.body)
-        if request.lane != "bulk" or request.fault or size <= request.size or not outcome.key:
+        if request.lane != "bulk" or request.fault or size <= request.size:
             return True
-        if not self._host.config.pause_bulk:
+        if outcome.kind != "reply" or not self._host.config.pause_bulk:
             return True
         if (
             not self._waiting
@@ -89,9 +90,7 @@ class BulkPause:
             released[request] = outcome = self._waiting.pop(request)
             request.is_paused = False
             allowed -= size
-            self._last_written.append(
-                _Written(_place(request), outcome.key, outcome.kind == "reply")
-            )
+            self._last_written.append(_Written(_place(request), outcome.key))
         self._allowed_bytes = min(allowed, room)
         self._measure_at = time.monotonic() + _MEASURE_EVERY_S
         if not released:
@@ -112,14 +111,10 @@ class BulkPause:
         return ended
 
     def _unread(self) -> list[_Written]:
-        unread: list[_Written] = []
-        for is_reply, redis in ((True, self._host.link.redis), (False, self._results)):
-            some = [each for each in self._last_written if each.is_reply == is_reply]
-            reads = redis.pipeline(transaction=False)
-            for each in some:
-                reads.exists(each.key)
-            unread += compress(some, reads.execute())
-        return unread
+        reads = self._host.link.redis.pipeline(transaction=False)
+        for each in self._last_written:
+            reads.exists(each.key)
+        return list(compress(self._last_written, reads.execute()))
 
     def _note_pause(self, used: int, limit: float) -> None:
         for request in self._waiting:

@@ -76,9 +76,10 @@ class CancelFollower:
         if self._opening != self._line.openings:
             # After a restart or a failover, new cancels can get ids below those that we have heard.
             entry_id = self._last[0]
-            if self._last is not _START and not self._wants_replay:
-                found = self._line.ask("XRANGE", keys.CANCELS, entry_id, entry_id)
-                self._wants_replay = found != [self._last]
+            if self._line.ask("XRANGE", keys.CANCELS, entry_id, entry_id) != [self._last]:
+                seconds, micros = map(int, self._line.ask("TIME"))
+                self._holdings.rewind_cancels(seconds * 1000 + micros // 1000)
+                self._last = _START
             self._opening = self._line.openings
             self._announce(is_at_end=False)
         if self._wants_replay:

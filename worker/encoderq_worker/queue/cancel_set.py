@@ -92,6 +92,14 @@ class CancelSet:
             self._hashes = self._hashes[is_kept]
             self._times = self._times[is_kept]
 
+    def rewind(self, now_ms: int) -> None:
+        """For a clock that has gone back. A job's cancel from its future would cover new requests.
+
+        Such cancels become the oldest there can be, so those of ids and stamps hold until a sweep.
+        """
+        self._recent = {key: time if time <= now_ms else 1 for key, time in self._recent.items()}
+        self._times[self._times > now_ms] = 1
+
     def _places(self, hashes: NDArray[np.int64]) -> NDArray[np.intp]:
         return self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
 

@@ -56,6 +56,10 @@ class Holdings:
             self._cancels = cancels
             return self._to_terminate(self._requests.values())
 
+    def rewind_cancels(self, now_ms: int) -> None:
+        with self._changed:
+            self._cancels.rewind(now_ms)
+
     def cancelled(self, requests: Sequence[Request]) -> set[Request]:
         with self._changed:
             return self._cancels.covered(requests)

@@ -35,6 +35,7 @@ _LONGEST_SETTLING_S = 5.0
 # Suspects have the worker for about this long at a time, and then other requests have it as long.
 _SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
+_WHILE_PAUSED = Allowance(entries=64, bytes=1 << 18, heaviest=1 << 18)
 
 
 class Intake:
@@ -71,6 +72,7 @@ class Intake:
         self._doorbell.start()
         while not self._stopping.is_set():
             if (allowance := self._room.wait(_PATIENCE_S)) is None:
+                self._take_over_while_paused()
                 continue
             mode: Mode = "lapsed" if time.monotonic() >= self._look_for_lapsed_at else "new"
             if self._streams.is_drained:
@@ -79,6 +81,15 @@ class Intake:
                 claim = self._claim(allowance, mode)
             if mode == "lapsed" and not any(entry.is_taken_over for entry in claim.entries):
                 self._look_for_lapsed_at = time.monotonic() + _LOOK_FOR_LAPSED_S
+            if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
+                self._try_suspects()
+
+    def _take_over_while_paused(self) -> None:
+        """A reader may wait for a dead worker's request before it reads any reply of ours."""
+        host = self._host
+        if self._lane == "bulk" and any(each.is_paused for each in host.holdings.snapshot()):
+            with host.gate.passing():
+                claim = self._claim(_WHILE_PAUSED, "only lapsed")
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
                 self._try_suspects()
 

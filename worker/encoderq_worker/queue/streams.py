@@ -17,7 +17,7 @@ _BLOCK_MS = 250
 # As in commit.lua.
 _END_BYTES = 512
 
-Mode = Literal["new", "lapsed", "suspect"]
+Mode = Literal["new", "lapsed", "only lapsed", "suspect"]
 
 
 class Allowance(NamedTuple):
@@ -87,7 +87,7 @@ class Streams:
         *woken, answer = self.line.run_after(before, self._claim, self._keys, arguments)
 
         now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
-        self.is_drained = mode != "suspect" and not more_may_wait
+        self.is_drained = mode in ("new", "lapsed") and not more_may_wait
         entries = [
             _entry(stream.decode(), entry_id, 1, flat)
             for streams in woken

@@ -10,7 +10,7 @@
 -- include envelopes
 local group, consumer = ARGV[1], ARGV[2]
 local count, bytes, heaviest = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
--- 'new', 'lapsed' (lapsed leases, then new entries) or 'suspect' (one of those, and nothing else)
+-- 'new', 'lapsed' (lapsed leases, then new entries), 'only lapsed', or 'suspect' (one of those)
 local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
 -- Whether every live worker has had time to show it, since Redis was last away.
 local is_settled = ARGV[9] == '1'
@@ -78,7 +78,7 @@ if mode ~= 'new' then
     take_lapsed(PLAIN)
     take_lapsed(CELERY)
 end
-if mode ~= 'suspect' then
+if mode == 'new' or mode == 'lapsed' then
     local step, is_open = 1, {true, true}
     while (is_open[PLAIN] or is_open[CELERY]) and has_room() do
         for key = PLAIN, CELERY do
