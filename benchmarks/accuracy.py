@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq import Client
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 from encoderq_worker.backends.check import cosines
 
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from encoderq import Client
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 from tests.support.generating import Rig, ids_of
 
 parser = argparse.ArgumentParser(

@@ -15,7 +15,7 @@ from accuracy import agreement, sts_spearman
 
 from encoderq import Client
 from encoderq_ops.processes import LocalWorker, PrivateRedis
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 from encoderq import Client, EncoderqError
 from encoderq_ops.bench.report import as_text
 from encoderq_ops.processes import LocalWorker, PrivateRedis
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 from tests.support.models import MINILM, source
 
 BERT = "google-bert/bert-base-uncased"

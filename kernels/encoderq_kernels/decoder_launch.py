@@ -10,8 +10,8 @@ import cupy
 import numpy as np
 
 from encoderq_kernels import decoder_sources, launch
+from encoderq_kernels.decoder_reference import MAX_FED, Activation
 from encoderq_kernels.decoder_sources import WIDE_THREADS, Tile
-from encoderq_kernels.decoder_twins import MAX_FED, Activation
 from encoderq_kernels.launch import kernel
 from encoderq_kernels.sources import HOPPER, PRODUCT_TILE, THREADS, WIDTH_MULTIPLE
 

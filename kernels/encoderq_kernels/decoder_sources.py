@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from encoderq_kernels.decoder_twins import FFT_SAMPLES, HOP_SAMPLES, MAX_FED, Activation
+from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES, MAX_FED, Activation
+from encoderq_kernels.reference import ACTIVATIONS
 from encoderq_kernels.sources import PRODUCT_TILE, THREADS, Source, source
-from encoderq_kernels.twins import ACTIVATIONS
 
 #: For a kernel that walks through a long row with one block.
 WIDE_THREADS = 1024

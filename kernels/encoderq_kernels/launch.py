@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import driver, nvrtc, runtime
 
 from encoderq_kernels import sources
-from encoderq_kernels.twins import Activation, PoolingMode, SparsePooling
+from encoderq_kernels.reference import Activation, PoolingMode, SparsePooling
 
 _WARP = 32
 _THREADS = sources.THREADS

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from importlib.resources import files
 
-from encoderq_kernels.twins import (
+from encoderq_kernels.reference import (
     ACTIVATIONS,
     POOLING_MODES,
     Activation,

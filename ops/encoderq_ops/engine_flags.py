@@ -57,7 +57,7 @@ def configure(settings: dict[str, Any]) -> "WorkerConfig":
     import structlog
 
     from encoderq_worker import WorkerConfig
-    from encoderq_worker.log import configure_logging
+    from encoderq_worker.core.log import configure_logging
 
     given = {name: value for name, value in settings.items() if value is not None}
     configure_logging(given.pop("log_level"), given.pop("log_format"))

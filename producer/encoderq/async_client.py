@@ -4,13 +4,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from contextlib import aclosing
 from typing import Any, Literal, Self, overload
 
-from encoderq import iterating, methods
+from encoderq import methods
 from encoderq.errors import RequestError
 from encoderq.handle import AsyncHandle
-from encoderq.iterating import Vector
 from encoderq.keys import Lane
-from encoderq.links import Link
-from encoderq.links.looped import LoopedLink
 from encoderq.methods import BaseClient
 from encoderq.results import (
     ClassifyResult,
@@ -22,7 +19,10 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.window import BATCH_SIZE, WINDOW, Window
+from encoderq.transport import Link
+from encoderq.transport.asynchronous import LoopedLink
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window
+from encoderq.window import take_all, vectors_of
 
 Source = Iterable[str] | AsyncIterable[str]
 
@@ -100,12 +100,10 @@ class AsyncClient(BaseClient):
         **options: Any,
     ) -> AsyncGenerator[Vector | RequestError]:
         """As `Client.embed_iter`, for `async for`. `texts` may be asynchronous too."""
-        source = iterating.pieces(
-            Window(self._courier, window, options, timeout), texts, batch_size
-        )
+        source = take_all(Window(self._courier, window, options, timeout), texts, batch_size)
         async with aclosing(source):
             async for taken in source:
-                for item in iterating.items(taken, return_errors):
+                for item in vectors_of(taken, return_errors):
                     yield item
 
     async def __aenter__(self) -> Self:

@@ -4,13 +4,10 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, overload
 
-from encoderq import iterating, methods
+from encoderq import methods
 from encoderq.errors import RequestError
 from encoderq.handle import Handle
-from encoderq.iterating import Vector
 from encoderq.keys import Lane
-from encoderq.links import Link, T, finish
-from encoderq.links.blocking import BlockingLink
 from encoderq.methods import BaseClient
 from encoderq.results import (
     ClassifyResult,
@@ -22,7 +19,10 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.window import BATCH_SIZE, WINDOW, Window
+from encoderq.transport import Link, T, finish
+from encoderq.transport.blocking import BlockingLink
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window
+from encoderq.window import take_all, vectors_of
 
 P = ParamSpec("P")
 
@@ -118,12 +118,10 @@ class Client(BaseClient):
             timeout: The longest wait for one request, in seconds.
             **options: Those of `embed`.
         """
-        source = iterating.pieces(
-            Window(self._courier, window, options, timeout), texts, batch_size
-        )
+        source = take_all(Window(self._courier, window, options, timeout), texts, batch_size)
         try:
             while True:
-                yield from iterating.items(finish(source.asend(None)), return_errors)
+                yield from vectors_of(finish(source.asend(None)), return_errors)
         except StopAsyncIteration:
             return
         finally:

@@ -3,10 +3,10 @@
 import asyncio
 from typing import Generic, TypeVar
 
-from encoderq.courier import Courier
-from encoderq.links import finish
+from encoderq.dispatcher import Courier
+from encoderq.pending import Ticket
 from encoderq.retries import moment
-from encoderq.tickets import Ticket
+from encoderq.transport import finish
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from encoderq import wire
-from encoderq.courier import Courier
-from encoderq.links import Link
+from encoderq.dispatcher import Courier
 from encoderq.redis_url import default_url
 from encoderq.results import (
     ClassifyResult,
@@ -22,6 +21,7 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
+from encoderq.transport import Link
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from encoderq import keys
 from encoderq_ops.processes import free_port
-from encoderq_worker.queue import cancel_set
+from encoderq_worker.frontend import cancel_set
 from tests.support.celery_side import Theirs, message, push, state
 from tests.support.proxy import Proxy
 from tests.support.site import PATIENCE_S, eventually, frozen, http_get

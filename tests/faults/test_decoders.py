@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from encoderq_worker.celery.door import CeleryDoor
-from encoderq_worker.config import WorkerConfig
-from encoderq_worker.errors import Fault
+from encoderq_worker.core.config import WorkerConfig
+from encoderq_worker.core.errors import Fault
+from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.frontend.protocols.celery.protocol import CeleryDoor
+from encoderq_worker.frontend.protocols.native import PlainDoor
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.queue.plain_door import PlainDoor
-from encoderq_worker.request import Origin, Request
 from tests.support.celery_side import message
 
 TEXT = st.text(st.characters(), max_size=8)

@@ -5,12 +5,12 @@ import pytest
 from celery import chord
 
 from encoderq import keys
-from encoderq_worker.celery.door import cancel_labels
-from encoderq_worker.celery.envelope import stamp_labels
-from encoderq_worker.queue.holdings import Holdings
-from encoderq_worker.queue.janitor import CANCELS_KEPT_MS, Janitor
-from encoderq_worker.queue.link import Link
-from encoderq_worker.request import Origin, Request
+from encoderq_worker.broker.connection import Link
+from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.frontend.in_flight import Holdings
+from encoderq_worker.frontend.maintenance import CANCELS_KEPT_MS, Janitor
+from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
+from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
 from tests.support.celery_side import Theirs, message, push, state
 from tests.support.site import encoderq, eventually
 

@@ -3,8 +3,8 @@
 import pytest
 import redis
 
-from encoderq_worker.queue import line
-from encoderq_worker.queue.line import Line
+from encoderq_worker.broker import connection
+from encoderq_worker.broker.connection import Line
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def test_a_refused_command_leaves_no_answer_behind(site, echo):
 
 
 def test_a_connection_that_was_closed_while_idle_is_no_failure(site, echo, monkeypatch):
-    monkeypatch.setattr(line, "_TRUSTED_S", -1)
+    monkeypatch.setattr(connection, "_TRUSTED_S", -1)
     ours = Line(site.redis)
     number, _ = ours.run_after([("CLIENT", "ID")], echo, [], [])
     assert site.redis.client_kill_filter(_id=number) == 1

@@ -5,7 +5,7 @@ import pytest
 
 from encoderq import keys
 from encoderq.presence import live_workers
-from encoderq_worker.threads import EXIT_BROKEN
+from encoderq_worker.core.threads import EXIT_BROKEN
 from tests.support.celery_side import message, push, state
 from tests.support.models import assert_vectors_of
 from tests.support.site import PATIENCE_S, encoderq, eventually, log_of, vectors_in

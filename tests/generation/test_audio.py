@@ -8,8 +8,9 @@ import av
 import numpy as np
 import pytest
 
-from encoderq_worker import audio, audio_windows
-from encoderq_worker.errors import Fault
+from encoderq_worker.core.errors import Fault
+from encoderq_worker.tasks.audio import decode
+from encoderq_worker.tasks.audio import windows as audio_windows
 from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
 
 TONE = np.float32(0.4 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE))
@@ -17,7 +18,7 @@ WINDOW = 30 * RATE
 
 
 def decoded(file, most_s=60):
-    windows = audio_windows.windows(audio.decode(file, RATE, most_s), WINDOW)
+    windows = audio_windows.windows(decode.decode(file, RATE, most_s), WINDOW)
     return np.concatenate([np.int16([]), *(each for each in windows if each is not None)])
 
 
@@ -255,7 +256,7 @@ _PEAK_KB = """
 import re, sys
 from encoderq_worker import audio, errors
 try:
-    list(audio.decode(sys.stdin.buffer.read(), 16000, 60))
+    list(decode.decode(sys.stdin.buffer.read(), 16000, 60))
 except errors.Fault:
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from encoderq_worker.backends.base import EngineLost
-from encoderq_worker.errors import cancelled
-from encoderq_worker.executor.micro_batch import MicroBatchScheduler, Traffic
-from encoderq_worker.request import Stage
+from encoderq_worker.core.errors import cancelled
+from encoderq_worker.engine.micro_batch import MicroBatchScheduler, Traffic
+from encoderq_worker.engine.request import Stage
 from tests.support.generating import Rig, ids_of, write_tiny_t5
 
 SLOTS = 4

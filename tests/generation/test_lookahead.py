@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from encoderq_kernels.decoder_twins import MAX_FED, unpack_masks
-from encoderq_worker.backends.decoder.base import Lookahead
-from encoderq_worker.errors import Fault
-from encoderq_worker.executor.generation.lookahead import Guesser, layout_of
+from encoderq_kernels.decoder_reference import MAX_FED, unpack_masks
+from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.types import Lookahead
+from encoderq_worker.engine.generation.lookahead import Guesser, layout_of
 from tests.support.generating import Rig, ids_of
 
 shapes = st.builds(Lookahead, st.integers(1, 9), st.integers(2, 8), st.integers(1, 9))

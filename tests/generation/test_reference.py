@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from encoderq import wire
-from encoderq_kernels import decoder_twins
-from encoderq_worker.backends.decoder import check
-from encoderq_worker.backends.decoder.cpu import CpuDecoder
-from encoderq_worker.errors import StartupError
+from encoderq_kernels import decoder_reference
+from encoderq_worker.backends.seq2seq import check
+from encoderq_worker.backends.seq2seq.cpu import CpuDecoder
+from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.spec import load_stacks
 from tests.reference.generation import CLIPS, EVERY, FLAN, PROMPTS, T5, WHISPER, clips, recorded
 from tests.support.generating import Rig, ids_of
@@ -86,7 +86,7 @@ def test_features_and_their_states_are_the_references(backend):
     rig, expected = Rig(source(WHISPER), backend), recorded(WHISPER)[0]
     features = np.empty((3000, 80), np.float32)
     filters = rig.spec.architecture.stacks().hearing.filters
-    decoder_twins.log_mel(clips()[CLIPS[0][0]], filters, features)
+    decoder_reference.log_mel(clips()[CLIPS[0][0]], filters, features)
     np.testing.assert_allclose(features.T[::7, :600:EVERY], expected["features"], atol=5e-3)
     result = rig.run("encode", input_features=wire.tensor(features.T[None])).result()
     assert result["lengths"] == [1500]

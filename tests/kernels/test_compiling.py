@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from encoderq_kernels import decoder_sources, sources, twins
+from encoderq_kernels import decoder_sources, reference, sources
 
 cupy = pytest.importorskip("cupy", reason="CuPy has no build for this platform")
 
@@ -22,13 +22,13 @@ SOURCES = [
     sources.dense("tanh", fp32=True),
     sources.normalize_rows(fp32=False),
     sources.normalize_rows(fp32=False, fp32_out=False),
-    sources.pool_sparse(twins.SparsePooling()),
-    sources.pool_sparse(twins.SparsePooling("sum", "log1p_relu")),
+    sources.pool_sparse(reference.SparsePooling()),
+    sources.pool_sparse(reference.SparsePooling("sum", "log1p_relu")),
     sources.list_terms(),
     sources.norm(768, add=True, fp8=False),
     sources.plan_tiles(),
     *map(sources.attention, sources.HEAD_SIZES),
-    *(sources.pool(768, mode) for mode in twins.POOLING_MODES),
+    *(sources.pool(768, mode) for mode in reference.POOLING_MODES),
     sources.pool(sources.MAX_WIDTH, "mean"),
     decoder_sources.look_up(),
     decoder_sources.pre_norm(384),

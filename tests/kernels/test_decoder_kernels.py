@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from encoderq_kernels import decoder_twins
-from encoderq_kernels.decoder_twins import CHOICE, MAX_FED, ROW
-from encoderq_worker.backends.decoder.base import Lookahead
-from encoderq_worker.executor.generation.buffers import CAUSAL
-from encoderq_worker.executor.generation.lookahead import layout_of
+from encoderq_kernels import decoder_reference
+from encoderq_kernels.decoder_reference import CHOICE, MAX_FED, ROW
+from encoderq_worker.core.types import Lookahead
+from encoderq_worker.engine.generation.batch import CAUSAL
+from encoderq_worker.engine.generation.lookahead import layout_of
 
 pytestmark = pytest.mark.gpu
 
@@ -42,7 +42,7 @@ def agree(name, *arguments, within=3e-3, **options):
 
     ours, theirs = on_gpu(name, *arguments, **options), list(map(wide, arguments))
     with np.errstate(invalid="ignore"):
-        getattr(decoder_twins, name)(*theirs, **options)
+        getattr(decoder_reference, name)(*theirs, **options)
     for a, b in zip(ours, (x for x in theirs if isinstance(x, np.ndarray)), strict=True):
         for field in a.dtype.names or [...]:
             np.testing.assert_allclose(a[field], b[field], rtol=min(within, 2e-3), atol=within)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from encoderq_kernels import fp8, sources, twins
+from encoderq_kernels import reference, sources
 
 pytestmark = pytest.mark.gpu
 
@@ -53,7 +53,7 @@ def poisoned(cupy, *shape, dtype=np.float16):
 
 
 def poisoned_fp8(cupy, *shape):
-    return cupy.asarray(fp8.quantise(np.full(shape, np.nan), 1))
+    return cupy.asarray(reference.quantise(np.full(shape, np.nan), 1))
 
 
 def exactly(*arrays):
@@ -99,7 +99,7 @@ def test_embed(cupy, launch, halves, offsets, texts, width, kind):
         on_device["splits"], exact["splits"] = cupy.asarray(splits), splits
     launch.embed(texts, cupy.asarray(ids), out, **on_device, eps=1e-12)
 
-    expected = twins.embed(offsets, ids, **exact, eps=1e-12)
+    expected = reference.embed(offsets, ids, **exact, eps=1e-12)
     np.testing.assert_allclose(out.get()[:tokens], expected, rtol=1e-3, atol=1e-5)
     assert not out.get()[tokens:].any()
 
@@ -109,7 +109,7 @@ def test_gelu(cupy, launch, halves, length):
     values = halves(length, 264, spread=3)
     on_device = cupy.asarray(values)
     launch.gelu(on_device)
-    expected = twins.gelu(values.astype(np.float64))
+    expected = reference.gelu(values.astype(np.float64))
     np.testing.assert_allclose(on_device.get(), expected, rtol=1e-3, atol=1e-6)
 
 
@@ -118,7 +118,7 @@ def test_gelu_of_every_finite_half(cupy, launch):
     values = values[np.isfinite(values)]
     on_device = cupy.asarray(values)
     launch.gelu(on_device)
-    expected = twins.gelu(values.astype(np.float64))
+    expected = reference.gelu(values.astype(np.float64))
     np.testing.assert_allclose(on_device.get(), expected, rtol=1e-3, atol=1e-6)
 
 
@@ -128,7 +128,7 @@ def test_gelu_of_every_finite_half(cupy, launch):
 def test_norm(cupy, launch, halves, rows, width, add):
     given = [halves(rows, width, spread=5), halves(rows, width), halves(width), halves(width)]
     x, residual, gain, bias = (array.astype(np.float64) for array in given)
-    expected = twins.layer_norm(x + add * residual, gain, bias, 1e-5)
+    expected = reference.layer_norm(x + add * residual, gain, bias, 1e-5)
 
     x, residual, gain, bias = map(cupy.asarray, given)
     for out in (poisoned(cupy, rows, width), x):
@@ -140,14 +140,16 @@ def test_norm(cupy, launch, halves, rows, width, add):
 def test_norm_also_writes_fp8(cupy, launch, halves, width):
     skip_without_fp8(cupy)
     given = [halves(37, width), halves(width), halves(width)]
-    expected = twins.layer_norm(*(array.astype(np.float64) for array in given), 1e-5)
+    expected = reference.layer_norm(*(array.astype(np.float64) for array in given), 1e-5)
     x, gain, bias = map(cupy.asarray, given)
     out, narrow = poisoned(cupy, 37, width), poisoned_fp8(cupy, 37, width)
 
     launch.norm(x, out, gain, bias, 1e-5, fp8_out=narrow, fp8_scale=7.5)
 
     np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
-    np.testing.assert_allclose(fp8.restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3)
+    np.testing.assert_allclose(
+        reference.restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("scale", [1, 3.7])
@@ -157,8 +159,8 @@ def test_quantise_every_half_and_overflow_gives_nan(cupy, launch, scale):
     out = cupy.asarray(np.ones(len(values), np.uint8))
     launch.quantise(cupy.asarray(values), out, scale)
     with np.errstate(invalid="ignore"):
-        expected = fp8.restore(fp8.quantise(values, scale), scale)
-    np.testing.assert_array_equal(fp8.restore(out.get(), scale), expected)
+        expected = reference.restore(reference.quantise(values, scale), scale)
+    np.testing.assert_array_equal(reference.restore(out.get(), scale), expected)
     assert np.isnan(expected[values > 449]).all()
 
 
@@ -167,7 +169,7 @@ def test_plan_tiles(launch, offsets, texts):
     tiles = launch.allocate_tiles(int(offsets[-1]), len(offsets) - 1)
     launch.plan_tiles(texts, tiles)
     head, *planned = tiles.get().tolist()
-    expected = twins.plan_tiles(offsets, sources.TILE_ROWS)
+    expected = reference.plan_tiles(offsets, sources.TILE_ROWS)
     assert sorted(tuple(tile[:3]) for tile in planned[: head[0]]) == expected
 
 
@@ -176,7 +178,7 @@ def test_plan_tiles(launch, offsets, texts):
 @pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
 def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
     qkv = halves(offsets[-1], 3 * 3 * head_size, spread=spread)
-    expected = twins.attention(offsets, qkv.astype(np.float64), heads=3)
+    expected = reference.attention(offsets, qkv.astype(np.float64), heads=3)
     out = attend(cupy, launch, texts, qkv, heads=3)
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
 
@@ -186,7 +188,7 @@ def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
 def test_attention_writes_fp8(cupy, launch, halves, offsets, texts, head_size):
     skip_without_fp8(cupy)
     qkv = halves(offsets[-1], 3 * 3 * head_size)
-    expected = fp8.quantise(attend(cupy, launch, texts, qkv, heads=3), 20)
+    expected = reference.quantise(attend(cupy, launch, texts, qkv, heads=3), 20)
     np.testing.assert_array_equal(attend(cupy, launch, texts, qkv, heads=3, fp8_scale=20), expected)
 
 
@@ -206,7 +208,7 @@ def test_attention_keeps_a_nan_within_its_text(cupy, launch, halves, texts, head
 
 @each_batch
 @pytest.mark.parametrize(
-    ("mode", "width"), [*((mode, 384) for mode in twins.POOLING_MODES), ("mean", 1024)]
+    ("mode", "width"), [*((mode, 384) for mode in reference.POOLING_MODES), ("mean", 1024)]
 )
 def test_pool(cupy, launch, halves, offsets, texts, mode, width):
     count = len(offsets) - 1
@@ -214,18 +216,18 @@ def test_pool(cupy, launch, halves, offsets, texts, mode, width):
     for normalize in (np.arange(count, dtype=np.int32) % 2, np.ones(count, np.int32)):
         out = poisoned(cupy, count + 1, width, dtype=np.float32)
         launch.pool(texts, cupy.asarray(normalize), cupy.asarray(hidden), out, mode)
-        expected = twins.pool(offsets, normalize, hidden.astype(np.float64), mode)
+        expected = reference.pool(offsets, normalize, hidden.astype(np.float64), mode)
         np.testing.assert_allclose(out.get()[:count], expected, rtol=1e-5, atol=1e-5)
         assert np.isnan(out.get()[count]).all()
 
 
 @pytest.mark.parametrize("lengths", [EDGES])
-@pytest.mark.parametrize("mode", twins.POOLING_MODES)
+@pytest.mark.parametrize("mode", reference.POOLING_MODES)
 def test_pool_skips_a_prompt_and_fills_its_own_columns(cupy, launch, halves, offsets, texts, mode):
     hidden, skips = halves(offsets[-1], 64), np.minimum(np.diff(offsets) - 1, 15)
     out = poisoned(cupy, len(skips), 192)
     launch.pool(texts, None, cupy.asarray(hidden), out[:, 64:128], mode, cupy.asarray(skips))
-    expected = twins.pool(offsets, 0 * skips, *exactly(hidden), mode, skips)
+    expected = reference.pool(offsets, 0 * skips, *exactly(hidden), mode, skips)
     np.testing.assert_allclose(out.get()[:, 64:128], expected, rtol=1e-3, atol=1e-5)
     assert np.isnan(np.delete(out.get(), np.s_[64:128], axis=1)).all()
 
@@ -234,7 +236,7 @@ def test_pool_skips_a_prompt_and_fills_its_own_columns(cupy, launch, halves, off
 def test_gated_gelu(cupy, launch, halves, rows, width):
     x, out = halves(rows, 2 * width, spread=3), poisoned(cupy, rows, width)
     launch.gated_gelu(cupy.asarray(x), out)
-    np.testing.assert_allclose(out.get(), twins.gated_gelu(*exactly(x)), rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(out.get(), reference.gated_gelu(*exactly(x)), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("lengths", [[1], EDGES])
@@ -244,7 +246,7 @@ def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
     qkv, turns = halves(tokens + PADDING, 3 * heads * head_size), halves(512, 2, head_size // 2)
     on_device = cupy.asarray(qkv)
     launch.rotate(texts, on_device, cupy.asarray(turns))
-    expected = twins.rotate(offsets, *exactly(qkv[:tokens], turns))
+    expected = reference.rotate(offsets, *exactly(qkv[:tokens], turns))
     np.testing.assert_allclose(on_device.get(), [*expected, *qkv[tokens:]], rtol=1e-3, atol=1e-5)
 
 
@@ -253,7 +255,7 @@ def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
 @pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
 def test_attention_in_a_window(cupy, launch, halves, offsets, texts, head_size, window, spread):
     qkv = halves(offsets[-1], 3 * 2 * head_size, spread=spread)
-    expected = twins.attention(offsets, *exactly(qkv), heads=2, window=window)
+    expected = reference.attention(offsets, *exactly(qkv), heads=2, window=window)
     out = attend(cupy, launch, texts, qkv, heads=2, window=window)
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
 
@@ -262,7 +264,7 @@ def test_attention_in_a_window(cupy, launch, halves, offsets, texts, head_size, 
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 def test_attention_with_a_bias(cupy, launch, halves, offsets, texts, head_size):
     qkv, bias = halves(offsets[-1], 3 * 3 * head_size), halves(3, 183, spread=3)
-    expected = twins.attention(offsets, *exactly(qkv), heads=3, bias=bias.astype(np.float64))
+    expected = reference.attention(offsets, *exactly(qkv), heads=3, bias=bias.astype(np.float64))
     out = attend(cupy, launch, texts, qkv, heads=3, bias=cupy.asarray(bias))
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3)
 
@@ -271,13 +273,14 @@ def test_norm_leaves_spare_columns_out(cupy, launch, halves):
     given = [halves(9, 50) + 2, halves(1, 50), halves(1, 50)]
     x, gain, bias = (cupy.asarray(np.pad(array, [(0, 0), (0, 6)])) for array in given)
     launch.norm(x, x, gain, bias, 1e-5, used_width=50)
-    expected = np.pad(twins.layer_norm(*exactly(*given), 1e-5), [(0, 0), (0, 6)])
+    expected = np.pad(reference.layer_norm(*exactly(*given), 1e-5), [(0, 0), (0, 6)])
     np.testing.assert_allclose(x.get(), expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 8, 1), (130, 56, 250), (256, 768, 128)])
 @pytest.mark.parametrize(
-    ("activation", "dtype"), [*((x, np.float32) for x in twins.ACTIVATIONS), ("gelu", np.float16)]
+    ("activation", "dtype"),
+    [*((x, np.float32) for x in reference.ACTIVATIONS), ("gelu", np.float16)],
 )
 @np.errstate(invalid="ignore")
 def test_dense(cupy, launch, halves, rows, depth, columns, activation, dtype):
@@ -285,7 +288,7 @@ def test_dense(cupy, launch, halves, rows, depth, columns, activation, dtype):
     given[0][5:6, 3] = np.nan
     x, weight, bias = map(cupy.asarray, given)
     added = halves(rows, columns + 6)
-    expected = twins.dense(*exactly(*given), activation)
+    expected = reference.dense(*exactly(*given), activation)
     for shortcut in (None, cupy.asarray(added)):
         out = poisoned(cupy, rows + 1, columns + 6, dtype=dtype)
         launch.dense(x, out[:rows], weight, bias, activation, shortcut)
@@ -302,25 +305,25 @@ def test_normalize_rows(cupy, launch, halves, texts, dtype):
     x[1] = 0
     out = poisoned(cupy, 12, 50, dtype=np.float32)
     launch.normalize_rows(texts, cupy.asarray(normalize), cupy.asarray(x), out)
-    expected = twins.normalize_rows(normalize, *exactly(x[:11, :50]))
+    expected = reference.normalize_rows(normalize, *exactly(x[:11, :50]))
     np.testing.assert_allclose(out.get()[:11], expected, rtol=1e-5)
     assert np.isnan(out.get()[11]).all()
 
     between_layers = poisoned(cupy, *x.shape, dtype=np.float16)
     launch.normalize_rows(None, None, cupy.asarray(x), between_layers)
-    np.testing.assert_allclose(between_layers.get(), twins.unit_length(*exactly(x)), atol=1e-3)
+    np.testing.assert_allclose(between_layers.get(), reference.unit_length(*exactly(x)), atol=1e-3)
 
 
 @pytest.mark.parametrize("lengths", [[1], EDGES, [3, 14, 1] * 20])
 @pytest.mark.parametrize("pooling", [("max", "relu"), ("max", "log1p_relu"), ("sum", "relu")])
 def test_pool_sparse(cupy, launch, halves, offsets, texts, pooling):
-    pooling = twins.SparsePooling(*pooling)
+    pooling = reference.SparsePooling(*pooling)
     given = [halves(offsets[-1], 72), halves(301, 72, spread=0.2), halves(301) - 2]
     given[0][4:5, 0] = np.nan
     x, weight, bias = map(cupy.asarray, given)
     out = poisoned(cupy, len(offsets) - 1, 301, dtype=np.float32)
     launch.pool_sparse(texts, x, out, weight, bias, pooling)
-    expected = twins.pool_sparse(offsets, twins.dense(*exactly(*given)), pooling)
+    expected = reference.pool_sparse(offsets, reference.dense(*exactly(*given)), pooling)
     np.testing.assert_allclose(out.get(), expected, rtol=2e-3, atol=5e-3)
 
 
@@ -333,4 +336,4 @@ def test_list_terms(cupy, launch, halves, words):
     whole, *each = spans.get().tolist()
     assert whole == [0, np.count_nonzero(weights)]
     for row, (start, end) in zip(weights, each, strict=True):
-        assert terms.get()[start:end].tobytes() == twins.list_terms(row).tobytes()
+        assert terms.get()[start:end].tobytes() == reference.list_terms(row).tobytes()

@@ -9,7 +9,7 @@ import pytest
 
 from encoderq import RequestError
 from encoderq.presence import live_workers
-from encoderq_ops import fleet
+from encoderq_ops import supervisor
 from encoderq_ops.processes import Child
 from encoderq_worker import StartupError, WorkerConfig
 from encoderq_worker.backends.devices import Gpu, visible_gpus
@@ -59,10 +59,12 @@ def test_other_weights_under_a_name_are_refused_unless_they_replace(site, other)
 
 def test_each_gpu_gets_a_worker_with_its_own_name_and_port(monkeypatch):
     gpus = [Gpu(number, f"GPU-{number}{number}", "H100", 90) for number in range(3)]
-    monkeypatch.setattr(fleet.devices, "visible_gpus", lambda: gpus)
+    monkeypatch.setattr(supervisor.devices, "visible_gpus", lambda: gpus)
 
     def tails(**settings):
-        return [each[4:] for each in fleet.one_for_each_gpu(WorkerConfig(**settings), ["worker"])]
+        return [
+            each[4:] for each in supervisor.one_for_each_gpu(WorkerConfig(**settings), ["worker"])
+        ]
 
     assert tails(gpu="all") == [["--gpu", gpu.uuid] for gpu in gpus]
     assert tails(gpu="2, GPU-0,2", name="w@h", metrics_port=9400) == [
@@ -77,7 +79,7 @@ def start_fleet(site, *models):
     worker = [sys.executable, "-m", "encoderq_ops", "worker", "--redis", site.url]
     commands = [[*worker, "--model", str(model)] for model in models]
     code = f"from encoderq_ops.fleet import Fleet; raise SystemExit(Fleet({commands}).run())"
-    child = Child([sys.executable, "-c", code], site.folder / "fleet.log", environment())
+    child = Child([sys.executable, "-c", code], site.folder / "supervisor.log", environment())
     return site.enter_context(child)
 
 

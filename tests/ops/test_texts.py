@@ -1,6 +1,6 @@
 import pytest
 
-from encoderq_ops.texts import UnreadableFile, read_texts
+from encoderq_ops.reading.reader import UnreadableFile, read_texts
 
 
 def test_it_gives_the_texts_of_any_format(tmp_path):

@@ -18,7 +18,7 @@ from encoderq import (
     QueueFull,
     RequestError,
     TimedOut,
-    courier,
+    dispatcher,
 )
 from tests.support.models import assert_vectors_of
 from tests.support.site import eventually, frozen
@@ -198,7 +198,7 @@ def test_a_timeout_holds_and_nothing_spins_when_the_queue_is_dropped(site):
 
 
 def test_a_call_whose_request_alone_is_lost_sends_it_again(site, monkeypatch):
-    monkeypatch.setattr(courier, "CHECK_S", 0)
+    monkeypatch.setattr(dispatcher, "CHECK_S", 0)
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(site.client.embed, "a", timeout=60)
         eventually(lambda: site.redis.delete(site.stream()))

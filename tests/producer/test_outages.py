@@ -8,7 +8,7 @@ import signal
 import msgpack
 import pytest
 
-from encoderq import AsyncClient, Cancelled, Client, QueueFull, RequestLost, courier
+from encoderq import AsyncClient, Cancelled, Client, QueueFull, RequestLost, dispatcher
 from tests.support.models import assert_vectors_of
 from tests.support.proxy import Proxy
 from tests.support.site import PATIENCE_S, Site, eventually, frozen
@@ -79,7 +79,7 @@ async def test_waits_and_new_calls_ride_out_a_restart(durable, connect, tiny):
 
 
 async def test_a_call_is_sent_again_if_redis_lost_it(site, connect, monkeypatch):
-    monkeypatch.setattr(courier, "CHECK_S", 0)
+    monkeypatch.setattr(dispatcher, "CHECK_S", 0)
     client = connect(site.url)
     call = start(client.embed, iter(["a"]), timeout=PATIENCE_S)
     await until(lambda: site.redis.xlen(site.stream()))
@@ -98,7 +98,7 @@ async def test_a_call_is_sent_again_if_redis_lost_it(site, connect, monkeypatch)
 
 @pytest.mark.parametrize("timeout", [0, None])
 async def test_a_handle_says_that_redis_lost_its_request(site, connect, monkeypatch, timeout):
-    monkeypatch.setattr(courier, "CHECK_S", 0)
+    monkeypatch.setattr(dispatcher, "CHECK_S", 0)
     handle = await start(connect(site.url).submit, "embed", texts="a")
     site.redis.flushall()
     with pytest.raises(RequestLost):

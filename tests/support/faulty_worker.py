@@ -24,7 +24,7 @@ from redis.retry import Retry
 
 from encoderq.connection import connect
 from encoderq_ops.cli import main
-from encoderq_worker import service
+from encoderq_worker.app import worker
 from encoderq_worker.backends.base import EngineLost
 from tests.support.models import VOCABULARY
 
@@ -74,8 +74,8 @@ class FaultyBackend:
 
 
 if __name__ == "__main__":
-    open_real = service.open_backend
-    service.open_backend = lambda spec, tokenizer, config, gpu: FaultyBackend(
+    open_real = worker.open_backend
+    worker.open_backend = lambda spec, tokenizer, config, gpu: FaultyBackend(
         open_real(spec, tokenizer, config, gpu), tokenizer, config.redis
     )
     main()

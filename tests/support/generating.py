@@ -9,12 +9,12 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from encoderq_worker import ModelSpec, WorkerConfig
-from encoderq_worker.backends.choice import find_gpu, open_decoder
-from encoderq_worker.executor.capacity import CapacityScheduler
-from encoderq_worker.executor.generation.executor import GenerationExecutor
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.queue.door import read_work
-from encoderq_worker.request import Origin, Request, Stage
+from encoderq_worker.backends.select import find_gpu, open_decoder
+from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.generation.executor import GenerationExecutor
+from encoderq_worker.engine.request import Origin, Request, Stage
+from encoderq_worker.frontend.protocols.base import read_work
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 
 @cache

@@ -13,10 +13,10 @@ from safetensors.numpy import save_file
 
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends.base import PackedBatch
-from encoderq_worker.backends.cpu import CpuEncoder
+from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.models.tokenizer_files import TOKENIZER_FILES
+from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests import reference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

@@ -3,10 +3,9 @@
 import pytest
 
 from encoderq_ops.verify.answers import ask_backend
-from encoderq_ops.verify.compare import worst_findings
-from encoderq_ops.verify.report import line
+from encoderq_ops.verify.compare import line, worst_findings
 from encoderq_worker import ModelSpec
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests import reference
 from tests.support.models import source
 

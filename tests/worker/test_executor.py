@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, EngineLost
-from encoderq_worker.errors import cancelled
-from encoderq_worker.executor.capacity import CapacityScheduler
-from encoderq_worker.executor.executor import Executor
-from encoderq_worker.executor.micro_batch import BULK_SHARE, Traffic
-from encoderq_worker.request import Origin, Request, Stage
+from encoderq_worker.core.errors import cancelled
+from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.executor import Executor
+from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
+from encoderq_worker.engine.request import Origin, Request, Stage
 
 TEXTS, TOKENS, BRIEF, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
 EXPRESS = 10

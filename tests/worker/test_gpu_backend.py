@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
-from encoderq_worker.backends import check, choice, devices, measure
+from encoderq_worker.backends import check, devices, measure, select
 from encoderq_worker.backends.base import EXPRESS_SLOT, PackedBatch
-from encoderq_worker.backends.cpu import CpuEncoder
+from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, source
 
 WAYS = {
@@ -36,9 +36,9 @@ A100 = devices.Gpu(0, "GPU-aa11", "A100", 80)
 )
 def test_an_option_that_cannot_be_honoured_is_refused(monkeypatch, gpus, settings, message):
     monkeypatch.setattr(devices, "visible_gpus", lambda: gpus)
-    monkeypatch.setattr(choice, "find_spec", lambda _: True)
+    monkeypatch.setattr(select, "find_spec", lambda _: True)
     with pytest.raises(StartupError, match=message):
-        choice.find_gpu(WorkerConfig(**settings))
+        select.find_gpu(WorkerConfig(**settings))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def opened(spec, tmp_path_factory):
         config = WorkerConfig(
             engine_cache=folder, max_num_tokens=256, gpu_weights_percent=percent, **WAYS[way]
         )
-        return choice.open_backend(spec, tokenizer, config, choice.find_gpu(config))
+        return select.open_backend(spec, tokenizer, config, select.find_gpu(config))
 
     return open_backend
 

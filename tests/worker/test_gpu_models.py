@@ -7,11 +7,11 @@ import pytest
 
 from encoderq_ops.verify.compare import FP16
 from encoderq_worker import ModelSpec, WorkerConfig
-from encoderq_worker.backends import choice
+from encoderq_worker.backends import select
 from encoderq_worker.backends.base import PackedBatch
-from encoderq_worker.backends.cpu import CpuEncoder
+from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests import reference
 from tests.support.models import write_saved_model
 from tests.support.recordings import assert_equals_its_recording, real_model
@@ -27,7 +27,7 @@ def open_gpu(matmul, tmp_path_factory):
             engine_cache=tmp_path_factory.getbasetemp() / "engines",
             max_num_tokens=max(spec.max_tokens, 256),
         )
-        return choice.open_backend(spec, Tokenizer(spec), config, choice.find_gpu(config))
+        return select.open_backend(spec, Tokenizer(spec), config, select.find_gpu(config))
 
     return opened
 

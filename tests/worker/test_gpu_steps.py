@@ -5,18 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from encoderq_kernels import fp8, twins
+from encoderq_kernels import reference
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends import check
 from encoderq_worker.backends.base import PackedBatch
-from encoderq_worker.backends.cpu import CpuEncoder
-from encoderq_worker.backends.cublaslt.bounds import bounds
-from encoderq_worker.backends.cublaslt.fp8 import narrow
-from encoderq_worker.backends.gpu import plan
-from encoderq_worker.backends.gpu.buckets import token_buckets
-from encoderq_worker.backends.gpu.placement import device_bytes, place
-from encoderq_worker.backends.gpu.steps import Fp8, Kernel, assign_buffers
-from encoderq_worker.backends.tensorrt import segments
+from encoderq_worker.backends.cpu.backend import CpuEncoder
+from encoderq_worker.backends.cuda.steps import Product, split
+from encoderq_worker.backends.cuda.cublaslt.bounds import bounds
+from encoderq_worker.backends.cuda.cublaslt.fp8 import narrow
+from encoderq_worker.backends.cuda.graphs import token_buckets
+from encoderq_worker.backends.cuda.steps import Fp8, Kernel, assign_buffers
+from encoderq_worker.backends.cuda.tensorrt import segments
+from encoderq_worker.backends.cuda.weights import device_bytes, place
 from encoderq_worker.models.network import (
     AddNorm,
     Attention,
@@ -27,13 +27,13 @@ from encoderq_worker.models.network import (
     Rotate,
 )
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, source, write_saved_model
 
 PLANS = {
-    "tensorrt": segments.split,
-    "cublaslt": plan.split,
-    "fp8": lambda network: narrow(plan.split(network), bounds(network)),
+    "tensorrt": segments.split_for_tensorrt,
+    "cublaslt": split,
+    "fp8": lambda network: narrow(split(network), bounds(network)),
 }
 
 
@@ -54,35 +54,37 @@ def batch(spec):
 
 def run_step(step, inputs, offsets):
     match step:
-        case plan.Product():
+        case Product():
             weight, bias = step.weights
-            weight = fp8.restore(weight, 1) if weight.dtype == np.uint8 else weight
+            weight = reference.restore(weight, 1) if weight.dtype == np.uint8 else weight
             out = step.factor * inputs[0] @ weight.T + bias + sum(inputs[1:])
-            return twins.gelu(out) if step.gelu else out
+            return reference.gelu(out) if step.gelu else out
         case Kernel(op=AddNorm(eps=eps) | Norm(eps=eps)):
-            return twins.layer_norm(sum(inputs), *step.weights, eps)
+            return reference.layer_norm(sum(inputs), *step.weights, eps)
         case Kernel(op=Attention(heads=heads, window=window)):
-            return twins.attention(offsets, inputs[0], heads, window, *step.tables)
+            return reference.attention(offsets, inputs[0], heads, window, *step.tables)
         case Kernel(op=Rotate()):
-            return twins.rotate(offsets, inputs[0], *step.tables)
+            return reference.rotate(offsets, inputs[0], *step.tables)
         case Kernel(op=GatedGelu()):
-            return twins.gated_gelu(inputs[0])
+            return reference.gated_gelu(inputs[0])
         case Kernel(op=Gelu()):
-            return twins.gelu(inputs[0])
+            return reference.gelu(inputs[0])
         case Kernel(op=None):
             return inputs[0]
 
 
 def run(network, steps, batch):
     owners = assign_buffers(network.input, steps)
-    memory = {network.input: twins.embed(batch.offsets, batch.ids, **network.embedding_arguments)}
+    memory = {
+        network.input: reference.embed(batch.offsets, batch.ids, **network.embedding_arguments)
+    }
     for step in steps:
         out = run_step(step, [memory[owners[x]] for x in step.inputs], batch.offsets)
         for tensor in step.outputs:
             is_fp8 = isinstance(tensor, Fp8)
-            stored = fp8.restore(fp8.quantise(out, tensor.scale), 1) if is_fp8 else out
+            stored = reference.restore(reference.quantise(out, tensor.scale), 1) if is_fp8 else out
             memory[owners[tensor]] = stored
-    return twins.pool(batch.offsets, batch.normalize, memory[owners[network.output]], "mean")
+    return reference.pool(batch.offsets, batch.normalize, memory[owners[network.output]], "mean")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def buffers_of(network, steps):
 
 def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(network):
     steps = PLANS["fp8"](network)
-    products = [step for step in steps if isinstance(step, plan.Product)]
+    products = [step for step in steps if isinstance(step, Product)]
     assert [step.weights[0].dtype for step in products] == [np.uint8] * 24
     assert [step.inputs for step in steps if step.name == "quantise"] == [(network.input,)]
 
@@ -138,8 +140,8 @@ def test_a_product_with_a_loose_bound_or_none_stays_in_fp16(spec, network, batch
     first, second, *_ = (op.out for op in network.ops if isinstance(op, Gelu))
     del known[first]
     known[second] = 1e5
-    steps = narrow(plan.split(network), known)
-    wide = [x for x in steps if isinstance(x, plan.Product) and x.weights[0].dtype != np.uint8]
+    steps = narrow(split(network), known)
+    wide = [x for x in steps if isinstance(x, Product) and x.weights[0].dtype != np.uint8]
     assert [step.inputs[0] for step in wide] == [first, second]
     expected = CpuEncoder(spec, network).forward(batch).pooled
     assert check.cosines(run(network, steps, batch), expected).min() > 0.98
@@ -150,15 +152,15 @@ def test_the_worst_row_for_each_column_stays_within_the_bound_and_comes_near_it(
     alone = Network(tables)
     out = alone.linear(alone.input, linear.weight, linear.bias)
     rows = np.concatenate([linear.weight * tables.gain, np.eye(alone.input.width)])
-    x = twins.layer_norm(np.concatenate([rows, -rows]), tables.gain, tables.bias, tables.eps)
+    x = reference.layer_norm(np.concatenate([rows, -rows]), tables.gain, tables.bias, tables.eps)
     known = bounds(alone)
     assert 0.9 < np.abs(x).max() / known[alone.input] <= 1
     assert 0.7 < np.abs(x @ linear.weight.T + linear.bias).max() / known[out] <= 1
 
 
 def test_what_fp8_cannot_hold_becomes_nan():
-    stored = fp8.quantise(np.float32([1.0, -224, 225, np.inf, np.nan]), 2)
-    np.testing.assert_array_equal(fp8.restore(stored, 2), [1, -224, np.nan, np.nan, np.nan])
+    stored = reference.quantise(np.float32([1.0, -224, 225, np.inf, np.nan]), 2)
+    np.testing.assert_array_equal(reference.restore(stored, 2), [1, -224, np.nan, np.nan, np.nan])
 
 
 @pytest.mark.parametrize("way", PLANS)

@@ -13,7 +13,7 @@ from encoderq_ops.engine_flags import load_spec
 from encoderq_worker import ModelError, ModelSpec
 from encoderq_worker.backends.check import cosines
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, expected_vectors, source, write_saved_model
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from encoderq_ops.verify.compare import FP32
 from encoderq_worker import ModelSpec
-from encoderq_worker.backends.cpu import CpuBackend
+from encoderq_worker.backends.cpu.backend import CpuBackend
 from encoderq_worker.models.architectures import ARCHITECTURES, EncoderDecoder
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASKS
 from tests import reference
 from tests.support.models import without_weights, write_saved_model

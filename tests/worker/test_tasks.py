@@ -3,12 +3,12 @@ import pytest
 
 from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends.base import BatchOutput
-from encoderq_worker.backends.cpu import CpuEncoder
-from encoderq_worker.executor.micro_batch import Piece
-from encoderq_worker.executor.packing import pack, unpack
+from encoderq_worker.backends.cpu.backend import CpuEncoder
+from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.engine.packing import pack, unpack
+from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import Origin, Request
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASKS
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import of_texts

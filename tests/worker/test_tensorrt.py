@@ -4,13 +4,13 @@ import pytest
 from structlog.testing import capture_logs
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
-from encoderq_worker.backends import check, choice, devices
-from encoderq_worker.backends.cpu import CpuBackend, CpuEncoder
-from encoderq_worker.backends.gpu.plan import Product
-from encoderq_worker.backends.tensorrt import segments
-from encoderq_worker.backends.tensorrt.cache import EngineCache
+from encoderq_worker.backends import check, devices, select
+from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
+from encoderq_worker.backends.cuda.steps import Product
+from encoderq_worker.backends.cuda.tensorrt import segments
+from encoderq_worker.backends.cuda.tensorrt.engines import EngineCache
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import write_saved_model, write_tiny_model
 
 
@@ -25,7 +25,7 @@ def network(spec):
 
 
 def shapes_of(network):
-    return {segments.shape_of(x) for x in segments.split(network) if isinstance(x, Product)}
+    return {segments.shape_of(x) for x in segments.split_for_tensorrt(network) if isinstance(x, Product)}
 
 
 def test_all_layers_share_four_engines(network):
@@ -34,7 +34,7 @@ def test_all_layers_share_four_engines(network):
 
 def test_every_segment_builds_without_a_gpu(network):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
-    from encoderq_worker.backends.tensorrt.builder import build_plan
+    from encoderq_worker.backends.cuda.tensorrt.builder import build_plan
 
     plans = {build_plan(shape, 128, target="SM89") for shape in shapes_of(network)}
     assert len(plans) == 4
@@ -97,7 +97,7 @@ class TestOnGpu:
     @pytest.fixture
     def open_backend(self, spec, tmp_path):
         config = WorkerConfig(backend="tensorrt", engine_cache=tmp_path, max_num_tokens=100)
-        return lambda: choice.open_backend(spec, Tokenizer(spec), config, choice.find_gpu(config))
+        return lambda: select.open_backend(spec, Tokenizer(spec), config, select.find_gpu(config))
 
     def test_a_cut_engine_is_rebuilt_with_one_log_line(self, open_backend, tmp_path):
         def builds():

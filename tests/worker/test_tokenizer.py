@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from encoderq_worker import ModelError, ModelSpec
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.models.tokenizer_files import load_tokenizer
+from encoderq_worker.models.tokenization.files import load_tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, without_weights
 
 ROBERTA = "FacebookAI/roberta-base"

@@ -1,10 +1,13 @@
 """The kinds of load that `encoderq bench` can put on running workers."""
 
+import json
 import math
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from encoderq import EncoderqError
 from encoderq_ops.bench import load
 from encoderq_ops.bench.producer import Plan
 from encoderq_ops.bench.workers import Workers
@@ -78,3 +81,14 @@ MEASUREMENTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "arrivals": Bench.arrivals,
     "mixed": Bench.mixed,
 }
+
+
+def run_peer(name: str, command: Sequence[str]) -> Row:
+    """Its last line must be a JSON object, with such figures as `texts_per_s` or `p50_ms`."""
+    try:
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+        return {**json.loads(output.splitlines()[-1]), "name": name}
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise EncoderqError(f"{name} failed: {error}") from None
+    except (IndexError, TypeError, ValueError):
+        raise EncoderqError(f"the last line that {name} printed is not a JSON object") from None

@@ -1,11 +1,17 @@
 """Says how far a run is: in place on a terminal, and else in a line now and then."""
 
 import sys
+import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
+from typing import Any
 
 import click
+
+from encoderq import Cancelled, keys
+from encoderq.retries import OUTAGES
 
 _TERMINAL_EVERY_S = 0.25
 _LOG_EVERY_S = 10.0
@@ -46,3 +52,27 @@ class Progress:
             self.close()
             click.echo(line, err=True, nl=not self._is_terminal)
             self._is_line_open = self._is_terminal
+
+
+_EVERY_S = 0.25
+_AT_ONCE = 10_000
+
+
+class JobWatch:
+    def __init__(self, redis: Any, job: str) -> None:
+        self._redis = redis
+        self._job = job.encode()
+        newest = redis.xrevrange(keys.CANCELS, count=1)
+        self._last = newest[0][0] if newest else b"0-0"
+        self._looked_at = 0.0
+
+    def check(self) -> None:
+        """Raises `Cancelled`."""
+        if time.monotonic() - self._looked_at < _EVERY_S:
+            return
+        with suppress(*OUTAGES):
+            while read := self._redis.xread({keys.CANCELS: self._last}, _AT_ONCE):
+                if any(fields.get(b"job") == self._job for _, fields in read[0][1]):
+                    raise Cancelled("the job was cancelled")
+                self._last = read[0][1][-1][0]
+        self._looked_at = time.monotonic()

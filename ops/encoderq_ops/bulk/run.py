@@ -15,17 +15,16 @@ import click
 
 from encoderq import Client, EmbedResult, EncoderqError
 from encoderq.connection import RedisTarget, connect
-from encoderq.courier import Courier
-from encoderq.links import finish
-from encoderq.links.blocking import BlockingLink
+from encoderq.dispatcher import Courier
 from encoderq.retries import ride_out
+from encoderq.transport import finish
+from encoderq.transport.blocking import BlockingLink
 from encoderq.window import Piece, Window
 from encoderq_ops.bulk import batches
 from encoderq_ops.bulk.batches import Batch
 from encoderq_ops.bulk.checkpoint import Checkpoint
-from encoderq_ops.bulk.job_watch import JobWatch
 from encoderq_ops.bulk.outputs import Output
-from encoderq_ops.bulk.progress import Progress
+from encoderq_ops.bulk.progress import JobWatch, Progress
 from encoderq_ops.bulk.spool import Spool
 from encoderq_ops.reading.reader import Reader
 from encoderq_ops.reading.rows import UnreadableFile

@@ -12,12 +12,11 @@ import click
 from encoderq import Client, EncoderqError
 from encoderq.connection import connect
 from encoderq_ops.bench import report
-from encoderq_ops.bench.measurements import MEASUREMENTS, Bench, Row
-from encoderq_ops.bench.peers import run_peer
+from encoderq_ops.bench.measurements import MEASUREMENTS, Bench, Row, run_peer
 from encoderq_ops.bench.producer import Plan
 from encoderq_ops.bench.workers import Workers
 from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, served_name_flag
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

@@ -17,8 +17,8 @@ def command(model: str, **settings: Any) -> None:
     Engines suit one kind of GPU, so run this on that kind, with the workers' --max-num-tokens.
     """
     with worker_package():
-        from encoderq_worker.backends.choice import find_gpu, open_backend
-        from encoderq_worker.models.tokenizer import Tokenizer
+        from encoderq_worker.backends.select import find_gpu, open_backend
+        from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
         config = configure({**settings, "backend": "tensorrt"})
         gpu = find_gpu(config)

@@ -11,7 +11,7 @@ import click
 
 from encoderq_ops.engine_flags import configure, engine_flags, load_spec
 from encoderq_ops.flags import POSITIVE, flag, worker_package
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 
 
 @click.command("profile")
@@ -32,8 +32,8 @@ def command(
     texts = read_texts(file, column)
     with worker_package():
         from encoderq_worker.backends import measure
-        from encoderq_worker.backends.choice import find_gpu, open_backend
-        from encoderq_worker.models.tokenizer import Tokenizer
+        from encoderq_worker.backends.select import find_gpu, open_backend
+        from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
         config = configure(settings)
         gpu = find_gpu(config)

@@ -8,7 +8,7 @@ import click
 
 from encoderq_ops.engine_flags import configure, engine_flags, load_spec
 from encoderq_ops.flags import flag, worker_package
-from encoderq_ops.texts import read_texts
+from encoderq_ops.reading.reader import read_texts
 
 
 @click.command("verify")
@@ -39,8 +39,8 @@ def command(model: str, reference_python: str | None, texts: Path | None, **sett
     if own_texts == []:
         raise click.ClickException(f"{texts} holds no texts")
     with worker_package():
+        from encoderq_ops.verify.compare import line
         from encoderq_ops.verify.comparisons import comparisons
-        from encoderq_ops.verify.report import line
 
         config, passes = configure(settings), True
         for title, findings in comparisons(load_spec(model), config, own_texts, reference_python):

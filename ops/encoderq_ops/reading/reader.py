@@ -11,7 +11,16 @@ from typing import Self
 from encoderq_ops.reading import json_lines, parquet, table
 from encoderq_ops.reading.encodings import decode
 from encoderq_ops.reading.lines import split_lines
-from encoderq_ops.reading.rows import BLANK, Failure, Format, Layout, Notes, Row, UnreadableFile
+from encoderq_ops.reading.rows import (
+    BLANK,
+    DEFAULT_COLUMN,
+    Failure,
+    Format,
+    Layout,
+    Notes,
+    Row,
+    UnreadableFile,
+)
 from encoderq_ops.reading.source import STANDARD_INPUT, Source
 
 _FORMATS: dict[str, Format] = {
@@ -122,3 +131,17 @@ class Reader:
             raise UnreadableFile(f"cannot decode {self.name}: {cause} (see --encoding)") from None
         except (UnreadableFile, OSError, EOFError, zlib.error) as error:
             raise UnreadableFile(f"cannot read {self.name}: {error}") from error
+
+
+__all__ = ["UnreadableFile", "read_texts"]
+
+
+def read_texts(path: Path, column: str = DEFAULT_COLUMN) -> list[str]:
+    """It takes what `encoderq embed` does, but a row that fails stops it."""
+    texts = []
+    with Reader(path, Layout(column=None if column == DEFAULT_COLUMN else column)) as reader:
+        for line, _, text in reader:
+            if not isinstance(text, str):
+                raise UnreadableFile(f"{path}, line {line}: {text.message}")
+            texts.append(text)
+    return texts

@@ -12,11 +12,11 @@ from typing import Any
 from encoderq_ops.verify.cases import Case
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends.base import Backend
-from encoderq_worker.errors import Fault
-from encoderq_worker.executor.micro_batch import Piece
-from encoderq_worker.executor.packing import pack, unpack
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import Origin, Request
+from encoderq_worker.core.errors import Fault
+from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.engine.packing import pack, unpack
+from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import tasks_of
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import of_texts

@@ -7,10 +7,10 @@ from encoderq_ops.verify.answers import ask_backend, ask_reference
 from encoderq_ops.verify.cases import cases_for
 from encoderq_ops.verify.compare import FP16, FP32, Finding, worst_findings
 from encoderq_worker import ModelError, ModelSpec, WorkerConfig
-from encoderq_worker.backends.choice import find_gpu, open_backend
-from encoderq_worker.backends.cpu import CpuBackend
+from encoderq_worker.backends.cpu.backend import CpuBackend
+from encoderq_worker.backends.select import find_gpu, open_backend
 from encoderq_worker.models.spec import load_network
-from encoderq_worker.models.tokenizer import Tokenizer
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 
 def comparisons(

@@ -11,12 +11,12 @@ import msgpack
 from encoderq import keys
 from encoderq.async_client import AsyncClient
 from encoderq.client import Client
-from encoderq.courier import Courier
+from encoderq.dispatcher import Courier
 from encoderq.errors import Cancelled, RequestError, TimedOut
-from encoderq.links import Link, T
 from encoderq.methods import BaseClient
+from encoderq.pending import Ticket
 from encoderq.testing.pretend import PretendModel
-from encoderq.tickets import Ticket
+from encoderq.transport import Link, T
 
 _REVISION = "fake"
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.request import TokenIds
+from encoderq_worker.core.types import TokenIds
 
 # Micro-batches in flight at once: one runs while the other is filled or read.
 SLOTS = 2

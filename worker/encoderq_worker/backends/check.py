@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import ALL_SLOTS, SLOTS, Backend, BatchOutput, PackedBatch
-from encoderq_worker.backends.cpu import CpuEncoder
-from encoderq_worker.errors import StartupError
-from encoderq_worker.request import TokenIds
+from encoderq_worker.backends.cpu.backend import CpuEncoder
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.core.types import TokenIds
 
 # FP16 stays above 0.9999, and FP8 above 0.98. A wrong engine or an overflow lands far below.
 MIN_COSINE = {"fp16": 0.999, "fp8": 0.97}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pynvml
 
-from encoderq_worker.errors import StartupError
+from encoderq_worker.core.errors import StartupError
 
 
 @dataclass(frozen=True)

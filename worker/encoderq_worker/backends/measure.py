@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TypedDict
 
 from encoderq_worker.backends.base import SLOTS, Backend, PackedBatch
-from encoderq_worker.backends.cpu import CpuBackend
-from encoderq_worker.request import TokenIds
+from encoderq_worker.backends.cpu.backend import CpuBackend
+from encoderq_worker.core.types import TokenIds
 
 
 class OpTime(TypedDict):
@@ -54,8 +54,8 @@ def profile(backend: Backend, texts: list[TokenIds]) -> list[OpTime]:
     """Where the time of the first full batch goes. Empty for the CPU, whose pass is one graph."""
     if isinstance(backend, CpuBackend):
         return []
-    from encoderq_worker.backends.gpu import timing
-    from encoderq_worker.backends.gpu.backend import GpuBackend
+    from encoderq_worker.backends.cuda import timing
+    from encoderq_worker.backends.cuda.backend import GpuBackend
 
     if not isinstance(backend, GpuBackend):
         raise TypeError(f"the {backend.name} back end cannot be profiled")

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from encoderq_kernels.twins import Activation
-from encoderq_worker.errors import ModelError
+from encoderq_kernels.reference import Activation
+from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.architectures import Architecture, EncoderDecoder
 from encoderq_worker.models.files import read_json
-from encoderq_worker.models.layers import activation_of
+from encoderq_worker.models.modules import activation_of
 
 # Settings that only say where and by what a file was written.
 _INCIDENTAL = ("_name_or_path", "transformers_version")

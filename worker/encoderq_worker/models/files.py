@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from encoderq_worker.errors import ModelError
+from encoderq_worker.core.errors import ModelError
 
 _WANTED = ["*.json", "*vocab.txt", "*merges.txt", "*model.safetensors", "*model-*.safetensors"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from encoderq_kernels.twins import Activation, SparsePooling
+from encoderq_kernels.reference import Activation, SparsePooling
 from encoderq_worker.models.weights import Weight
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from encoderq_worker.errors import ModelError
+from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.heads import Layer, TokenHead
 from encoderq_worker.models.weights import Weight as Weight  # noqa: PLC0414 (exported)
 

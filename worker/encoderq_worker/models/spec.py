@@ -13,22 +13,21 @@ from typing import Any, Self, cast
 import structlog
 
 from encoderq.keys import check_model_name
-from encoderq_kernels.twins import (
+from encoderq_kernels.reference import (
     ACTIVATIONS,
     POOLING_MODES,
     Activation,
     PoolingMode,
     SparsePooling,
 )
-from encoderq_worker.errors import ModelError, one_of
+from encoderq_worker.core.errors import ModelError, one_of
 from encoderq_worker.models import architectures, checkpoint, files
 from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.heads import Layer, TokenHead
-from encoderq_worker.models.layers import has_weights, read_layers
-from encoderq_worker.models.modules import read_modules
+from encoderq_worker.models.modules import has_weights, read_layers, read_modules
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.stacks import Search, Stacks
-from encoderq_worker.models.tokenizer_files import TOKENIZER_FILES
+from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
 
 log = structlog.get_logger()
 

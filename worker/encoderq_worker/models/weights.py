@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from encoderq_worker.errors import ModelError
+from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.files import weight_files
 
 Weight = NDArray[np.float32]

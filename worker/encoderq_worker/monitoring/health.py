@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping
 
+from encoderq_worker.app.pipeline import Pipeline
+from encoderq_worker.frontend.context import Host
 from encoderq_worker.monitoring.stats import Stats
-from encoderq_worker.pipeline import Pipeline
-from encoderq_worker.queue.host import Host
 
 _REDIS_SETTLES_S = 1.0
 

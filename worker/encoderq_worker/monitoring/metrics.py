@@ -15,8 +15,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from encoderq import queues
+from encoderq_worker.broker.connection import Link
 from encoderq_worker.monitoring.stats import BOUNDS_S, Ending, Stats
-from encoderq_worker.queue.link import Link
 
 Reports = dict[str, dict[str, Any]]
 

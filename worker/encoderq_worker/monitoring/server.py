@@ -14,8 +14,8 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
-from encoderq_worker.errors import StartupError
-from encoderq_worker.threads import start_thread
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.core.threads import start_thread
 
 #: Gives what is wrong, if anything is.
 Check = Callable[[], str | None]

@@ -4,14 +4,18 @@ import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import pynvml
 
 from encoderq.presence import STAGES
-from encoderq_worker.queue.door import DELAYED
-from encoderq_worker.queue.link import Link
-from encoderq_worker.request import Request
+from encoderq_worker.app.pipeline import Pipeline
+from encoderq_worker.broker.connection import Link
+from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.frontend.protocols.base import DELAYED
 
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
 
@@ -95,3 +99,40 @@ def _endings(requests: list[Request]) -> Iterator[tuple[Ending, int]]:
                 Ending(requests[0].model, requests[0].lane, task or "unknown", status, code),
                 count,
             )
+
+
+def report(
+    pipeline: Pipeline, stats: Stats, held: list[Request], gpu_uuid: str | None
+) -> dict[str, Any]:
+    """Its counts run from the worker's start."""
+    name, backend, iterations = pipeline.spec.name, pipeline.backend, pipeline.executor.iterations
+    held = [request for request in held if request.model == name]
+    stages = Counter([request.stage for request in held])
+    outcomes = dict.fromkeys(("ok", "cancelled", "timed_out", "error"), 0)
+    for ending, count in stats.endings().items():
+        outcomes[ending.status] += count if ending.model == name else 0
+    made = {
+        "backend": backend.name,
+        "device": backend.device,
+        "revision": pipeline.spec.revision,
+        "precision": backend.precision,
+        "memory_bytes": backend.memory_bytes(),
+        "max_num_tokens": backend.max_num_tokens,
+        "held": {stage.value: stages[stage] for stage in Stage},
+        "paused": sum(request.is_paused for request in held),
+        "outcomes": outcomes,
+        "batches": iterations.count,
+        "texts": iterations.texts,
+        "tokens": iterations.tokens,
+        "busy_s": iterations.busy_s,
+        "stage_s": {
+            lane: {"requests": sum(times.counts), **times.stage_s}
+            for (model, lane), times in stats.times().items()
+            if model == name
+        },
+    }
+    if gpu_uuid and backend.name != "cpu":
+        with suppress(pynvml.NVMLError):
+            rates = pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid))
+            made["gpu_idle_share"] = 1 - rates.gpu / 100
+    return made

@@ -15,10 +15,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from encoderq.presence import STAGES
+from encoderq_worker.broker.connection import Link
+from encoderq_worker.engine.request import Request
+from encoderq_worker.frontend.protocols.base import DELAYED
 from encoderq_worker.monitoring.stats import moments
-from encoderq_worker.queue.door import DELAYED
-from encoderq_worker.queue.link import Link
-from encoderq_worker.request import Request
 
 log = structlog.get_logger()
 

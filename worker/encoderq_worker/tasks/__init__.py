@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 
+from encoderq_worker.engine.request import Work
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.request import Work
 from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
 from encoderq_worker.tasks.embed_sparse import EmbedSparse
-from encoderq_worker.tasks.encode import Encode
-from encoderq_worker.tasks.encode_audio import EncodeAudio
+from encoderq_worker.tasks.encode import Encode, EncodeAudio
 from encoderq_worker.tasks.fields import Fields, quoted
 from encoderq_worker.tasks.generate import Generate
 from encoderq_worker.tasks.rerank import Rerank

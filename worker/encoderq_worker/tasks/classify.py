@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from encoderq_kernels.twins import Activation
+from encoderq_kernels.reference import Activation
+from encoderq_worker.engine.request import WANTS_SPLITS, Request, Work
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.request import WANTS_SPLITS, Request, Work
+from encoderq_worker.tasks.base import best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.pairs import of_pairs
-from encoderq_worker.tasks.scores import best_first, scores_of
+from encoderq_worker.tasks.sequences import of_pairs
 
 
 class Classify(Work):

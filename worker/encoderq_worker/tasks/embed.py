@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_kernels.twins import unit_length
-from encoderq_worker.errors import invalid
-from encoderq_worker.request import WANTS_SPLITS, Request, Work
+from encoderq_kernels.reference import unit_length
+from encoderq_worker.core.errors import invalid
+from encoderq_worker.engine.request import WANTS_SPLITS, Request, Work
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import after_prompt, of_windows
 

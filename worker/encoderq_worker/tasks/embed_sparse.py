@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.request import WANTS_HEAD, Request, Work
+from encoderq_worker.engine.request import WANTS_HEAD, Request, Work
 from encoderq_worker.tasks.fields import Fields
 
 

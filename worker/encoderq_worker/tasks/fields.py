@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from encoderq_worker.config import WorkerConfig
-from encoderq_worker.errors import Fault, invalid
+from encoderq_kernels.decoder_reference import MAX_FED
+from encoderq_worker.core.config import WorkerConfig
+from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.types import Lookahead, TokenIds
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.request import TokenIds
 
 Choice = TypeVar("Choice", bound=str)
 
@@ -207,3 +208,21 @@ class Fields:
             message = f"{where} is longer than {most} characters (--max-text-chars)"
             raise Fault("too_large", message, index)
         return text
+
+
+def read_lookahead(fields: Fields) -> Lookahead | bool | None:
+    if (value := fields.take("lookahead")) is None or isinstance(value, bool):
+        return value
+    numbers = list(map(as_whole, value)) if isinstance(value, list) and len(value) == 3 else [None]
+    if None in numbers:
+        raise invalid("lookahead must be true, false or three whole numbers [W, N, G]")
+    shape = Lookahead._make(numbers)
+    # As in TensorRT-LLM, these are plain decoding.
+    if shape == (1, 1, 0):
+        return False
+    if shape.window < 1 or shape.ngram < 2 or shape.guesses < 1 or shape.most_fed > MAX_FED:
+        raise invalid(
+            "lookahead [W, N, G] needs W and G of 1 or more, N of 2 or more, and (W + G)(N - 1) "
+            f"of at most {MAX_FED}"
+        )
+    return shape

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
-from encoderq_worker.executor.generation.sequence import Decoding
+from encoderq_worker.engine.generation.sequence import Decoding
+from encoderq_worker.engine.request import Request, Sequences
 from encoderq_worker.models.architectures import EncoderDecoder
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import Request, Sequences
-from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.lookahead import read_lookahead
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.fields import Fields, read_lookahead
 from encoderq_worker.tasks.sequences import of_texts
 
 _DEFAULT_NEW_TOKENS = 256

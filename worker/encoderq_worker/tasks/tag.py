@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import WANTS_HEAD, Request, Sequences, TokenIds, Work
+from encoderq_worker.core.types import TokenIds
+from encoderq_worker.engine.request import WANTS_HEAD, Request, Sequences, Work
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.base import scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.scores import scores_of
 from encoderq_worker.tasks.sequences import of_texts
 
 _OUTSIDE = "O"

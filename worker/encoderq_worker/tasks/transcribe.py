@@ -7,13 +7,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from encoderq_worker.errors import invalid
-from encoderq_worker.executor.generation.sequence import Decoding
+from encoderq_worker.core.errors import invalid
+from encoderq_worker.engine.generation.sequence import Decoding
+from encoderq_worker.engine.request import Request, Sequences
 from encoderq_worker.models.architectures.whisper import SAMPLE_RATE, Whisper
-from encoderq_worker.models.tokenizer import Tokenizer
-from encoderq_worker.request import Request, Sequences
-from encoderq_worker.tasks.fields import Fields, kind_of, quoted
-from encoderq_worker.tasks.lookahead import read_lookahead
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.fields import Fields, kind_of, quoted, read_lookahead
 
 # Whisper makes words up for noise, but its first step tells how likely those are.
 _NO_SPEECH = 0.6
@@ -46,14 +45,14 @@ class Transcribe(Decoding):
         self._opened = 0
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
-        from encoderq_worker import audio, audio_windows
+        from encoderq_worker.tasks.audio import decode, windows
 
         self._decode, self.sounds = tokenizer.decode, []
         file, self._file = self._file, b""
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
-        parts = audio.decode(file, SAMPLE_RATE, self._most_s)
-        for window in audio_windows.windows(parts, self._model.window_samples):
-            if window is None or audio_windows.is_silent(window):
+        parts = decode.decode(file, SAMPLE_RATE, self._most_s)
+        for window in windows.windows(parts, self._model.window_samples):
+            if window is None or windows.is_silent(window):
                 yield nothing
                 continue
             while len(self.sounds) == 1 and len(_windows_held) >= _MOST_WINDOWS:

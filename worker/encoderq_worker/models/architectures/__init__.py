@@ -1,10 +1,9 @@
 """The architectures, by the `model_type` in a model's config.json."""
 
-from encoderq_worker.errors import ModelError
-from encoderq_worker.models.architectures.base import Architecture
+from encoderq_worker.core.errors import ModelError
+from encoderq_worker.models.architectures.base import Architecture, EncoderDecoder
 from encoderq_worker.models.architectures.bert import Bert
 from encoderq_worker.models.architectures.distilbert import DistilBert
-from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
 from encoderq_worker.models.architectures.modernbert import ModernBert
 from encoderq_worker.models.architectures.mpnet import MpNet
 from encoderq_worker.models.architectures.roberta import Roberta, XlmRoberta

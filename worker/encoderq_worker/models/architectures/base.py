@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
-from encoderq_kernels.twins import PoolingMode
-from encoderq_worker.errors import ModelError
+from encoderq_kernels.reference import PoolingMode
+from encoderq_worker.core.errors import ModelError
+from encoderq_worker.models.files import read_json
 from encoderq_worker.models.heads import Dense, Layer
 from encoderq_worker.models.network import Network
+from encoderq_worker.models.stacks import Search, Stacks
 from encoderq_worker.models.weights import Weight, Weights
 
 
@@ -73,3 +75,31 @@ class Architecture(ABC):
         if self.config.get("tie_word_embeddings", True) and not self.weights.has(name):
             return words
         return self.weights.get(name, *words.shape)
+
+
+class EncoderDecoder(Architecture):
+    tasks: ClassVar[tuple[str, ...]]
+
+    @property
+    def width(self) -> int:
+        return int(self.config["d_model"])
+
+    @cached_property
+    def generation(self) -> Mapping[str, Any]:
+        """generation_config.json, or config.json for what that lacks."""
+        return {**self.config, **read_json(self._folder / "generation_config.json", {})}
+
+    @property
+    @abstractmethod
+    def search(self) -> Search: ...
+
+    @abstractmethod
+    def stacks(self) -> Stacks: ...
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise ModelError(
+            f"{self.config['model_type']} is an encoder-decoder, and this is for encoders alone. "
+            "It has no engines to build: encoderq worker serves it as it is"
+        )
+
+    encoder = text_classifier = masked_lm = _refuse

@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from encoderq_kernels.twins import ACTIVATIONS, PoolingMode
-from encoderq_worker.errors import one_of
+from encoderq_kernels.reference import ACTIVATIONS, PoolingMode
+from encoderq_worker.core.errors import one_of
 from encoderq_worker.models.architectures.base import Architecture
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm
 from encoderq_worker.models.network import Embeddings, Network

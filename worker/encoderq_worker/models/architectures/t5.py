@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from encoderq_worker.errors import ModelError, one_of
-from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
+from encoderq_worker.core.errors import ModelError, one_of
+from encoderq_worker.models.architectures.base import EncoderDecoder
 from encoderq_worker.models.stacks import Block, Linear, Norm, Part, Search, Stack, Stacks
 from encoderq_worker.models.weights import Weight
 

@@ -4,9 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
-from encoderq_kernels.decoder_twins import FFT_SAMPLES, HOP_SAMPLES
-from encoderq_worker.errors import ModelError
-from encoderq_worker.models.architectures.encoder_decoder import EncoderDecoder
+from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES
+from encoderq_worker.core.errors import ModelError
+from encoderq_worker.models.architectures.base import EncoderDecoder
 from encoderq_worker.models.stacks import Block, Hearing, Linear, Norm, Part, Search, Stack, Stacks
 from encoderq_worker.models.weights import Weight
 

@@ -1,0 +1,225 @@
+"""The NumPy twin of each kernel: its definition, in the precision of its arguments."""
+
+import math
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, get_args
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.int32]
+
+PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+POOLING_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
+
+Activation = Literal["identity", "tanh", "relu", "gelu", "sigmoid", "silu"]
+ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+
+#: One entry of a sparse vector.
+TERM = np.dtype([("index", np.int32), ("value", np.float32)])
+
+
+class SparsePooling(NamedTuple):
+    """SPLADE: a word's weight in a text is the `reduce` of `log(1 + relu(logit))` over its tokens.
+
+    The activation `log1p_relu` takes the logarithm twice.
+    """
+
+    reduce: Literal["max", "sum"] = "max"
+    activation: Literal["relu", "log1p_relu"] = "relu"
+
+
+def places(offsets: Ints) -> Ints:
+    """Each token's place in its own text, from 0."""
+    return np.arange(offsets[-1], dtype=np.int32) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+def layer_norm(x: Floats, gain: Floats, bias: Floats, eps: float) -> Floats:
+    centred = x - x.mean(axis=1, keepdims=True)
+    variance = np.einsum("tw,tw->t", centred, centred)[:, None] / x.shape[1]
+    return np.asarray(centred / np.sqrt(variance + eps) * gain + bias)
+
+
+def embed(
+    offsets: Ints,
+    ids: Ints,
+    *,
+    words: Floats,
+    positions: Floats | None,
+    gain: Floats,
+    bias: Floats,
+    eps: float,
+    padding_id: int | None = None,
+    second_segment: Floats | None = None,
+    splits: Ints | None = None,
+) -> Floats:
+    """With a `padding_id`, that token has position 0 and the others are counted from 1.
+
+    `second_segment` is added to each text's tokens from its split on, unless the split is 0.
+    """
+    rows, place, lengths = words[ids], places(offsets), np.diff(offsets)
+    if second_segment is not None and splits is not None:
+        split = np.repeat(splits, lengths)
+        rows[(split > 0) & (place >= split)] += second_segment
+    if padding_id is not None:
+        counted = np.concatenate([[0], np.cumsum(ids != padding_id)])
+        place = (counted[1:] - np.repeat(counted[offsets[:-1]], lengths)) * (ids != padding_id)
+    return layer_norm(rows if positions is None else rows + positions[place], gain, bias, eps)
+
+
+def gelu(x: Floats) -> Floats:
+    erf = np.vectorize(math.erf, otypes=[x.dtype])
+    return np.asarray(0.5 * x * (1 + erf(x / math.sqrt(2))))
+
+
+def activate(x: Floats, activation: Activation) -> Floats:
+    match activation:
+        case "identity":
+            return x
+        case "tanh":
+            return np.tanh(x)
+        case "relu":
+            return np.maximum(x, 0)
+        case "gelu":
+            return gelu(x)
+        case "sigmoid":
+            return np.exp(-np.logaddexp(0, -x))
+        case "silu":
+            return x * activate(x, "sigmoid")
+
+
+def dense(x: Floats, weight: Floats, bias: Floats, activation: Activation = "identity") -> Floats:
+    return activate(x @ weight.T + bias, activation)
+
+
+def gated_gelu(x: Floats) -> Floats:
+    values, gates = np.split(x, 2, axis=1)
+    return gelu(values) * gates
+
+
+def rotate(offsets: Ints, qkv: Floats, turns: Floats) -> Floats:
+    """Turns each query and key by its place. Number `i` of a head pairs with `i + size / 2`.
+
+    `turns` is `[places, 2, size / 2]`: the cosines, then the sines.
+    """
+    cos, sin = turns[places(offsets)].transpose(1, 0, 2)[:, :, None]
+    queries_and_keys, values = np.split(qkv, [qkv.shape[1] // 3 * 2], axis=1)
+    a, b = queries_and_keys.reshape(len(qkv), -1, 2, turns.shape[2]).transpose(2, 0, 1, 3)
+    turned = np.stack([a * cos - b * sin, b * cos + a * sin], axis=2)
+    return np.hstack([turned.reshape(len(qkv), -1), values])
+
+
+def plan_tiles(offsets: Ints, rows: int) -> list[tuple[int, int, int]]:
+    """Each attention tile: its text's start and length, and its first query."""
+    return [
+        (start, end - start, first)
+        for start, end in pairwise(offsets.tolist())
+        for first in range(0, end - start, rows)
+    ]
+
+
+def distances(length: int) -> Ints:
+    """`[query, key]`: how far the key comes after the query."""
+    place = np.arange(length, dtype=np.int32)
+    return place - place[:, None]
+
+
+def spread_bias(bias: Floats, length: int) -> Floats:
+    """From `[heads, 2 * reach + 1]` by distance to `[heads, query, key]`. Its ends go on."""
+    reach = bias.shape[1] // 2
+    return bias[:, distances(length).clip(-reach, reach) + reach]
+
+
+def attention(
+    offsets: Ints, qkv: Floats, heads: int, window: int | None = None, bias: Floats | None = None
+) -> Floats:
+    """Self-attention within each text. A row of `qkv` is its queries, keys and values in turn.
+
+    A query sees the keys up to `window` places away. `bias` is added to the scaled scores.
+    """
+    width = qkv.shape[1] // 3
+    out = np.empty((offsets[-1], width), qkv.dtype)
+    for start, end in pairwise(offsets):
+        q, k, v = qkv[start:end].reshape(end - start, 3, heads, -1).transpose(1, 2, 0, 3)
+        scores = q @ k.transpose(0, 2, 1) / math.sqrt(width // heads)
+        if bias is not None:
+            scores += spread_bias(bias, end - start)
+        if window is not None:
+            scores[:, abs(distances(end - start)) > window] = -np.inf
+        weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+        weights /= weights.sum(axis=2, keepdims=True)
+        out[start:end] = (weights @ v).transpose(1, 0, 2).reshape(end - start, width)
+    return out
+
+
+def unit_length(vectors: Floats) -> Floats:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))
+
+
+def pool(
+    offsets: Ints, normalize: Ints, hidden: Floats, mode: PoolingMode, skips: Ints | None = None
+) -> Floats:
+    """One vector a text, of unit length where `normalize` is not zero.
+
+    Each text's first `skips` tokens are left out. At least one must remain.
+    """
+    hidden, place = hidden[: offsets[-1]], places(offsets)
+    if skips is not None:
+        kept = place >= np.repeat(skips, np.diff(offsets))
+        hidden, place = hidden[kept], place[kept]
+        offsets = offsets - np.cumsum([0, *skips], dtype=np.int32)
+    starts, lengths = offsets[:-1], np.diff(offsets).astype(hidden.dtype)[:, None]
+    match mode:
+        case "cls":
+            pooled = hidden[starts]
+        case "lasttoken":
+            pooled = hidden[offsets[1:] - 1]
+        case "max":
+            pooled = np.maximum.reduceat(hidden, starts)
+        case "mean":
+            pooled = np.add.reduceat(hidden, starts) / lengths
+        case "mean_sqrt_len_tokens":
+            pooled = np.add.reduceat(hidden, starts) / np.sqrt(lengths)
+        case "weightedmean":
+            weights = (place + 1).astype(hidden.dtype)[:, None]
+            pooled = np.add.reduceat(hidden * weights, starts) / np.add.reduceat(weights, starts)
+    return normalize_rows(normalize, pooled)
+
+
+def normalize_rows(normalize: Ints, vectors: Floats) -> Floats:
+    return np.where(normalize[:, None], unit_length(vectors), vectors)
+
+
+def pool_sparse(offsets: Ints, logits: Floats, pooling: SparsePooling) -> Floats:
+    """`[texts, words]`, and mostly zero."""
+    weights = np.maximum(logits[: offsets[-1]], 0)
+    if pooling.reduce == "max":
+        # The logarithm keeps the order, so it need only be taken of the greatest.
+        weights = np.stack([weights[start:end].max(axis=0) for start, end in pairwise(offsets)])
+    weights = np.log1p(np.log1p(weights) if pooling.activation == "log1p_relu" else weights)
+    return weights if pooling.reduce == "max" else np.add.reduceat(weights, offsets[:-1])
+
+
+def list_terms(weights: Floats) -> NDArray[np.void]:
+    """The entries of one vector that are not zero, in order."""
+    (indices,) = weights.nonzero()
+    terms = np.empty(len(indices), TERM)
+    terms["index"], terms["value"] = indices, weights[indices]
+    return terms
+
+
+#: The largest finite value of the E4M3 form.
+LARGEST = 448.0
+
+
+def quantise(values: Floats, scale: float) -> NDArray[np.uint8]:
+    """`values * scale`, rounded to FP8. What is too large for it becomes NaN."""
+    scaled = np.multiply(values, scale, dtype=np.float32)
+    scaled[np.abs(scaled) > LARGEST] = np.nan
+    return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+
+def restore(stored: NDArray[np.uint8], scale: float) -> NDArray[np.float32]:
+    return np.asarray(stored.view(ml_dtypes.float8_e4m3fn).astype(np.float32) / scale, np.float32)

@@ -1,0 +1,97 @@
+"""The link of `Client`."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import redis
+
+from encoderq.connection_classes import deadline
+from encoderq.transport import LONGEST_BLOCK_S, Command, Link, T, checked
+
+
+class BlockingLink(Link):
+    """It keeps its own idle connections, since redis-py's pool costs as much as a command does.
+
+    They are in a plain list, so there is no lock for a fork to leave held.
+    """
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._pid = os.getpid()
+        # Each with the number of answers to `tell` that are still to be read from it.
+        self._idle: list[tuple[Any, int]] = []
+
+    async def ask_all(self, commands: list[Command]) -> list[Any]:
+        return checked(self._exchange(commands))
+
+    async def tell(self, *command: Any) -> None:
+        connection, unread = self._take()
+        with suppress(redis.RedisError):
+            connection.send_command(*command)
+            self._idle.append((connection, unread + 1))
+
+    async def watch(self, key: str, seconds: float) -> bytes | None:
+        # The timer is ours, since an idle Redis looks at its own only ten times a second.
+        answers = self._exchange(
+            [("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S)],
+            seconds if seconds < LONGEST_BLOCK_S else None,
+        )
+        head: bytes | None = checked(answers)[0]
+        return head
+
+    async def aside(self, work: Callable[[Any], T]) -> T:
+        return work(self._redis)
+
+    def leave(self, work: Callable[[Any], object]) -> None:
+        self._tidy(work)
+
+    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
+        try:
+            with deadline(give_up):
+                return await attempt
+        except redis.TimeoutError:
+            await self.close()  # the others may be as silent
+            raise
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    async def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for connection, _ in idle:
+            connection.disconnect()
+        self._close_pools()
+
+    def _take(self) -> tuple[Any, int]:
+        if self._pid != os.getpid():
+            self._idle = []  # they are the parent's
+            self._pid = os.getpid()
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._target.connection(), 0
+
+    def _exchange(self, commands: list[Command], seconds: float | None = None) -> list[Any]:
+        connection, unread = self._take()
+        was_open = connection.is_connected
+        try:
+            for command in commands:
+                connection.send_command(*command)
+            for _ in range(unread):
+                connection.read_answer()
+            if seconds is not None and not connection.can_read(seconds):
+                connection.disconnect()
+                return [None]
+            answers = [connection.read_answer() for _ in commands]
+        except BaseException as error:
+            connection.disconnect()
+            # Servers and firewalls close idle connections, which is no outage.
+            if was_open and isinstance(error, redis.ConnectionError):
+                self._idle = []
+                return self._exchange(commands, seconds)
+            raise
+        self._idle.append((connection, 0))
+        return answers

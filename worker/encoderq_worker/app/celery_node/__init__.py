@@ -1,0 +1,1 @@
+"""The worker as Celery's tools see it: signals, remote control, inspection and events."""

@@ -1,0 +1,91 @@
+"""Our answers to `celery inspect`, from what the worker really holds."""
+
+import os
+import time
+from typing import Any
+
+from celery.utils.functional import maybe_list
+from celery.worker.control import inspect_command
+from kombu import Exchange, Queue
+
+from encoderq import keys
+from encoderq.redis_url import without_secrets
+from encoderq_worker.app.celery_node.events import sizes, task_name
+from encoderq_worker.app.worker import Service
+from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
+from encoderq_worker.tasks import tasks_of
+
+_MOST_REVOKED = 10_000
+
+
+class Inspection:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._holdings = service.host.holdings
+
+    def install(self) -> None:
+        for name in ("active_queues", "query_task", "registered", "revoked", "stats"):
+            inspect_command(name=name)(getattr(self, name))
+        inspect_command(name="active")(lambda _state, **_: self._held("active"))
+        inspect_command(name="reserved")(lambda _state, **_: self._held("reserved"))
+
+    def active_queues(self, _state: Any) -> list[dict[str, Any]]:
+        """Never a stream: Flower calls LLEN on each, and one failure blanks its page."""
+        names = map(keys.celery_queue, self._service.pipelines)
+        return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
+
+    def query_task(self, _state: Any, ids: Any, **_options: Any) -> dict[str, Any]:
+        wanted = set(maybe_list(ids))
+        return {
+            request.id: (_standing(request), self._info(request))
+            for request in self._holdings.snapshot()
+            if request.id in wanted
+        }
+
+    def registered(self, _state: Any, **_options: Any) -> list[str]:
+        pipelines = self._service.pipelines.values()
+        return sorted({TASK_PREFIX + task for each in pipelines for task in tasks_of(each.spec)})
+
+    def revoked(self, _state: Any, **_options: Any) -> list[str]:
+        newest = self._service.host.link.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
+        ids = (fields[b"id"].decode(errors="replace") for _, fields in newest if b"id" in fields)
+        return list(dict.fromkeys(ids))
+
+    def stats(self, state: Any, **_options: Any) -> dict[str, Any]:
+        total = self._service.stats.by_task()
+        stock = state.consumer.controller.stats()
+        # For a unix socket this is the whole URL, with its password.
+        if "://" in (host := stock["broker"].get("hostname") or ""):
+            stock["broker"]["hostname"] = without_secrets(host)
+        return {
+            **stock,
+            "total": {TASK_PREFIX + task: count for task, count in total.items()},
+            "encoderq": self._service.reports(iterations=True),
+        }
+
+    def _held(self, standing: str) -> list[dict[str, Any]]:
+        held = self._holdings.snapshot()
+        return [self._info(request) for request in held if _standing(request) == standing]
+
+    def _info(self, request: Request) -> dict[str, Any]:
+        started_at = request.started_at and request.started_at + time.time() - time.monotonic()
+        queue = keys.celery_queue(request.model)
+        return {
+            "id": request.id,
+            "name": task_name(request),
+            "type": task_name(request),
+            "args": [],
+            "kwargs": sizes(request),
+            "hostname": self._service.host.name,
+            "time_start": started_at or None,
+            "acknowledged": False,
+            "delivery_info": {"exchange": "", "routing_key": queue},
+            "worker_pid": os.getpid(),
+        }
+
+
+def _standing(request: Request) -> str:
+    if request.stage is Stage.ENDED:
+        return "ready"
+    return "active" if request.stage is Stage.RUNNING else "reserved"

@@ -1,0 +1,122 @@
+"""The CPU path, in FP32: ONNX Runtime, between the NumPy twins of the first and last kernels."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from encoderq_kernels import reference
+from encoderq_worker.backends.base import BatchOutput, PackedBatch
+from encoderq_worker.backends.cpu.onnx_graph import OnnxEncoder, OnnxLayers
+from encoderq_worker.models.network import Network
+from encoderq_worker.models.spec import ModelSpec
+
+# A CPU gains little from batches longer than this, and live requests wait behind them.
+_BATCH_SECONDS = 0.1
+# A text that is longer than a batch runs alone.
+_LEAST_TOKENS, _MOST_TOKENS = 512, 8192
+# A token has a logit for each word of the vocabulary, so only this many tokens' are held at once.
+_SPARSE_TOKENS = 256
+
+
+class CpuEncoder:
+    """Runs a batch in the caller's thread. It is also what a GPU's engines are checked against."""
+
+    def __init__(self, spec: ModelSpec, network: Network) -> None:
+        self.spec = spec
+        self._embeddings = network.embedding_arguments
+        self._encoder = OnnxEncoder(network)
+        self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
+        self._head = network.token_head
+
+    def forward(self, batch: PackedBatch) -> BatchOutput:
+        tokens = reference.embed(batch.offsets, batch.ids, splits=batch.splits, **self._embeddings)
+        hidden = self._encoder.run(tokens, batch.offsets)
+        logits = terms = None
+        if batch.wants_head and self._head:
+            if self._head.sparse:
+                terms = self._terms(hidden, batch.offsets, self._head.sparse)
+            else:
+                logits = self._token_layers.run(hidden)
+        pooled = self._pool(hidden, batch)
+        return BatchOutput(pooled, hidden if batch.wants_hidden else None, logits, terms)
+
+    @cached_property
+    def _token_layers(self) -> OnnxLayers:
+        """Made at first use: a masked-language head is large, and many never ask for it."""
+        return OnnxLayers(self._head.layers if self._head else [])
+
+    def _pool(self, hidden: reference.Floats, batch: PackedBatch) -> NDArray[np.float32]:
+        skips = None if self.spec.include_prompt else batch.splits
+        as_it_is = np.zeros_like(batch.normalize)
+        pooled = np.hstack(
+            [
+                reference.pool(batch.offsets, as_it_is, hidden, mode, skips)
+                for mode in self.spec.pooling_modes
+            ]
+        )
+        if self._text_layers:
+            pooled = self._text_layers.run(pooled)
+        return np.asarray(reference.normalize_rows(batch.normalize, pooled), np.float32)
+
+    def _terms(
+        self, hidden: reference.Floats, offsets: reference.Ints, pooling: reference.SparsePooling
+    ) -> NDArray[np.object_]:
+        combine = np.maximum if pooling.reduce == "max" else np.add
+        weights = np.zeros((len(offsets) - 1, self.spec.config["vocab_size"]), np.float32)
+        for start, end in pairwise([*range(0, len(hidden), _SPARSE_TOKENS), len(hidden)]):
+            (texts,) = np.diff(within := offsets.clip(start, end)).nonzero()
+            logits = self._token_layers.run(hidden[start:end])
+            part = reference.pool_sparse(np.unique(within) - start, logits, pooling)
+            weights[texts] = combine(weights[texts], part)
+        return np.fromiter(map(reference.list_terms, weights), object)
+
+
+class CpuBackend:
+    name = "cpu"
+    device = "CPU"
+    precision = "fp32"
+    express_num_tokens = 0
+
+    def __init__(
+        self, spec: ModelSpec, network: Network, max_batch_size: int, max_num_tokens: int | None
+    ) -> None:
+        self._encoder = CpuEncoder(spec, network)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.cpu")
+        self._running: dict[int, Future[BatchOutput]] = {}
+        least = min(spec.max_tokens, _LEAST_TOKENS)
+        brief = min(max(self._tokens_within(_BATCH_SECONDS, spec), least), _MOST_TOKENS)
+        self.max_batch_size = max_batch_size
+        self.max_num_tokens = max_num_tokens or brief
+        self.brief_num_tokens = min(brief, self.max_num_tokens)
+        self.buckets: list[int] = []
+
+    def forward_async(self, slot: int, batch: PackedBatch) -> None:
+        self._running[slot] = self._thread.submit(self._encoder.forward, batch)
+
+    def is_done(self, slot: int) -> bool:
+        return self._running[slot].done()
+
+    def when_done(self, slot: int, callback: Callable[[], None]) -> None:
+        self._running[slot].add_done_callback(lambda _: callback())
+
+    def forward_sync(self, slot: int) -> BatchOutput:
+        return self._running.pop(slot).result()
+
+    def memory_bytes(self) -> int:
+        return int(psutil.Process().memory_info().rss)
+
+    def _tokens_within(self, seconds: float, spec: ModelSpec) -> int:
+        """Also warms the session."""
+        batch = PackedBatch.of([np.zeros(min(64, spec.max_tokens), np.int32)] * 4)
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            self._encoder.forward(batch)
+            times.append(time.perf_counter() - start)
+        return int(len(batch.ids) * seconds / min(times))

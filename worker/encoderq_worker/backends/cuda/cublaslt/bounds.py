@@ -1,0 +1,54 @@
+"""Proves how large each value of a network can be, whatever the text.
+
+A layer norm's rows have a fixed length before their gain, and all else follows from that. So FP8's
+scales need no sample texts, never depend on a batch, and leave no text a way to overflow.
+"""
+
+import math
+
+import numpy as np
+
+from encoderq_kernels.reference import Floats
+from encoderq_worker.models.network import (
+    AddNorm,
+    Attention,
+    Embeddings,
+    Gelu,
+    Linear,
+    Network,
+    Norm,
+    Rotate,
+    Value,
+)
+
+# GELU makes nothing larger, but for the dip below zero.
+_GELU_DIP = 0.17
+
+
+def bounds(network: Network) -> dict[Value, float]:
+    """The largest magnitude, for the values that have a useful bound."""
+    norms: dict[Value, AddNorm | Norm | Embeddings] = {network.input: network.embeddings}
+    norms |= {op.out: op for op in network.ops if isinstance(op, AddNorm | Norm)}
+    columns: dict[Value, Floats] = {
+        value: math.sqrt(value.width) * np.abs(norm.gain) + np.abs(norm.bias)
+        for value, norm in norms.items()
+    }
+    for op in network.ops:
+        x = op.inputs[0]
+        match op:
+            case Linear() if x in norms:
+                # By the Cauchy-Schwarz inequality.
+                lengths = np.sqrt(np.square(op.weight) @ np.square(norms[x].gain) * x.width)
+                columns[op.out] = lengths + np.abs(op.weight) @ np.abs(norms[x].bias) + abs(op.bias)
+            case Gelu() if x in columns:
+                columns[op.out] = np.maximum(columns[x], _GELU_DIP)
+            case Rotate() if x in columns:
+                # Queries and keys mix two columns each, and values stay as they are.
+                turned, values = np.split(columns[x], [x.width // 3 * 2])
+                columns[op.out] = np.append(
+                    np.full_like(turned, math.sqrt(2) * turned.max()), values
+                )
+            case Attention() if x in columns:
+                # A weighted mean of the values.
+                columns[op.out] = columns[x][-op.out.width :]
+    return {value: float(each.max()) for value, each in columns.items()}

@@ -1,0 +1,83 @@
+"""Runs a network's products through cuBLASLt."""
+
+import weakref
+from collections.abc import Sequence
+from functools import cache
+
+import cupy
+import numpy as np
+from nvmath.bindings import cublasLt
+
+from encoderq_worker.backends.cuda import steps
+from encoderq_worker.backends.cuda.cublaslt.bounds import bounds
+from encoderq_worker.backends.cuda.cublaslt.fp8 import narrow
+from encoderq_worker.backends.cuda.cublaslt.matmul import SCRATCH_BYTES, Matmul, Problem
+from encoderq_worker.backends.cuda.slot import Buffers
+from encoderq_worker.backends.cuda.steps import Fp8
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.models.network import Network
+
+# Each try costs time at the start, and a busy worker runs little but its largest bucket.
+_TRIES = 2
+_TRIES_WHEN_FULL = 8
+
+
+class CublasLt:
+    scratch_bytes = SCRATCH_BYTES
+
+    def __init__(self, network: Network, max_tokens: int, fp8: bool, exact_gelu: bool) -> None:
+        self.steps = steps.split(network, fuse_gelu=fp8 or not exact_gelu)
+        if fp8:
+            self.steps = narrow(self.steps, bounds(network))
+        # Graphs keep these addresses, so the arrays must last.
+        self._out_scales = {
+            step: cupy.asarray([step.outputs[0].scale], np.float32)
+            for step in self.steps
+            if isinstance(step, steps.Product) and isinstance(step.outputs[0], Fp8)
+        }
+        handle = cublasLt.create()
+        weakref.finalize(self, cublasLt.destroy, handle).atexit = False
+
+        @cache
+        def matmul(problem: Problem) -> Matmul:
+            is_full = problem.tokens == max_tokens
+            return Matmul(handle, problem, _TRIES_WHEN_FULL if is_full else _TRIES)
+
+        self._matmul = matmul
+
+    def launch(
+        self, step: steps.Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
+    ) -> None:
+        x, *residual = (buffers.values[tensor] for tensor in step.inputs)
+        out = buffers.values[step.outputs[0]]
+        weight, bias = weights
+        problem = Problem(
+            tokens=buffers.tokens,
+            in_width=x.shape[1],
+            out_width=out.shape[1],
+            fp8_in=isinstance(step.inputs[0], Fp8),
+            fp8_out=step in self._out_scales,
+            gelu=step.gelu,
+        )
+        try:
+            self._matmul(problem).launch(
+                x,
+                weight,
+                bias,
+                out,
+                buffers.scratch,
+                factor=step.factor,
+                residual=next(iter(residual), None),
+                out_scale=self._out_scales.get(step),
+            )
+        except cublasLt.cuBLASLtError as error:
+            raise StartupError(
+                f"cuBLASLt cannot run {step.name} for {buffers.tokens} tokens ({error}); "
+                "try --matmul tensorrt with --precision fp16"
+            ) from error
+
+    def profile(
+        self, step: steps.Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
+    ) -> dict[str, float]:
+        self.launch(step, buffers, weights)
+        return {}

@@ -1,0 +1,44 @@
+"""Builds the FP16 engine of one product for one token bucket.
+
+Shapes are static, because with dynamic ones TensorRT picks slower kernels. The engine computes
+`y0 = x0 @ w0.T + w1`, plus `x1` if there is a residual.
+"""
+
+from typing import Any
+
+from encoderq_worker.backends.cuda.tensorrt.library import LOGGER, aim, trt
+from encoderq_worker.backends.cuda.tensorrt.segments import Shape
+from encoderq_worker.core.errors import StartupError
+
+# Part of the cache's key. Raise it with any change to what this module builds.
+REVISION = 2
+
+
+def build_plan(shape: Shape, tokens: int, target: str = "CURRENT") -> bytes:
+    """`target` names a member of TensorRT for RTX's `ComputeCapability`."""
+    builder = trt.Builder(LOGGER)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+    def given(name: str, rows: int, width: int) -> Any:
+        return network.add_input(name, trt.float16, (rows, width))
+
+    def add(a: Any, b: Any) -> Any:
+        return network.add_elementwise(a, b, trt.ElementWiseOperation.SUM).get_output(0)
+
+    x, weight = given("x0", tokens, shape.in_width), given("w0", shape.out_width, shape.in_width)
+    product = network.add_matrix_multiply(
+        x, trt.MatrixOperation.NONE, weight, trt.MatrixOperation.TRANSPOSE
+    )
+    y = add(product.get_output(0), given("w1", 1, shape.out_width))
+    if shape.residual:
+        y = add(y, given("x1", tokens, shape.out_width))
+    y.name = "y0"
+    network.mark_output(y)
+
+    config = builder.create_builder_config()
+    config.max_aux_streams = 0
+    aim(config, target)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise StartupError("TensorRT could not build an engine; its reason is in the log above")
+    return bytes(plan)

@@ -1,0 +1,59 @@
+"""Whether a model suits the kernels, and whether they give the CPU path's logits for it."""
+
+import numpy as np
+
+from encoderq_kernels import sources
+from encoderq_kernels.decoder_reference import HOP_SAMPLES, ROW, pack_masks
+from encoderq_kernels.reference import Floats
+from encoderq_worker.backends.check import MIN_COSINE, cosines
+from encoderq_worker.backends.seq2seq.base import DecoderBackend, Source, Step
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.core.types import TokenIds
+from encoderq_worker.models.stacks import Stacks
+
+# A few and many, since the decoder's products are tiled differently for each.
+_ROWS = (4, 80)
+
+
+def obstacle(model: Stacks) -> str | None:
+    widths = [model.words.shape[1], *(model.hearing.filters.shape[1:] if model.hearing else ())]
+    for stack in (model.encoder, model.decoder):
+        if (size := stack.inner_width // stack.heads) not in sources.HEAD_SIZES:
+            return f"the model's head size is {size}, and the kernels have {sources.HEAD_SIZES}"
+        widths.append(stack.blocks[0].feed_forward.out.weight.shape[1])
+    if any(width % sources.WIDTH_MULTIPLE for width in widths):
+        return "the kernels need widths that are multiples of 8"
+    return None
+
+
+def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
+    """The logits for `text` as the decoder's context. The encoder gets it too, or a rising tone."""
+    source = Source(text, slot=0)
+    if model.encoder.positions is not None:
+        places = np.arange(len(model.encoder.positions))
+        times = np.arange(len(places) * HOP_SAMPLES)
+        source = Source(places, np.asarray(8000 * np.sin(times**2 / 1e6), np.int16), slot=0)
+    backend.forward_async(Step([source], np.zeros(0, ROW)))
+    backend.forward_sync()
+    found, past = [], 0
+    for count in _ROWS:
+        rows = np.zeros(count, ROW)
+        rows["number"], rows["mask"] = np.arange(count), pack_masks(np.tri(count, dtype=np.bool_))
+        rows["past"], rows["encoded"] = past, len(source.ids)
+        rows["position"] = np.minimum(past + rows["number"], backend.search.positions - 1)
+        rows["id"] = np.append(backend.search.start_id, text).take(rows["position"], mode="wrap")
+        backend.forward_async(Step([], rows))
+        backend.forward_sync()
+        found.append(backend.logits(count))
+        past += count
+    return np.vstack(found)
+
+
+def compare(ours: Floats, expected: Floats) -> None:
+    # What all of a row's logits share decides nothing, and would hide a difference.
+    ours, expected = (each - each.mean(axis=1, keepdims=True) for each in (ours, expected))
+    if not (worst := cosines(ours, expected).min()) >= MIN_COSINE["fp16"]:
+        raise StartupError(
+            f"the decoder's kernels disagree with the CPU path (cosine {worst:.5f}), so they will "
+            "not serve. The model may overflow FP16; --backend cpu runs it"
+        )

@@ -1,0 +1,172 @@
+"""The worker's connection to Redis, which waits out whatever Redis does."""
+
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import redis
+import structlog
+
+from encoderq.connection import RedisTarget, lua
+from encoderq.redis_url import BadUrl, without_secrets
+from encoderq.retries import Retries, is_outage
+from encoderq.transport import checked
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.core.threads import Stopped
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+_AFTER_A_REFUSAL_S = 0.2
+_LOG_EVERY_S = 10.0
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        self.shown_url = without_secrets(url)
+        try:
+            self.target = RedisTarget(url)
+        except BadUrl as error:
+            raise StartupError(f"--redis is wrong: {error}") from None
+        self.redis = self.target.client()
+        #: Set last of all, when nothing more is to be written.
+        self.closed = threading.Event()
+        self.database = self.target.database
+        #: Our monotonic clock less Redis's, as of the last claim.
+        self.clock_offset_s = 0.0
+        #: When Redis was last found to be away, and when it last refused a command.
+        self.failed_at = self.refused_at = -math.inf
+        self.refusal = ""
+        self._logged_at = -math.inf
+
+    def script(self, name: str) -> Any:
+        """It loads itself again after the script cache is flushed."""
+        return self.redis.register_script(lua("encoderq_worker.broker", name))
+
+    def persist(
+        self,
+        call: Callable[[], T],
+        stop: threading.Event | None = None,
+        final: tuple[type[redis.RedisError], ...] = (),
+    ) -> T:
+        """Repeat `call`, which must be safe to repeat, until it works or we are told to stop.
+
+        A refusal, such as of a password or a key, is waited out too: an operator can mend it.
+
+        Raises:
+            CommandTooLarge: And the errors in `final`.
+        """
+        retries, has_logged = None, False
+        while True:
+            try:
+                result = call()
+            except final:
+                raise
+            except redis.RedisError as error:
+                now, retries = time.monotonic(), retries or Retries()
+                if is_outage(error):
+                    pause_s, self.failed_at = retries.pause_after(error), now
+                elif isinstance(error, redis.DataError):
+                    raise
+                else:
+                    pause_s, self.refused_at, self.refusal = _AFTER_A_REFUSAL_S, now, str(error)
+                if now - self._logged_at > _LOG_EVERY_S:
+                    self._logged_at, has_logged = now, True
+                    log.warning("Redis failed; trying until it works", error=str(error))
+                if (stop or self.closed).wait(pause_s):
+                    raise Stopped from None
+            else:
+                if has_logged:
+                    log.info("Redis works again")
+                return result
+
+
+Word = bytes | str | int
+Command = Sequence[Word]
+
+# Servers and firewalls close idle connections, which is no outage.
+_TRUSTED_S = 0.5
+
+
+class Line:
+    def __init__(self, client: Any) -> None:
+        """It has the settings of this redis-py client, and connects at first use."""
+        pool = client.connection_pool
+        self._connection = pool.connection_class(**pool.connection_kwargs)
+        self._used_at = 0.0
+        #: How often it has connected.
+        self.openings = 0
+        #: The server's run id, which changes with a restart or a failover.
+        self.server = b""
+
+    def open(self) -> None:
+        """Connect, unless it is connected. `server` then holds for the next command."""
+        connection = self._connection
+        if connection.is_connected and time.monotonic() - self._used_at > _TRUSTED_S:
+            with suppress(redis.ConnectionError):
+                if connection.can_read():
+                    connection.disconnect()
+        if not connection.is_connected:
+            (info,) = self._send([("INFO", "server")])
+            found = re.search(rb"run_id:(\w+)", info) if isinstance(info, bytes) else None
+            self.openings += 1
+            self.server = found[1] if found else b""
+        self._used_at = time.monotonic()
+
+    def ask(self, *command: Word) -> Any:
+        return checked(self._exchange([command]))[0]
+
+    def run(self, script: Any, keys: Command, arguments: Command) -> Any:
+        """As calling a script of `Link.script` does."""
+        return self.run_after([], script, keys, arguments)[-1]
+
+    def run_after(
+        self, commands: list[Command], script: Any, keys: Command, arguments: Command
+    ) -> list[Any]:
+        """Gives the answers of `commands` and then the script's, in one round trip."""
+        rest = (len(keys), *keys, *arguments)
+        *answers, last = self._exchange([*commands, ("EVALSHA", script.sha, *rest)])
+        checked(answers)
+        if isinstance(last, redis.exceptions.NoScriptError):
+            (last,) = self._send([("EVAL", script.script, *rest)])
+        return checked([*answers, last])
+
+    def run_between(
+        self, before: list[Command], script: Any, keys: Command, arguments: Command, after: Command
+    ) -> Any:
+        """Gives the script's answer, from one transaction. The script is not loaded if missing."""
+        call = ("EVALSHA", script.sha, len(keys), *keys, *arguments)
+        queued = checked(self._exchange([("MULTI",), *before, call, after, ("EXEC",)]))
+        return checked(queued[-1])[-2]
+
+    def _exchange(self, commands: list[Command]) -> list[Any]:
+        self.open()
+        return self._send(commands)
+
+    def _send(self, commands: list[Command]) -> list[Any]:
+        connection = self._connection
+        try:
+            connection.send_packed_command([_pack(commands)], check_health=False)
+            answers = [connection.read_answer() for _ in commands]
+        except BaseException:
+            connection.disconnect()
+            raise
+        self._used_at = time.monotonic()
+        return answers
+
+
+def _pack(commands: list[Command]) -> bytes:
+    """It copies a reply's body once. hiredis does it three times."""
+    parts = []
+    for command in commands:
+        parts.append(b"*%d" % len(command))
+        for word in command:
+            data = word if isinstance(word, bytes) else str(word).encode()
+            parts += (b"$%d" % len(data), data)
+    parts.append(b"")
+    return b"\r\n".join(parts)

@@ -1,0 +1,164 @@
+"""Claims entries from one lane's streams."""
+
+import hashlib
+import threading
+from functools import partial
+from typing import Literal, NamedTuple
+
+import redis
+
+from encoderq import keys
+from encoderq.keys import Lane
+from encoderq_worker.broker.connection import Command, Line, Link
+from encoderq_worker.core.threads import start_thread
+from encoderq_worker.engine.request import Origin
+
+# An entry delivered this often without an outcome may be what killed its workers.
+SUSPECT_DELIVERIES = 2
+_BLOCK_MS = 250
+# As in commit.lua.
+_END_BYTES = 512
+
+Mode = Literal["new", "lapsed", "only lapsed", "suspect"]
+
+
+class Allowance(NamedTuple):
+    """No entry counts for more than `heaviest` of the bytes."""
+
+    entries: int
+    bytes: int
+    heaviest: int
+
+
+class Entry(NamedTuple):
+    origin: Origin
+    fields: dict[bytes, bytes]
+    deliveries: int
+    is_taken_over: bool
+
+
+class Claim(NamedTuple):
+    entries: list[Entry]
+    server: bytes
+    now_ms: float
+    last_cancel: str
+    suspect_waits: bool
+
+
+class Streams:
+    def __init__(self, link: Link, model: str, lane: Lane, consumer: str, lease_s: float) -> None:
+        self.line = Line(link.redis)
+        self.names = keys.streams(model, lane)
+        self._keys = [*self.names, *keys.celery_lists(model, lane)]
+        self._consumer = consumer
+        self._lease_ms = round(lease_s * 1000)
+        self._wait: Command = (
+            *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", _BLOCK_MS),
+            *("STREAMS", *self.names, *">" * len(self.names)),
+        )
+        self._claim = link.script("claim")
+        self._groups = link.script("groups")
+        #: Whether the last claim left nothing behind.
+        self.is_drained = False
+
+    def claim(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
+        """In the mode `new`, waits a moment for an entry if there is none.
+
+        Unless Redis `is_settled` after an outage, only what was handed back is taken over.
+        """
+        try:
+            return self._claim_once(allowance, mode, is_settled)
+        except redis.ResponseError as error:
+            if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
+                raise
+            self._groups(self.names, [keys.GROUP])
+            return self._claim_once(allowance, mode, is_settled)
+
+    def _claim_once(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
+        arguments = (
+            keys.GROUP,
+            self._consumer,
+            *allowance,
+            mode,
+            self._lease_ms,
+            SUSPECT_DELIVERIES,
+            int(is_settled),
+        )
+        # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
+        before = [self._wait] if mode == "new" and self.is_drained else []
+        *woken, answer = self.line.run_after(before, self._claim, self._keys, arguments)
+
+        now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
+        self.is_drained = mode in ("new", "lapsed") and not more_may_wait
+        entries = [
+            _entry(stream.decode(), entry_id, 1, flat)
+            for streams in woken
+            for stream, read in streams or []
+            for entry_id, flat in read
+        ]
+        entries += [_entry(self.names[number], *rest) for number, *rest in claimed]
+        server, last_cancel = self.line.server, last_cancel.decode()
+        return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
+
+
+def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
+    # Its ends hold the request's id. Hashing more would give up the GIL, and slow every claim.
+    ends = b"%d%b%b" % (len(flat[1]), flat[1][:_END_BYTES], flat[1][-_END_BYTES:])
+    digest = hashlib.sha1(ends, usedforsecurity=False).hexdigest()
+    origin = Origin(stream, entry_id.decode(), digest)
+    return Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0)
+
+
+def _as_map(flat: list[bytes]) -> dict[bytes, bytes]:
+    # Nearly every entry has one field.
+    return {flat[0]: flat[1]} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def entry_order(entry_id: str) -> tuple[int, int]:
+    """An entry id's milliseconds and sequence number."""
+    milliseconds, _, sequence = entry_id.partition("-")
+    return int(milliseconds), int(sequence)
+
+
+_BLOCK_S = 2
+
+
+class Doorbell:
+    """It moves one message to the stream. The intake moves the rest, as it has room for them."""
+
+    def __init__(self, link: Link, model: str, lane: Lane, stopping: threading.Event) -> None:
+        self._link = link
+        self._name = f"{model}.{lane}.doorbell"
+        self._stopping = stopping
+        self._ring = link.script("notify")
+        self._armed = {name: threading.Event() for name in keys.celery_lists(model, lane)}
+        self._keys = [keys.envelopes(model, lane), *self._armed]
+
+    def start(self) -> None:
+        for name in self._armed:
+            start_thread(self._name, partial(self._watch, name))
+
+    def arm(self) -> None:
+        """The intake has emptied the lists, and is about to wait."""
+        for armed in self._armed.values():
+            if not armed.is_set():
+                armed.set()
+
+    def _watch(self, name: str) -> None:
+        armed = self._armed[name]
+        while armed.wait() and not self._stopping.is_set():
+            armed.clear()
+            if self._link.persist(partial(self._has_message, name), self._stopping):
+                self._link.persist(self._move_one, self._stopping)
+
+    def _has_message(self, name: str) -> bool:
+        try:
+            # Back to where it was, so that nothing is lost with this connection.
+            return self._link.redis.blmove(name, name, _BLOCK_S, "RIGHT", "RIGHT") is not None
+        except redis.ResponseError:
+            # A full Redis refuses this. The intake still finds messages, each time its wait ends.
+            return False
+
+    def _move_one(self) -> None:
+        if not self._stopping.is_set():
+            self._ring(self._keys)

@@ -1,1 +1,0 @@
-"""Everything that touches Celery's internals."""

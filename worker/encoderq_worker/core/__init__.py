@@ -1,0 +1,1 @@
+"""Settings, errors, types, logging and threads, which every other layer may use."""

@@ -1,0 +1,181 @@
+"""An encoder-decoder's loop. Sequences join and leave at every step."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import structlog
+from numpy.typing import NDArray
+
+from encoderq.keys import LANES
+from encoderq_worker.backends.base import EngineLost
+from encoderq_worker.backends.seq2seq.base import DecoderBackend, Source, Step
+from encoderq_worker.core.errors import Fault, failed_twice, not_finite
+from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
+from encoderq_worker.engine.generation.batch import InFlightBatch
+from encoderq_worker.engine.generation.sequence import Decoding, Sequence
+from encoderq_worker.engine.generation.slots import SlotScheduler
+from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
+from encoderq_worker.engine.request import WANTS_HIDDEN, Request, Stage
+
+log = structlog.get_logger()
+
+# While bulk work waits for another model's live work, this often it looks whether that is over.
+_YIELD_S = 0.002
+
+
+class Flight(NamedTuple):
+    started: list[Sequence]
+    tokens: int
+    launched_at: float
+    has_bulk: bool
+
+
+class GenerationExecutor(BaseExecutor[SlotScheduler]):
+    """A request that is terminated ends at once. Its slots are freed when no step holds them."""
+
+    def __init__(
+        self,
+        backend: DecoderBackend,
+        capacity: CapacityScheduler,
+        deliver: Callable[[list[Request]], None],
+        clock: Callable[[], float] = time.monotonic,
+        traffic: Traffic | None = None,
+    ) -> None:
+        self._backend = backend
+        self._batch = InFlightBatch(backend)
+        scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
+        super().__init__(scheduler, capacity, deliver, clock, traffic or Traffic())
+        self._flight: Flight | None = None
+        self._bulk_resumes_at = -math.inf
+        self._is_yielding = False
+        # Within a step: when it last went on, and how long it has waited for other models.
+        self._went_on_at = self._gave_way_s = 0.0
+        backend.give_way = self._give_way
+
+    @property
+    def free_slots(self) -> int:
+        return len(self._scheduler.free)
+
+    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+        self.turned_at = self._clock()
+        if flight := self._flight:
+            self._flight = None
+            self._forward_sync(flight)
+        elif not self._scheduler.has_work:
+            self._sleep(sleep_s)
+        elif self._is_yielding:
+            self._sleep(min(sleep_s, _YIELD_S))
+        self._apply_news()
+        self._scheduler.release_ended()
+        self._admit()
+        lanes = [lane for lane in LANES if self._capacity.admitted[lane]]
+        self._traffic.seen_at.update(dict.fromkeys(lanes, self._clock()))
+        live_only = self._is_yielding = self._must_yield()
+        started = self._scheduler.start(live_only)
+        if started or (self._scheduler.running_in("live") if live_only else self._batch):
+            self._forward_async(started, live_only)
+        self._deliver_ended()
+
+    def _must_yield(self) -> bool:
+        """While any model on the device has live work, bulk steps get only their share of time."""
+        return (
+            self._backend.steps_live_alone
+            and bool(self._traffic.busy_with_live)
+            and self._clock() < self._bulk_resumes_at
+            and not self._scheduler.has_suspects
+        )
+
+    def _give_way(self) -> None:
+        """Holds a step of bulk work alone while another model has live work, down to its share."""
+        busy, start = self._traffic.busy_with_live, self._clock()
+        if busy and self not in busy:
+            until = start + min((start - self._went_on_at) * (1 / BULK_SHARE - 1), LONGEST_SLEEP_S)
+            while busy and self._clock() < until:
+                time.sleep(_YIELD_S)
+            self._gave_way_s += self._clock() - start
+        self._went_on_at = self._clock()
+
+    def _forward_async(self, started: list[Sequence], live_only: bool) -> None:
+        now = self._clock()
+        sources = [self._begin(sequence, now) for sequence in started]
+        rows = self._batch.next_rows(self._scheduler.running_in("live") if live_only else None)
+        bulk_rows = 0 if live_only else len(self._scheduler.running_in("bulk"))
+        bulk = [each.length for each in started if each.request.lane == "bulk"]
+        self._traffic.note_bulk_tokens(bulk_rows + sum(bulk))
+        try:
+            self._backend.forward_async(Step(sources, rows))
+        except Exception as error:  # noqa: BLE001 (the step may be at fault, and not the worker)
+            self._fail(error)
+        else:
+            tokens = len(rows) + sum(each.length for each in started)
+            self._flight = Flight(started, tokens, now, has_bulk=bulk_rows > 0)
+
+    def _begin(self, sequence: Sequence, now: float) -> Source:
+        request, sounds = sequence.request, sequence.work.sounds
+        if request.stage is not Stage.RUNNING:
+            request.stage, request.started_at = Stage.RUNNING, now
+        source = request.tokens[sequence.index], sounds[sequence.index] if sounds else None
+        return Source(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
+
+    def _forward_sync(self, flight: Flight) -> None:
+        start = self._went_on_at = self._clock()
+        self._gave_way_s = 0.0
+        try:
+            hidden, choices = self._backend.forward_sync()
+        except Exception as error:  # noqa: BLE001 (as above)
+            self._fail(error)
+            return
+        if flight.has_bulk:
+            self._bulk_resumes_at = start + (self._clock() - start - self._gave_way_s) / BULK_SHARE
+        sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
+        self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
+        # What came while we waited applies to this step too.
+        self._apply_news()
+        for sequence in self._batch.accept(choices):
+            self._finish(sequence, None)
+        encoded = []
+        for sequence in flight.started:
+            if sequence.request.wants & WANTS_HIDDEN:
+                encoded.append(sequence)
+            else:
+                self._batch.join(sequence)
+        for sequence, states in zip(encoded, hidden, strict=True):
+            self._finish(sequence, states)
+
+    def _finish(self, sequence: Sequence, states: NDArray[Any] | None) -> None:
+        self._scheduler.release(sequence)
+        request, index = sequence.request, sequence.index
+        if request.stage is Stage.ENDED:
+            return
+        if sequence.tokens[-1] < 0 if states is None else not np.isfinite(states).all():
+            item = request.items[index] if request.items else index
+            self.terminate_request_sync(request, not_finite(item))
+            return
+        if states is None:
+            sequence.work.generated[index] = sequence.tokens, sequence.steps
+        else:
+            request.outputs[index] = states
+        request.finished += 1
+        if request.finished == len(request.lengths):
+            self.terminate_request_sync(request, None)
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, EngineLost):
+            raise error
+        log.error(
+            "the engine failed on a step", requests=self._scheduler.requests_running, exc_info=error
+        )
+        for sequence in self._scheduler.running:
+            if sequence.is_suspect:
+                self.terminate_request_sync(sequence.request, failed_twice(error))
+            else:
+                self._scheduler.retry(sequence)
+
+    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
+        if reason and request.stage is not Stage.ENDED and isinstance(request.work, Decoding):
+            request.work.generated.clear()
+        super().terminate_request_sync(request, reason)

@@ -1,0 +1,170 @@
+"""The micro-batch scheduler: which texts of the admitted requests run next."""
+
+import math
+from bisect import bisect_right
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from encoderq.keys import LANES, Lane
+from encoderq_worker.backends.base import Backend
+from encoderq_worker.engine.request import Request, Stage
+
+# Bulk work gets at least this share of the tokens, however much live work there is.
+BULK_SHARE = 0.1
+# More of a lane's work is expected for this long after some has been seen.
+MEMORY_S = 1.0
+# A batch that would fill less of its bucket than this stops at the edge of the one below.
+_LEAST_FILL = 0.75
+# So many requests are tried for the room that the first one's next text is too long for.
+_TRIES_TO_FILL = 8
+
+
+class Piece(NamedTuple):
+    """Texts `first` to `end` of a request."""
+
+    request: Request
+    first: int
+    end: int
+    is_retry: bool = False
+
+
+class Traffic:
+    """Shared by the models on one device, since a live request waits behind any model's batch."""
+
+    def __init__(self) -> None:
+        #: When each lane last had work for an ordinary batch.
+        self.seen_at = dict.fromkeys(LANES, -math.inf)
+        #: Bulk work's share of the express batches, in tokens that it has not had yet.
+        self.owed_for_overtaking = 0.0
+        #: The executors that hold live requests.
+        self.busy_with_live: set[object] = set()
+
+    def note_bulk_tokens(self, tokens: int) -> None:
+        self.owed_for_overtaking = max(self.owed_for_overtaking - tokens, 0)
+
+
+class MicroBatchScheduler:
+    """No text may be longer than `max_num_tokens`. One longer than a brief batch runs alone."""
+
+    def __init__(
+        self, limits: Backend, clock: Callable[[], float], traffic: Traffic | None = None
+    ) -> None:
+        self._max_batch_size = limits.max_batch_size
+        self._max_num_tokens = limits.max_num_tokens
+        self._brief_num_tokens = limits.brief_num_tokens
+        self._express_num_tokens = min(limits.express_num_tokens, limits.brief_num_tokens)
+        self._buckets = limits.buckets
+        self._waiting_tokens = dict.fromkeys(LANES, 0)
+        self._clock = clock
+        self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
+        self._retries: deque[Piece] = deque()
+        self._traffic = traffic or Traffic()
+        self._owed_to_bulk = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._retries or any(self._queues.values()))
+
+    @property
+    def may_overtake(self) -> bool:
+        """Whether a little live work, if it came now, would get an express batch."""
+        return (
+            self._express_num_tokens > 0
+            and self._expects("bulk")
+            and self._traffic.owed_for_overtaking < self._brief_num_tokens
+        )
+
+    def add(self, request: Request) -> None:
+        self._queues[request.lane][request] = None
+        self._waiting_tokens[request.lane] += request.offsets[-1]
+
+    def remove(self, request: Request) -> None:
+        if request in (queue := self._queues[request.lane]):
+            del queue[request]
+            self._waiting_tokens[request.lane] -= _tokens_left(request)
+
+    def retry(self, piece: Piece) -> None:
+        """The piece gets a batch to itself, so that a second failure is surely its own."""
+        self._retries.append(piece._replace(is_retry=True))
+
+    def next_express_batch(self) -> list[Piece]:
+        """All the live work, if it is little and bulk work is in its way."""
+        if 0 < self._waiting_tokens["live"] <= self._express_num_tokens and self.may_overtake:
+            self._traffic.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
+            return self._fill(["live"], self._express_num_tokens)
+        return []
+
+    def next_batch(self) -> list[Piece]:
+        """As much as fits of what is here now. There is no waiting for more."""
+        while self._retries:
+            if (piece := self._retries.popleft()).request.stage is not Stage.ENDED:
+                return [piece]
+
+        self._traffic.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
+        most = self._brief_num_tokens if self._expects("live") else self._max_num_tokens
+        budget = self._to_an_edge(most)
+        return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
+
+    def _expects(self, lane: Lane) -> bool:
+        return self._clock() - self._traffic.seen_at[lane] < MEMORY_S
+
+    def _fill(self, lanes: Iterable[Lane], budget: int) -> list[Piece]:
+        batch: list[Piece] = []
+        taken = dict.fromkeys(LANES, 0)
+        texts = self._max_batch_size
+        for lane in lanes:
+            taken[lane], texts = self._take(lane, batch, budget - sum(taken.values()), texts)
+            self._waiting_tokens[lane] -= taken[lane]
+        owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
+        self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
+        self._traffic.note_bulk_tokens(taken["bulk"])
+        return batch
+
+    def _to_an_edge(self, budget: int) -> int:
+        """Padding costs as much as text does, and what is left over runs in the other slot."""
+        waiting = sum(self._waiting_tokens.values())
+        above = bisect_right(self._buckets, waiting)
+        if 0 < above < len(self._buckets):
+            edge, padded = self._buckets[above - 1], self._buckets[above]
+            # A short pass is mostly launches, so two of them would cost more than the padding.
+            if edge >= self._max_num_tokens // 8 and waiting < _LEAST_FILL * padded:
+                return min(budget, edge)
+        return budget
+
+    def _take(self, lane: Lane, batch: list[Piece], tokens: int, texts: int) -> tuple[int, int]:
+        """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
+        queue, free = self._queues[lane], tokens
+        finished, long_ones, tries = [], [], _TRIES_TO_FILL
+        for request in queue:
+            offsets, first = request.offsets, request.scheduled
+            end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
+            if end <= first and not batch:
+                end = first + 1
+            if end > first:
+                batch.append(Piece(request, first, end))
+                request.scheduled = end
+                free -= offsets[end] - offsets[first]
+                texts -= end - first
+                if end == len(request.lengths):
+                    finished.append(request)
+                    continue
+                if self._needs_whole_batches(request):
+                    long_ones.append(request)
+            tries -= 1
+            if not tries or free <= 0 or not texts:
+                break
+        for request in finished:
+            del queue[request]
+        for request in long_ones:
+            # Those behind it get a turn first.
+            queue.move_to_end(request)
+        return tokens - free, texts
+
+    def _needs_whole_batches(self, request: Request) -> bool:
+        texts_left = len(request.lengths) - request.scheduled
+        return _tokens_left(request) > self._brief_num_tokens or texts_left > self._max_batch_size
+
+
+def _tokens_left(request: Request) -> int:
+    return request.offsets[-1] - request.offsets[request.scheduled]

@@ -1,0 +1,85 @@
+"""Packs pieces into one batch, and cuts the batch's output back into each piece's rows."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from encoderq_worker.backends.base import BatchOutput, PackedBatch
+from encoderq_worker.core.types import TokenIds
+from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.engine.request import WANTS_HEAD, WANTS_HIDDEN, WANTS_SPLITS
+
+_OTHER_ROWS = WANTS_HIDDEN | WANTS_HEAD
+
+
+def pack(pieces: list[Piece]) -> PackedBatch:
+    texts: list[TokenIds] = []
+    lengths = [0]
+    normalize: list[bool] = []
+    wants = 0
+    for request, first, end, _ in pieces:
+        texts += request.tokens[first:end]
+        lengths += request.lengths[first:end]
+        normalize += [request.normalize] * (end - first)
+        wants |= request.wants
+    return PackedBatch(
+        ids=np.concatenate(texts, dtype=np.int32),
+        offsets=np.fromiter(accumulate(lengths), np.int32, len(lengths)),
+        normalize=np.array(normalize, np.int32),
+        wants_hidden=bool(wants & WANTS_HIDDEN),
+        wants_head=bool(wants & WANTS_HEAD),
+        splits=_splits(pieces) if wants & WANTS_SPLITS else None,
+    )
+
+
+def unpack(
+    pieces: list[Piece], batch: PackedBatch, output: BatchOutput
+) -> Iterator[tuple[Piece, NDArray[Any], int | None]]:
+    """Each piece, its rows, and the index in its request of a text whose rows are not finite."""
+    finite = _finite(batch, output)
+    all_finite = bool(finite.all())
+
+    start = 0
+    for piece in pieces:
+        stop = start + piece.end - piece.first
+        if piece.request.wants & _OTHER_ROWS:
+            rows = _other_rows(piece.request.wants, batch, output, start, stop)
+        else:
+            rows = output.pooled[start:stop]
+        broken = None
+        if not all_finite and not finite[start:stop].all():
+            broken = piece.first + int(finite[start:stop].argmin())
+            broken = piece.request.items[broken] if piece.request.items else broken
+        yield piece, rows, broken
+        start = stop
+
+
+def _splits(pieces: list[Piece]) -> NDArray[np.int32]:
+    splits: list[int] = []
+    for request, first, end, _ in pieces:
+        splits += request.splits[first:end] or [0] * (end - first)
+    return np.array(splits, np.int32)
+
+
+def _finite(batch: PackedBatch, output: BatchOutput) -> NDArray[np.bool_]:
+    finite = np.asarray(np.isfinite(output.pooled).all(axis=1))
+    for by_token in (output.hidden, output.logits):
+        if by_token is not None:
+            finite &= np.logical_and.reduceat(np.isfinite(by_token).all(axis=1), batch.offsets[:-1])
+    if output.terms is not None:
+        finite &= [np.isfinite(terms["value"]).all() for terms in output.terms]
+    return finite
+
+
+def _other_rows(
+    wants: int, batch: PackedBatch, output: BatchOutput, start: int, stop: int
+) -> NDArray[Any]:
+    if wants & WANTS_HEAD and output.terms is not None:
+        return output.terms[start:stop]
+    by_token = output.logits if wants & WANTS_HEAD else output.hidden
+    if by_token is None:
+        raise RuntimeError("the back end left out an output that the batch wanted")
+    return by_token[batch.offsets[start] : batch.offsets[stop]]

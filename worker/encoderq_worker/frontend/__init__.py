@@ -1,0 +1,1 @@
+"""All that happens to a request outside the engine: claiming, parsing, tokenising, replying."""

@@ -1,0 +1,89 @@
+"""Tells producers and other workers that this worker is alive, and what it serves."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgpack
+import structlog
+
+from encoderq import keys
+from encoderq_worker.core.errors import StartupError
+from encoderq_worker.frontend.context import Host
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.tasks import tasks_of
+
+log = structlog.get_logger()
+
+Action = Literal["look", "join", "replace", "stay"]
+
+
+def describe(spec: ModelSpec, precision: str | None) -> dict[str, Any]:
+    """The public description in `encoderq:models`."""
+    return {
+        "tasks": list(tasks_of(spec)),
+        "dimensions": spec.dimensions,
+        "max_tokens": spec.max_tokens,
+        "revision": spec.revision,
+        "precision": precision,
+        "prompts": sorted(name for name, text in spec.prompts.items() if text),
+    }
+
+
+class Heartbeat:
+    """Live workers never serve different weights under one name, since vectors would be mixed."""
+
+    def __init__(self, host: Host, specs: Sequence[ModelSpec]) -> None:
+        self._host = host
+        self._specs = {spec.name: spec for spec in specs}
+        self._script = host.link.script("heartbeat")
+
+    def check_may_join(self) -> None:
+        """So that nothing is built for a worker that `join` would refuse."""
+        if not self._host.config.replace:
+            self._refuse(self._host.link.persist(lambda: self._send("look", {})))
+
+    def join(self, reports: dict[str, Any]) -> None:
+        reads = self._host.link.redis.pipeline(transaction=False)
+        fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
+        self._refuse(self._send("replace" if self._host.config.replace else "join", reports))
+        for name, spec in self._specs.items():
+            if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
+                earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
+                log.warning(
+                    "this name was last served with OTHER WEIGHTS OR SETTINGS. Requests that are "
+                    "queued for it get our answers, which cannot be compared with earlier ones. "
+                    "If that is not meant, stop and choose another name with --model NAME=ID",
+                    model=name,
+                    earlier_revision=earlier.get("revision"),
+                    revision=spec.revision,
+                )
+
+    def beat(self, reports: dict[str, Any]) -> dict[str, str]:
+        """Gives each model that has been replaced since, with a worker that has the new one."""
+        replaced = self._send("stay", reports)
+        for name in replaced:
+            del self._specs[name]
+        return replaced
+
+    def leave(self) -> None:
+        self._host.link.redis.hdel(keys.WORKERS, self._host.name)
+
+    def _send(self, action: Action, reports: dict[str, Any]) -> dict[str, str]:
+        models = {name: spec.fingerprint for name, spec in self._specs.items()}
+        arguments = [self._host.name, msgpack.packb({"models": models, "reports": reports})]
+        arguments += [self._host.config.lease_s * 1000, action]
+        for name, spec in self._specs.items():
+            arguments += [
+                name,
+                msgpack.packb(describe(spec, reports.get(name, {}).get("precision"))),
+            ]
+        flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
+        return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
+
+    def _refuse(self, rivals: dict[str, str]) -> None:
+        for name, rival in rivals.items():
+            raise StartupError(
+                f"the live worker {rival} serves other weights or settings as {name}, and their "
+                "vectors would be mixed with ours. Choose another name with --model NAME=ID, or "
+                "take this one over with --replace"
+            )

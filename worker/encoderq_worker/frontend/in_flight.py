@@ -1,0 +1,165 @@
+"""Every request that the worker has claimed and not yet committed, and the cancels it has heard."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from encoderq_worker.broker.streams import Allowance
+from encoderq_worker.core.errors import cancelled
+from encoderq_worker.engine.request import Origin, Request, Stage
+from encoderq_worker.frontend.cancel_set import Cancel, CancelSet
+from encoderq_worker.frontend.protocols.base import DELAYED
+
+
+class Holdings:
+    """One lock covers both, so that no cancel slips between a request's check and its arrival."""
+
+    def __init__(self) -> None:
+        self._requests: dict[Origin, Request] = {}
+        self._cancels = CancelSet()
+        self._changed = threading.Condition()
+
+    def add(self, requests: Sequence[Request]) -> tuple[list[Request], list[Request]]:
+        """Gives those to run, and those that have ended. Any that we hold already are left out."""
+        to_run: list[Request] = []
+        ended: list[Request] = []
+        with self._changed:
+            covered = self._cancels.covered(requests)
+            for request in requests:
+                if self._requests.setdefault(request.origin, request) is not request:
+                    continue
+                is_open = request.fault is None or request.fault.code == DELAYED
+                if is_open and request in covered:
+                    request.end(cancelled())
+                (ended if request.stage is Stage.ENDED else to_run).append(request)
+        return to_run, ended
+
+    def remove(self, requests: Iterable[Request]) -> None:
+        with self._changed:
+            for request in requests:
+                del self._requests[request.origin]
+            if not self._requests:
+                self._changed.notify_all()
+
+    def hear(self, cancels: list[Cancel]) -> list[Request]:
+        """Gives the requests that must now be terminated."""
+        with self._changed:
+            self._cancels.add(cancels)
+            held: Iterable[Request] = self._requests.values()
+            if all(field == "id" for field, _, _ in cancels):
+                # A storm of these must not cost a full check of every held request each.
+                ids = {value for _, value, _ in cancels}
+                held = [request for request in held if request.id in ids]
+            return self._to_terminate(held)
+
+    def replace_cancels(self, cancels: CancelSet) -> list[Request]:
+        """Gives the requests that must now be terminated."""
+        with self._changed:
+            self._cancels = cancels
+            return self._to_terminate(self._requests.values())
+
+    def rewind_cancels(self, now_ms: int) -> None:
+        with self._changed:
+            self._cancels.rewind(now_ms)
+
+    def cancelled(self, requests: Sequence[Request]) -> set[Request]:
+        with self._changed:
+            return self._cancels.covered(requests)
+
+    def forget_cancels_before(self, at_ms: int) -> int:
+        """Gives how many are left."""
+        with self._changed:
+            self._cancels.forget_before(at_ms)
+            return len(self._cancels)
+
+    def __contains__(self, origin: object) -> bool:
+        return origin in self._requests
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def snapshot(self) -> list[Request]:
+        with self._changed:
+            return list(self._requests.values())
+
+    def wait_until_idle(self, timeout_s: float) -> bool:
+        """Until nothing is held but replies that wait for room in Redis."""
+        with self._changed:
+            held = self._requests.values()
+            return self._changed.wait_for(lambda: all(each.is_paused for each in held), timeout_s)
+
+    def wait_until_empty(self, timeout_s: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._requests, timeout_s)
+
+    def _to_terminate(self, held: Iterable[Request]) -> list[Request]:
+        return list(self._cancels.covered([each for each in held if each.stage is not Stage.ENDED]))
+
+
+_BATCHES = 16
+# For each token.
+_TEXT_BYTES, _AUDIO_BYTES = 6, 640
+# A huge request counts as this share of the room, so that small ones still come in beside it.
+_HEAVIEST_SHARE = 8
+
+
+class Room:
+    def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
+        self._entries = 4 * max_batch_size
+        self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
+        self._heaviest = self._bytes // _HEAVIEST_SHARE
+        self._most_at_once = max_batch_size
+        self._changed = threading.Condition()
+
+    def wait(self, timeout_s: float) -> Allowance | None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._entries > 0 < self._bytes, timeout_s):
+                return None
+            return Allowance(min(self._entries, self._most_at_once), self._bytes, self._heaviest)
+
+    def take(self, requests: Sequence[Request]) -> None:
+        self._change(requests, -1)
+
+    def give_back(self, requests: Sequence[Request]) -> None:
+        self._change(requests, 1)
+
+    def _change(self, requests: Sequence[Request], sign: int) -> None:
+        weight = sum(min(request.size, self._heaviest) for request in requests)
+        with self._changed:
+            self._entries += sign * len(requests)
+            self._bytes += sign * weight
+            self._changed.notify()
+
+
+class Gate:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside = 0
+        self._is_shut = False
+        #: The last one that was tried.
+        self.suspect: Origin | None = None
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_shut)
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify_all()
+
+    @contextmanager
+    def shut(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_shut)
+            self._is_shut = True
+            self._changed.wait_for(lambda: not self._inside)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._is_shut = False
+                self._changed.notify_all()

@@ -1,0 +1,129 @@
+"""Removes what would otherwise grow without end: old cancels, and the consumers of dead workers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import structlog
+
+from encoderq import keys, queues
+from encoderq.keys import Lane
+from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.streams import entry_order
+from encoderq_worker.frontend.cancel_set import CancelSet, Label, cancels_in
+from encoderq_worker.frontend.in_flight import Holdings
+from encoderq_worker.frontend.protocols.unpacking import salvage
+
+log = structlog.get_logger()
+
+CANCELS_KEPT_MS = 24 * 3600 * 1000
+SWEEP_EVERY_S = 600.0
+# A cancel may come before its request, so younger requests than the cancels that expire count too.
+_STALE_MS = CANCELS_KEPT_MS // 2
+# Reading stale queues is slow, so one worker does it, this seldom.
+_READ_QUEUES_EVERY_S = 3600
+_MOST_AT_ONCE, _BYTES_AT_ONCE = 1024, 1 << 20
+# A worker that holds this many cancels more than Redis does reads them anew.
+_MOST_SPARE_CANCELS = 100_000
+
+
+class Janitor:
+    def __init__(
+        self,
+        link: Link,
+        holdings: Holdings,
+        models: list[str],
+        envelope_labels: Callable[[bytes], Iterable[Label]],
+        replay_cancels: Callable[[], None],
+    ) -> None:
+        """`envelope_labels` gives the labels by which a Celery message can be cancelled."""
+        self._redis = link.redis
+        self._holdings = holdings
+        self._envelope_labels = envelope_labels
+        self._replay_cancels = replay_cancels
+        self._streams = [s for m in models for lane in keys.LANES for s in keys.streams(m, lane)]
+        self._trim = link.script("trim")
+        self._consumers = link.script("consumers")
+
+    def sweep(self, silent_s: float = SWEEP_EVERY_S) -> None:
+        self._consumers(self._streams, [keys.GROUP, round(silent_s * 1000)])
+        now_ms = self._redis.time()[0] * 1000
+        if self._oldest_cancel_ms(now_ms) < (before_ms := now_ms - CANCELS_KEPT_MS):
+            self._expire_cancels(before_ms, now_ms - _STALE_MS)
+        oldest_ms = min(self._oldest_cancel_ms(now_ms), before_ms)
+        known = self._holdings.forget_cancels_before(oldest_ms)
+        if known > self._redis.xlen(keys.CANCELS) + _MOST_SPARE_CANCELS:
+            self._replay_cancels()
+
+    def _oldest_cancel_ms(self, if_none: int) -> int:
+        oldest = self._redis.xrange(keys.CANCELS, count=1)
+        return entry_order(oldest[0][0].decode())[0] if oldest else if_none
+
+    def _expire_cancels(self, before_ms: int, stale_ms: int) -> None:
+        # Cancels are for every model, also for one whose workers are all down.
+        models = sorted(queues.queued_models(self._redis))
+        lanes = [(model, lane) for model in models for lane in keys.LANES]
+        arguments = [before_ms, stale_ms, _READ_QUEUES_EVERY_S]
+        if stale := [lanes[number] for number in self._trim(queues.lane_keys(models), arguments)]:
+            log.warning(
+                "requests have been queued for over 12 hours; unless they are meant to wait, serve "
+                "their model or run encoderq drop",
+                models=sorted({model for model, _ in stale}),
+            )
+            needed = CancelSet()
+            for model, lane in stale:
+                for labels in self._queued_labels(model, lane, stale_ms):
+                    needed.add((field, value, 1) for field, value in labels)
+            self._delete_cancels(before_ms, needed)
+
+    def _queued_labels(self, model: str, lane: Lane, stale_ms: int) -> Iterator[Iterable[Label]]:
+        """It reads in the order in which a message moves, so that it misses none that does."""
+        for _, fields in self._entries(keys.requests(model, lane), stale_ms):
+            found = salvage(fields.get(b"request", b""), "id", "job").items()
+            yield [(name, x.decode(errors="replace")) for name, x in found if type(x) is bytes]
+        stream = keys.envelopes(model, lane)
+        envelopes = chain(
+            *map(self._messages, keys.celery_lists(model, lane)),
+            (fields.get(b"envelope", b"") for _, fields in self._entries(stream, "+")),
+            (envelope for _, envelope in self._redis.hscan_iter(f"{stream}:delayed")),
+            (fields.get(b"envelope", b"") for _, fields in self._entries(stream, "+")),
+        )
+        yield from map(self._envelope_labels, envelopes)
+
+    def _delete_cancels(self, before_ms: int, needed: CancelSet) -> None:
+        after = "-"
+        while entries := self._redis.xrange(keys.CANCELS, after, before_ms - 1, _MOST_AT_ONCE):
+            asked = [
+                (entry_id, (field, value))
+                for entry_id, fields in entries
+                for field, value, _ in cancels_in(entry_id, fields.items())
+            ]
+            times = needed.latest([label for _, label in asked])
+            kept = {entry_id for (entry_id, _), at in zip(asked, times, strict=True) if at >= 0}
+            if unneeded := [entry_id for entry_id, _ in entries if entry_id not in kept]:
+                self._redis.xdel(keys.CANCELS, *unneeded)
+            after = f"({entries[-1][0].decode()}"
+
+    def _entries(self, stream: str, until: int | str) -> Iterator[Any]:
+        after, count = "-", 1
+        is_stream = self._redis.type(stream) == b"stream"
+        while is_stream and (entries := self._redis.xrange(stream, after, until, count)):
+            yield from entries
+            after = f"({entries[-1][0].decode()}"
+            count = _next_count(
+                [value for _, fields in entries for value in fields.values()], count
+            )
+
+    def _messages(self, name: str) -> Iterator[bytes]:
+        """From the end that is pushed to, so that pushes and pops make it skip none."""
+        first, count = 0, 1
+        is_list = self._redis.type(name) == b"list"
+        while is_list and (messages := self._redis.lrange(name, first, first + count - 1)):
+            yield from messages
+            first, count = first + len(messages), _next_count(messages, count)
+
+
+def _next_count(read: list[bytes], count: int) -> int:
+    """Requests can be large, and their sizes are known only once they are read."""
+    fitting = count * _BYTES_AT_ONCE // (1 + sum(map(len, read)))
+    return max(min(fitting, 2 * count, _MOST_AT_ONCE), 1)

@@ -1,0 +1,1 @@
+"""The formats of requests and replies: the native one, and Celery's."""

@@ -1,0 +1,86 @@
+"""What the plain door and the Celery door have in common."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from encoderq.keys import Lane
+from encoderq_worker.core.config import WorkerConfig
+from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.engine.request import Request
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.tasks import refusal, tasks_of
+from encoderq_worker.tasks.fields import Fields
+
+PROTOCOL_VERSION = 1
+
+EntryFields = Mapping[bytes, bytes]
+
+
+# The code of a request that has not ended, but goes back to Redis to wait for its time.
+DELAYED = "delayed"
+
+
+class Outcome(NamedTuple):
+    """What commit.lua is to write for a request."""
+
+    kind: str
+    key: str = ""
+    deadline_ms: float = 0
+    body: bytes = b""
+
+
+class Door(Protocol):
+    def stream(self, lane: Lane) -> str: ...
+
+    def identify(self, request: Request, entry: EntryFields) -> None:
+        """Read only as much as it takes to answer. This is safe for an entry that kills workers."""
+
+    def read(self, request: Request, entry: EntryFields) -> None:
+        """Fill the request in, or raise `Fault`; by then its id is set, if it has one."""
+
+    def outcome(self, request: Request) -> Outcome:
+        """May raise `Fault`, if the result cannot be given."""
+
+
+def commit_deadline_ms(request: Request) -> float:
+    """No result is written after this, but an error is. 0 is no deadline."""
+    return 0 if request.fault or request.deadline_ms == math.inf else request.deadline_ms
+
+
+def read_work(
+    request: Request, values: dict[Any, Any], spec: ModelSpec, config: WorkerConfig
+) -> None:
+    """Check the fields that are the same at both doors."""
+    fields = Fields(values, spec, config)
+    if "v" in values and fields.whole("v", 1 << 31) not in (None, PROTOCOL_VERSION):
+        raise Fault("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
+    if "job" in values:
+        request.job = fields.label("job")
+    if "traceparent" in values:
+        request.traceparent = fields.label("traceparent") or request.traceparent
+    if "revision" in values and fields.label("revision") not in (None, spec.revision):
+        message = (
+            f"this worker serves {spec.name} at revision {spec.revision}, not the one asked for"
+        )
+        raise Fault("wrong_revision", message)
+    if "allotted_ms" in values and (allotted_ms := fields.positive("allotted_ms")):
+        request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
+
+    task, tasks = fields.label("task"), tasks_of(spec)
+    if task is None:
+        raise invalid(f"task is required; {spec.name} can do {', '.join(tasks)}")
+    if task not in tasks:
+        raise Fault("unsupported", refusal(spec, task))
+    request.task = task
+    work = tasks[task](fields)
+    fields.refuse_the_rest(task)
+    request.work = work
+
+
+def check_size(payload: bytes, config: WorkerConfig) -> None:
+    if len(payload) > (most := config.max_request_bytes):
+        message = (
+            f"the request has {len(payload)} bytes, and the limit is {most} (--max-request-bytes)"
+        )
+        raise Fault("too_large", message)

@@ -1,0 +1,1 @@
+"""Celery's task messages, results and workflows."""

@@ -1,0 +1,82 @@
+"""The plain door: a msgpack map in a stream, and a msgpack map back in a list."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgpack
+
+from encoderq import keys, wire
+from encoderq.keys import Lane
+from encoderq_worker.core.config import WorkerConfig
+from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.types import with_text_keys
+from encoderq_worker.engine.request import Request
+from encoderq_worker.frontend.protocols.base import (
+    EntryFields,
+    Outcome,
+    check_size,
+    commit_deadline_ms,
+    read_work,
+)
+from encoderq_worker.frontend.protocols.unpacking import salvage, unpack
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.tasks.fields import as_label, kind_of
+
+# A packer's buffer never shrinks, so a larger reply has a packer of its own.
+_SMALL_BYTES = 1 << 20
+
+
+class PlainDoor:
+    def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
+        self._spec = spec
+        self._precision = precision
+        self._config = config
+        # Making one costs more than packing a small reply. Only the lane's finisher uses it.
+        self._pack = msgpack.Packer(default=wire.tensor).pack
+
+    def stream(self, lane: Lane) -> str:
+        return keys.requests(self._spec.name, lane)
+
+    def identify(self, request: Request, entry: EntryFields) -> None:
+        with suppress(Fault):
+            _address(request, salvage(entry.get(b"request", b""), "id", "reply_to"))
+
+    def read(self, request: Request, entry: EntryFields) -> None:
+        if (payload := entry.get(b"request")) is None:
+            raise invalid("the entry has no field named request")
+        try:
+            check_size(payload, self._config)
+            values = unpack(payload, self._config.max_texts)
+        except Fault:
+            self.identify(request, entry)
+            raise
+        if not isinstance(values, dict):
+            raise invalid(f"the request must be a map, not {kind_of(values)}")
+        values = with_text_keys(values)
+        _address(request, values)
+        read_work(request, values, self._spec, self._config)
+
+    def outcome(self, request: Request) -> Outcome:
+        reply: dict[str, Any] = {
+            "id": request.id,
+            "status": request.status,
+            "model": self._spec.name,
+            "revision": self._spec.revision,
+            "precision": self._precision,
+        }
+        if fault := request.fault:
+            reply["error"] = {"code": fault.code, "message": fault.message}
+            if fault.index is not None:
+                reply["error"]["index"] = fault.index
+        else:
+            reply["result"] = request.result()
+        key = keys.REPLIES + (request.reply_to or request.id)
+        is_small = request.output_bytes < _SMALL_BYTES
+        body = self._pack(reply) if is_small else msgpack.packb(reply, default=wire.tensor)
+        return Outcome("reply", key, commit_deadline_ms(request), body)
+
+
+def _address(request: Request, values: dict[Any, Any]) -> None:
+    request.id = as_label(values.pop("id", None), "id")
+    if (reply_to := values.pop("reply_to", None)) not in (None, "", b""):
+        request.reply_to = as_label(reply_to, "reply_to")

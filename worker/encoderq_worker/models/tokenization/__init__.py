@@ -1,0 +1,1 @@
+"""Turns texts into token ids, as transformers would for the same folder."""

@@ -1,0 +1,147 @@
+"""Turns texts into token ids, with work that is bounded by the token limit where it can be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tokenizers import CompiledTokenizer, Truncation
+
+from encoderq_worker.core.errors import ModelError
+from encoderq_worker.core.types import TokenIds
+from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.models.tokenization.files import load_tokenizer
+from encoderq_worker.models.tokenization.spans import Spans
+
+# A tokenizer's own truncation comes after it has done all the work. So a long text is cut to a
+# prefix, which grows until it has more tokens than the limit and those that the cut may have
+# changed: few at a space, but within a word as many as WordPiece's longest word has letters.
+_CHARS_PER_TOKEN = 7
+_GROWTH = 4
+_MARGIN_AT_SPACE = 4
+_MARGIN_IN_WORD = 128
+_SPACE_SEARCH_CHARS = 64
+_LONGEST_RUN_CHARS = 8192
+# transformers takes the spaces out of these, in this order, for a tokenizer that asks for it.
+_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+
+
+class Tokenizer:
+    """Safe to share between threads. It gives up the GIL while it works."""
+
+    #: Only a model that can tag has it.
+    spans: Spans
+
+    def __init__(self, spec: ModelSpec) -> None:
+        loaded = load_tokenizer(spec.folder, spec.architecture, spec.lowercase)
+        self._compiled = loaded.tokenizer.compile()
+        self._untidy = _UNTIDY if loaded.tidies else ()
+        self.limit = spec.max_tokens
+        self._prefix_chars = _CHARS_PER_TOKEN * (self.limit + _MARGIN_AT_SPACE)
+        # The kernels do not check ids.
+        if max(self._compiled.get_vocab().values()) >= spec.config["vocab_size"]:
+            raise ModelError("the tokenizer has more tokens than the model's vocab_size")
+        self.template = Template(self._compiled, loaded.gives_segments)
+        self._closing = len(self.template.closing)
+        if spec.scores_texts:
+            self.template.check_pairs(self.limit)
+        if "tag" in spec.tasks:
+            self.spans = Spans(loaded.tokenizer, self._compiled)
+
+    def encode(self, texts: Sequence[str]) -> tuple[list[TokenIds], list[bool]]:
+        """Each text's ids within the limit, and whether it was cut to fit."""
+        chars = self._prefix_chars
+        prefixes = [text if len(text) <= chars else _prefix(text, chars) for text in texts]
+        tokens = self.encode_whole(prefixes)
+        truncated = [False] * len(texts)
+        for index, ids in enumerate(tokens):
+            if len(ids) > self.limit or prefixes[index] is not texts[index]:
+                enough = self._grow(texts[index], prefixes[index], ids, self.limit)
+                tokens[index], truncated[index] = self.cut(enough)
+        return tokens, truncated
+
+    def encode_whole(self, texts: Sequence[str]) -> list[TokenIds]:
+        """With no limit, on the ids or on the work."""
+        return [
+            np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
+            for encoding in self._compiled.encode_batch(texts)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        text = self._compiled.decode(ids)
+        for spaced in self._untidy:
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def count(self, text: str, most: int) -> int:
+        """The text's number of tokens, or `most + 1` if it has more than `most`."""
+        prefix = _prefix(text, _CHARS_PER_TOKEN * (most + _MARGIN_AT_SPACE))
+        return min(len(self._grow(text, prefix, self.encode_whole([prefix])[0], most)), most + 1)
+
+    def cut(self, ids: TokenIds) -> tuple[TokenIds, bool]:
+        """The ids within the limit, still ending in the closing special tokens."""
+        if len(ids) <= self.limit:
+            return ids, False
+        kept = ids[: self.limit].copy()
+        kept[self.limit - self._closing :] = ids[len(ids) - self._closing :]
+        return kept, True
+
+    def _grow(self, text: str, prefix: str, ids: TokenIds, limit: int) -> TokenIds:
+        while len(prefix) < len(text):
+            if text[len(prefix)] == " ":
+                if len(ids) > limit + _MARGIN_AT_SPACE:
+                    break
+            elif len(ids) > limit + _MARGIN_IN_WORD and not _ends_in_short_run(prefix):
+                break
+            prefix = _prefix(text, _GROWTH * len(prefix))
+            # Ids past these are never used, and there could be millions.
+            enough = Truncation(limit + _MARGIN_IN_WORD + 1)
+            ids = np.array(self._compiled.encode(prefix, truncation=enough).ids)
+        return ids
+
+
+def _ends_in_short_run(prefix: str) -> bool:
+    """How SentencePiece cuts the start of a run like "-----" depends on the run's whole length."""
+    return len(prefix) < _LONGEST_RUN_CHARS and prefix[-32:] in prefix[-64:-1]
+
+
+def _prefix(text: str, chars: int) -> str:
+    space = text.find(" ", chars, chars + _SPACE_SEARCH_CHARS)
+    return text[: max(space, chars)]
+
+
+class Template:
+    """Learnt by example, so that texts can be tokenised apart and put together afterwards."""
+
+    def __init__(self, tokenizer: CompiledTokenizer, gives_segments: bool) -> None:
+        special, single = tokenizer.encode("").ids, tokenizer.encode("a").ids
+        if not special:
+            # The kernels cannot pool a text of no tokens.
+            raise ModelError("a tokenizer that adds no special tokens is not supported")
+        opening = sum(a == b for a, b in zip(special, single, strict=False))
+        self.opening = np.array(special[:opening], np.int32)
+        self.closing = np.array(special[opening:], np.int32)
+
+        self._sample = self.body(np.array(single, np.int32))
+        self._pair = tokenizer.encode(("a", "a"))
+        between = self.body(np.array(self._pair.ids, np.int32))
+        self.middle = between[len(self._sample) : len(between) - len(self._sample)]
+        self.pair_tokens = len(special) + len(self.middle)
+        self._has_segments = gives_segments and any(self._pair.type_ids)
+
+    def body(self, ids: TokenIds) -> TokenIds:
+        """A text's ids without the special ones around them."""
+        return ids[len(self.opening) : len(ids) - len(self.closing)]
+
+    def join(self, first: TokenIds, second: TokenIds) -> tuple[TokenIds, int]:
+        """From two bodies: the pair's ids, and where its second segment starts, or else 0."""
+        parts = (self.opening, first, self.middle, second, self.closing)
+        split = len(self.opening) + len(first) + len(self.middle) if self._has_segments else 0
+        return np.concatenate(parts, dtype=np.int32), split
+
+    def check_pairs(self, limit: int) -> None:
+        ids, split = self.join(self._sample, self._sample)
+        segments = [int(place >= split) for place in range(len(ids))]
+        if ids.tolist() != self._pair.ids or (split and segments != self._pair.type_ids):
+            raise ModelError("the way in which this tokenizer joins a pair is not supported")
+        if limit < self.pair_tokens + 2:
+            raise ModelError(f"a pair of texts needs max_tokens of {self.pair_tokens + 2} or more")

@@ -1,0 +1,1 @@
+"""Turns audio files into windows of samples. Importing its modules needs PyAV."""
