@@ -18,7 +18,7 @@ test: $(VENV)/.dev-installed
 	$(VENV)/bin/pytest $(ARGS)
 
 # By default a short part of the queue's tests. For all: make test-valkey ARGS="tests/faults ..."
-VALKEY_TESTS := tests/end_to_end/test_plain_door.py tests/celery_door/test_workflows.py \
+VALKEY_TESTS := tests/end_to_end/test_native_protocol.py tests/celery_protocol/test_workflows.py \
 	tests/faults/test_redis_faults.py tests/faults/test_failover.py::test_everything_follows_the_primary \
 	tests/faults/test_full_redis.py::test_a_worker_that_starts_on_a_full_redis_drains_it
 test-valkey: export PATH := $(CURDIR)/$(VENV)/valkey/bin:$(PATH)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.memory [WORDS]
 
-The model has no layers. Requests come through both doors, and some have deadlines or are invalid.
+The model has no layers. Requests come by both protocols, and some have deadlines or are invalid.
 WORDS is how many different words their texts hold, since the tokenizer keeps a cache of them.
 """
 

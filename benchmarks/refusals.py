@@ -48,10 +48,12 @@ with TemporaryDirectory() as temporary, Site(Path(temporary), source(MINILM)) as
     worker = site.start_worker()
     oversized.cap_memory(worker)
     for name, fields, _ in oversized.cases():
-        for door, (write, refusal) in oversized.DOORS.items():
+        for protocol, (write, refusal) in oversized.PROTOCOLS.items():
             call = partial(refused, refusal, site, name, write(name, fields))
             took, query = beside_queries(site, call)
-            sys.stdout.write(f"{name}, {door} door: {took:.2f} s; slowest query {query:.2f} s\n")
+            sys.stdout.write(
+                f"{name}, {protocol} protocol: {took:.2f} s; slowest query {query:.2f} s\n"
+            )
 
     heir = site.start_worker()
     heir.process.send_signal(signal.SIGSTOP)

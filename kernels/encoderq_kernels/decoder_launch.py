@@ -1,6 +1,6 @@
-"""Launches the kernels that `decoder_twins` defines, by the rules of `launch`.
+"""Launches the kernels that `decoder_reference` defines, by the rules of `launch`.
 
-`rows` is int32, with a `decoder_twins.ROW` in each row. One whose slot is negative is padding.
+`rows` is int32, with a `decoder_reference.ROW` in each row. One whose slot is negative is padding.
 """
 
 import math
@@ -86,10 +86,12 @@ def project(
     function(tile.grid(rows, columns), (tile.threads,), arguments, shared_mem=tile.shared_bytes)
 
 
-def gate(x: Array, scale: float, out: Array) -> None:
+def gated_activation(x: Array, scale: float, out: Array) -> None:
     width, vectors = (size // WIDTH_MULTIPLE for size in (out.shape[1], out.size))
     arguments = (x, *_ints(width, vectors), np.float32(scale), out)
-    kernel(decoder_sources.gate())((math.ceil(vectors / THREADS),), (THREADS,), arguments)
+    kernel(decoder_sources.gated_activation())(
+        (math.ceil(vectors / THREADS),), (THREADS,), arguments
+    )
 
 
 def attend_texts(tiles: Array, qkv: Array, heads: int, bias: Array | None, out: Array) -> None:
@@ -120,11 +122,11 @@ def attend_encoded(rows: Array, queries: Array, cache: Array, heads: int, out: A
     kernel(source)((heads, len(rows)), (MAX_FED,), arguments)
 
 
-def choose(rows: Array, logits: Array, allowed: Array, watched: int | None, out: Array) -> None:
-    """`out` is int32, with a `decoder_twins.CHOICE` in each row."""
+def argmax(rows: Array, logits: Array, allowed: Array, watched: int | None, out: Array) -> None:
+    """`out` is int32, with a `decoder_reference.CHOICE` in each row."""
     words, number = _ints(logits.shape[1], -1 if watched is None else watched)
     arguments = (rows, logits, words, allowed, number, out)
-    kernel(decoder_sources.choose())((len(rows),), (WIDE_THREADS,), arguments)
+    kernel(decoder_sources.argmax())((len(rows),), (WIDE_THREADS,), arguments)
 
 
 def _ints(*numbers: int) -> list[np.int32]:

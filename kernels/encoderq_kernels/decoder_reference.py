@@ -1,4 +1,4 @@
-"""The NumPy twin of each kernel that encoder-decoders add. The CPU path runs these.
+"""The NumPy reference of each kernel that encoder-decoders add. The CPU path runs these.
 
 Each writes into `out`, as its kernel does, so that one pass is written for both.
 """
@@ -22,7 +22,7 @@ MASK_WORDS = MAX_FED // 32
 #:
 #: It sees the `past` tokens in its slot's cache, and those of its sequence's rows that `mask`
 #: names: bit `j % 32` of word `j // 32` is row `j`. They have consecutive positions and end in
-#: itself. It also sees the `encoded` states of its slot. `rule` is a row of `choose`'s `allowed`.
+#: itself. It also sees the `encoded` states of its slot. `rule` is a row of `argmax`'s `allowed`.
 #: Before the step, the last `moved` of the `past` tokens still lie at `moved_from`.
 ROW = np.dtype(
     [
@@ -68,8 +68,8 @@ def look_up(ids: Ints, table: Floats, out: Floats) -> None:
     out[:] = table[ids]
 
 
-def embed_rows(rows: Rows, words: Floats, positions: Floats | None, out: Floats) -> None:
-    out[:] = words[rows["id"]]
+def embed_rows(rows: Rows, token_embeddings: Floats, positions: Floats | None, out: Floats) -> None:
+    out[:] = token_embeddings[rows["id"]]
     if positions is not None:
         out += positions[rows["position"]]
 
@@ -114,7 +114,7 @@ def project(
         out[:] = y
 
 
-def gate(x: Floats, scale: float, out: Floats) -> None:
+def gated_activation(x: Floats, scale: float, out: Floats) -> None:
     """The tanh form of GELU of a row's first half, times its second half and `scale`."""
     a, b = np.split(x, 2, axis=1)
     out[:] = (
@@ -162,7 +162,7 @@ def attend_encoded(rows: Rows, queries: Floats, cache: Floats, heads: int, out: 
         out[span] = _attend(queries[span], cache[row["slot"], : row["encoded"]], heads, None)
 
 
-def choose(
+def argmax(
     rows: Rows,
     logits: Floats,
     allowed: NDArray[np.bool_],

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES, MAX_FED, Activation
 from encoderq_kernels.reference import ACTIVATIONS
-from encoderq_kernels.sources import PRODUCT_TILE, THREADS, Source, source
+from encoderq_kernels.sources import PRODUCT_TILE, THREADS, KernelSource, source
 
 #: For a kernel that walks through a long row with one block.
 WIDE_THREADS = 1024
@@ -29,54 +29,54 @@ class Tile(NamedTuple):
         return math.ceil(rows / self.rows), math.ceil(columns / self.columns)
 
 
-def look_up() -> Source:
+def look_up() -> KernelSource:
     return source("look_up")
 
 
-def pre_norm(width: int) -> Source:
+def pre_norm(width: int) -> KernelSource:
     return source("pre_norm", WIDTH=width)
 
 
-def project(activation: Activation, fp32: bool) -> Source:
+def project(activation: Activation, fp32: bool) -> KernelSource:
     number = ACTIVATIONS.index(activation)
     return source("project", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
 
 
-def project_few(activation: Activation, fp32: bool, tile: Tile) -> Source:
+def project_few(activation: Activation, fp32: bool, tile: Tile) -> KernelSource:
     shape = {"DOWN": tile.rows // 16, "ACROSS": tile.columns // 8, "THREADS": tile.threads}
     return source("project_few", ACTIVATION=ACTIVATIONS.index(activation), FP32=fp32, **shape)
 
 
-def project_together(activation: Activation, fp32: bool, tile: Tile) -> Source:
+def project_together(activation: Activation, fp32: bool, tile: Tile) -> KernelSource:
     """For Hopper alone."""
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STAGES": tile.stages}
     number = ACTIVATIONS.index(activation)
     return source("project_together", ACTIVATION=number, FP32=fp32, THREADS=tile.threads, **shape)
 
 
-def gate() -> Source:
-    return source("gate")
+def gated_activation() -> KernelSource:
+    return source("gated_activation")
 
 
-def keep_accepted() -> Source:
+def keep_accepted() -> KernelSource:
     return source("keep_accepted")
 
 
-def attend_cache(head_size: int, is_self: bool) -> Source:
+def attend_cache(head_size: int, is_self: bool) -> KernelSource:
     return source("attend_cache", HEAD=head_size, SELF=is_self, THREADS=MAX_FED)
 
 
-def choose() -> Source:
-    return source("choose", THREADS=WIDE_THREADS)
+def argmax() -> KernelSource:
+    return source("argmax", THREADS=WIDE_THREADS)
 
 
-def log_mel() -> Source:
+def log_mel() -> KernelSource:
     return source("log_mel", FFT=FFT_SAMPLES, HOP=HOP_SAMPLES)
 
 
-def level_mel() -> Source:
+def level_mel() -> KernelSource:
     return source("level_mel", THREADS=WIDE_THREADS)
 
 
-def unfold(fp32: bool) -> Source:
+def unfold(fp32: bool) -> KernelSource:
     return source("unfold", FP32=fp32)

@@ -28,7 +28,7 @@ class Texts:
     offsets: cupy.ndarray
 
 
-def compile_for(source: sources.Source, capability: int) -> tuple[bytes, str]:
+def compile_for(source: sources.KernelSource, capability: int) -> tuple[bytes, str]:
     """The machine code and the compiler's warnings. It needs no GPU.
 
     `cupy.RawKernel` would do, but cannot name Hopper's own target, which some kernels need.
@@ -50,7 +50,7 @@ def capability() -> int:
 
 
 @cache
-def kernel(source: sources.Source, shared_bytes: int = 0) -> cupy.cuda.Function:
+def kernel(source: sources.KernelSource, shared_bytes: int = 0) -> cupy.cuda.Function:
     """`shared_bytes` is the shared memory that its launches will ask for."""
     module = cupy.cuda.Module()
     module.load(compile_for(source, capability())[0])
@@ -66,7 +66,7 @@ def embed(
     ids: cupy.ndarray,
     out: cupy.ndarray,
     *,
-    words: cupy.ndarray,
+    token_embeddings: cupy.ndarray,
     positions: cupy.ndarray | None,
     gain: cupy.ndarray,
     bias: cupy.ndarray,
@@ -75,11 +75,11 @@ def embed(
     second_segment: cupy.ndarray | None = None,
     splits: cupy.ndarray | None = None,
 ) -> None:
-    """The caller must keep ids within `words`, and lengths within `positions`."""
+    """The caller must keep ids within `token_embeddings`, and lengths within `positions`."""
     rows, width = out.shape
     padding = np.int32(-1 if padding_id is None else padding_id)
     segment = None if splits is None else second_segment
-    tables = (words, positions, segment, padding, gain, bias, np.float32(eps))
+    tables = (token_embeddings, positions, segment, padding, gain, bias, np.float32(eps))
     kernel(sources.embed(width))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
@@ -100,14 +100,14 @@ def gated_gelu(x: cupy.ndarray, out: cupy.ndarray) -> None:
     )
 
 
-def rotate(texts: Texts, qkv: cupy.ndarray, turns: cupy.ndarray) -> None:
-    """In place. The caller must keep lengths within `turns`."""
-    head_size = 2 * turns.shape[2]
+def rotate(texts: Texts, qkv: cupy.ndarray, cos_sin_cache: cupy.ndarray) -> None:
+    """In place. The caller must keep lengths within `cos_sin_cache`."""
+    head_size = 2 * cos_sin_cache.shape[2]
     heads = qkv.shape[1] // 3 // head_size
     kernel(sources.rotate(head_size))(
         (math.ceil(len(qkv) * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, texts.offsets, turns, np.int32(heads), qkv),
+        (texts.count, texts.offsets, cos_sin_cache, np.int32(heads), qkv),
     )
 
 
@@ -251,7 +251,7 @@ def pool_sparse(
 
 
 def list_terms(weights: cupy.ndarray, spans: cupy.ndarray, terms: cupy.ndarray) -> None:
-    """`terms` has room for a `twins.TERM` for each weight. `spans` is int64, `[1 + rows, 2]`.
+    """`terms` has room for a `reference.TERM` for each weight. `spans` is int64, `[1 + rows, 2]`.
 
     It gets the start and end within `terms` of all the lists together, and then of each row's.
     """

@@ -1,4 +1,4 @@
-"""The NumPy twin of each kernel: its definition, in the precision of its arguments."""
+"""The NumPy reference of each kernel: its definition, in the precision of its arguments."""
 
 import math
 from itertools import pairwise
@@ -46,7 +46,7 @@ def embed(
     offsets: Ints,
     ids: Ints,
     *,
-    words: Floats,
+    token_embeddings: Floats,
     positions: Floats | None,
     gain: Floats,
     bias: Floats,
@@ -59,7 +59,7 @@ def embed(
 
     `second_segment` is added to each text's tokens from its split on, unless the split is 0.
     """
-    rows, place, lengths = words[ids], places(offsets), np.diff(offsets)
+    rows, place, lengths = token_embeddings[ids], places(offsets), np.diff(offsets)
     if second_segment is not None and splits is not None:
         split = np.repeat(splits, lengths)
         rows[(split > 0) & (place >= split)] += second_segment
@@ -99,14 +99,14 @@ def gated_gelu(x: Floats) -> Floats:
     return gelu(values) * gates
 
 
-def rotate(offsets: Ints, qkv: Floats, turns: Floats) -> Floats:
+def rotate(offsets: Ints, qkv: Floats, cos_sin_cache: Floats) -> Floats:
     """Turns each query and key by its place. Number `i` of a head pairs with `i + size / 2`.
 
-    `turns` is `[places, 2, size / 2]`: the cosines, then the sines.
+    `cos_sin_cache` is `[places, 2, size / 2]`: the cosines, then the sines.
     """
-    cos, sin = turns[places(offsets)].transpose(1, 0, 2)[:, :, None]
+    cos, sin = cos_sin_cache[places(offsets)].transpose(1, 0, 2)[:, :, None]
     queries_and_keys, values = np.split(qkv, [qkv.shape[1] // 3 * 2], axis=1)
-    a, b = queries_and_keys.reshape(len(qkv), -1, 2, turns.shape[2]).transpose(2, 0, 1, 3)
+    a, b = queries_and_keys.reshape(len(qkv), -1, 2, cos_sin_cache.shape[2]).transpose(2, 0, 1, 3)
     turned = np.stack([a * cos - b * sin, b * cos + a * sin], axis=2)
     return np.hstack([turned.reshape(len(qkv), -1), values])
 

@@ -28,7 +28,7 @@ THREADS = 256
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     """`name` is both the file in `cuda/` and the kernel's entry point."""
 
     name: str
@@ -46,33 +46,33 @@ def _read(name: str) -> str:
     return (files("encoderq_kernels") / "cuda" / name).read_text(encoding="utf-8")
 
 
-def source(name: str, **constants: int) -> Source:
-    return Source(name, tuple(constants.items()))
+def source(name: str, **constants: int) -> KernelSource:
+    return KernelSource(name, tuple(constants.items()))
 
 
-def embed(width: int) -> Source:
+def embed(width: int) -> KernelSource:
     return source("embed", WIDTH=width)
 
 
-def gelu() -> Source:
+def gelu() -> KernelSource:
     return source("gelu", UNROLL=GELU_UNROLL)
 
 
-def gated_gelu() -> Source:
+def gated_gelu() -> KernelSource:
     return source("gated_gelu")
 
 
-def rotate(head_size: int) -> Source:
+def rotate(head_size: int) -> KernelSource:
     return source("rotate", HEAD=head_size)
 
 
-def plan_tiles() -> Source:
+def plan_tiles() -> KernelSource:
     return source("plan_tiles", ROWS=TILE_ROWS)
 
 
 def attention(
     head_size: int, fp8: bool = False, window: int | None = None, reach: int = 0
-) -> Source:
+) -> KernelSource:
     """`reach` is the farthest distance that has a bias of its own."""
     # The most blocks for which each thread still has the registers that it needs.
     blocks = 5 if head_size == 32 else 4
@@ -82,32 +82,32 @@ def attention(
     )
 
 
-def norm(width: int, add: bool, fp8: bool, used_width: int | None = None) -> Source:
+def norm(width: int, add: bool, fp8: bool, used_width: int | None = None) -> KernelSource:
     return source("norm_rows", WIDTH=width, USED_WIDTH=used_width or width, ADD=add, FP8=fp8)
 
 
-def quantise() -> Source:
+def quantise() -> KernelSource:
     return source("quantise")
 
 
-def pool(width: int, mode: PoolingMode, fp32: bool = True) -> Source:
+def pool(width: int, mode: PoolingMode, fp32: bool = True) -> KernelSource:
     number = POOLING_MODES.index(mode)
     return source("pool", WIDTH=width, MODE=number, THREADS=POOL_THREADS, FP32=fp32)
 
 
-def dense(activation: Activation, fp32: bool) -> Source:
+def dense(activation: Activation, fp32: bool) -> KernelSource:
     number = ACTIVATIONS.index(activation)
     return source("dense", TILE=PRODUCT_TILE, THREADS=THREADS, ACTIVATION=number, FP32=fp32)
 
 
-def normalize_rows(fp32: bool, fp32_out: bool = True) -> Source:
+def normalize_rows(fp32: bool, fp32_out: bool = True) -> KernelSource:
     return source("normalize_rows", FP32=fp32, FP32_OUT=fp32_out)
 
 
-def pool_sparse(pooling: SparsePooling) -> Source:
+def pool_sparse(pooling: SparsePooling) -> KernelSource:
     ways = {"SUM": pooling.reduce == "sum", "LOG_TWICE": pooling.activation == "log1p_relu"}
     return source("pool_sparse", TILE=PRODUCT_TILE, THREADS=THREADS, **ways)
 
 
-def list_terms() -> Source:
+def list_terms() -> KernelSource:
     return source("list_terms", THREADS=THREADS)

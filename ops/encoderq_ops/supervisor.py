@@ -41,7 +41,7 @@ def one_for_each_gpu(config: WorkerConfig, arguments: Sequence[str]) -> list[lis
     return commands
 
 
-class Fleet:
+class Supervisor:
     """Starts again any worker that breaks, and passes signals on."""
 
     def __init__(self, commands: list[list[str]]) -> None:

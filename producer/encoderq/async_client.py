@@ -1,4 +1,4 @@
-"""`AsyncClient`: sends requests through the plain door, on asyncio."""
+"""`AsyncClient`: sends requests by the native protocol, on asyncio."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from contextlib import aclosing
@@ -19,10 +19,9 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.transport import Link
-from encoderq.transport.asynchronous import LoopedLink
-from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window
-from encoderq.window import take_all, vectors_of
+from encoderq.transport import Transport
+from encoderq.transport.asynchronous import AsyncTransport
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, vectors_of
 
 Source = Iterable[str] | AsyncIterable[str]
 
@@ -77,8 +76,8 @@ class AsyncClient(BaseClient):
         self, task: str, *, model: str | None = None, lane: Lane = "live", **fields: Any
     ) -> AsyncHandle[Any]:
         """As `Client.submit`."""
-        ticket = await self._courier.send(task, {"model": model, "lane": lane, **fields})
-        return AsyncHandle(self._courier, ticket)
+        pending = await self._dispatcher.send(task, {"model": model, "lane": lane, **fields})
+        return AsyncHandle(self._dispatcher, pending)
 
     @overload
     def embed_iter(
@@ -100,7 +99,7 @@ class AsyncClient(BaseClient):
         **options: Any,
     ) -> AsyncGenerator[Vector | RequestError]:
         """As `Client.embed_iter`, for `async for`. `texts` may be asynchronous too."""
-        source = take_all(Window(self._courier, window, options, timeout), texts, batch_size)
+        source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
         async with aclosing(source):
             async for taken in source:
                 for item in vectors_of(taken, return_errors):
@@ -112,5 +111,5 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_error: object) -> None:
         await self.close()
 
-    def _open(self, url: str) -> Link:
-        return LoopedLink(url)
+    def _open(self, url: str) -> Transport:
+        return AsyncTransport(url)

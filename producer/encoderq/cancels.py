@@ -6,7 +6,7 @@ from typing import Any
 
 from encoderq import keys
 from encoderq.connection import lua
-from encoderq.retries import ride_out
+from encoderq.retries import retry_outages
 
 _SCRIPT = lua("encoderq", "cancel")
 #: A job's cancel covers all of its own millisecond. After this, the name can be used again.
@@ -29,9 +29,9 @@ def store_and_describe(
 ) -> Iterator[str]:
     """For the commands that cancel."""
     if ids:
-        ride_out(lambda: store(redis, "id", ids), patience_s)
+        retry_outages(lambda: store(redis, "id", ids), patience_s)
         yield f"Stored a cancel for {len(ids)} request(s)."
     if job:
-        ride_out(lambda: store(redis, "job", [job]), patience_s)
+        retry_outages(lambda: store(redis, "job", [job]), patience_s)
         time.sleep(JOB_COVERS_S)
         yield f"Stored a cancel for the job {job!r}."

@@ -1,4 +1,4 @@
-"""`Client`: sends requests through the plain door, and blocks."""
+"""`Client`: sends requests by the native protocol, and blocks."""
 
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import wraps
@@ -19,10 +19,9 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.transport import Link, T, finish
-from encoderq.transport.blocking import BlockingLink
-from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window
-from encoderq.window import take_all, vectors_of
+from encoderq.transport import T, Transport, finish
+from encoderq.transport.blocking import BlockingTransport
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, vectors_of
 
 P = ParamSpec("P")
 
@@ -83,8 +82,8 @@ class Client(BaseClient):
             lane: `"live"` work runs before `"bulk"` work.
             **fields: The task's own, and `allotted_ms`, `job`, `revision` and `traceparent`.
         """
-        ticket = finish(self._courier.send(task, {"model": model, "lane": lane, **fields}))
-        return Handle(self._courier, ticket)
+        pending = finish(self._dispatcher.send(task, {"model": model, "lane": lane, **fields}))
+        return Handle(self._dispatcher, pending)
 
     @overload
     def embed_iter(
@@ -118,7 +117,7 @@ class Client(BaseClient):
             timeout: The longest wait for one request, in seconds.
             **options: Those of `embed`.
         """
-        source = take_all(Window(self._courier, window, options, timeout), texts, batch_size)
+        source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
         try:
             while True:
                 yield from vectors_of(finish(source.asend(None)), return_errors)
@@ -133,5 +132,5 @@ class Client(BaseClient):
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def _open(self, url: str) -> Link:
-        return BlockingLink(url)
+    def _open(self, url: str) -> Transport:
+        return BlockingTransport(url)

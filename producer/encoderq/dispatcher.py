@@ -1,4 +1,4 @@
-"""Takes requests through the plain door and brings their replies back, for both clients."""
+"""Takes requests by the native protocol and brings their replies back, for both clients."""
 
 import hashlib
 import math
@@ -23,11 +23,11 @@ from encoderq.errors import (
     TimedOut,
 )
 from encoderq.keys import Lane
-from encoderq.pending import HeldTickets, Ticket
+from encoderq.pending import OpenRequests, PendingRequest
 from encoderq.presence import served_models
 from encoderq.results import read_reply
 from encoderq.retries import OUTAGES, CommandTooLarge, Retries, moment
-from encoderq.transport import GRACE_S, Command, Link, T
+from encoderq.transport import GRACE_S, Command, T, Transport
 from encoderq.transport.poller import arrived
 
 _SUBMIT = lua("encoderq", "submit")
@@ -46,12 +46,12 @@ _LONGEST_WAIT_FOR_REPLICAS_S = 2.0
 OnWait = Callable[[str], None]
 
 
-class Courier:
+class RequestDispatcher:
     """`give_up` is always a moment on the monotonic clock."""
 
     def __init__(
         self,
-        link: Link,
+        transport: Transport,
         model: str | None,
         max_queued: int,
         queue_timeout_s: float | None,
@@ -60,32 +60,32 @@ class Courier:
     ) -> None:
         if not isinstance(wait_replicas, int) or wait_replicas < 0:
             raise ValueError("wait_replicas must be a whole number, 0 or more")
-        self._link = link
+        self._transport = transport
         self._model = None if model is None else keys.served_name(model)
         self._max_queued = max_queued
         self._queue_timeout_s = queue_timeout_s
         self._reconnect_s = reconnect_s
         self._replicas = int(wait_replicas)
         self._repeats_ms = round(min(reconnect_s + 6 * SOCKET_TIMEOUT_S, _LONGEST_REPEATS_S) * 1000)
-        self._held = HeldTickets()
+        self._held = OpenRequests()
 
     async def call(self, task: str, timeout: float | None, fields: dict[str, Any]) -> Any:
         give_up = moment(timeout)
-        ticket, packed = await self._prepare(task, fields, give_up)
-        await self._post(ticket, packed, fields, give_up, None)
+        pending, packed = await self._prepare(task, fields, give_up)
+        await self._post(pending, packed, fields, give_up, None)
         try:
             while True:
                 try:
-                    return await self.receive(ticket, give_up)
+                    return await self.receive(pending, give_up)
                 except RequestLost:
                     if time.monotonic() >= give_up:
-                        hint = await self._hint(ticket.model)
+                        hint = await self._hint(pending.model)
                         raise TimeoutError(
-                            f"request {ticket.id} is gone from Redis{hint}"
+                            f"request {pending.id} is gone from Redis{hint}"
                         ) from None
-                    ticket.entry = await self._enqueue(ticket, packed, give_up, None)
+                    pending.entry = await self._enqueue(pending, packed, give_up, None)
         except BaseException as error:
-            self._abandon_after(error, ticket)
+            self._abandon_after(error, pending)
             raise
 
     async def send(
@@ -94,51 +94,51 @@ class Courier:
         fields: dict[str, Any],
         give_up: float = math.inf,
         on_wait: OnWait | None = None,
-    ) -> Ticket:
+    ) -> PendingRequest:
         """`fields` may also hold `model` and `lane`."""
-        ticket, packed = await self._prepare(task, fields, give_up)
-        await self._post(ticket, packed, fields, give_up, on_wait)
-        self._held.add(ticket)
-        return ticket
+        pending, packed = await self._prepare(task, fields, give_up)
+        await self._post(pending, packed, fields, give_up, on_wait)
+        self._held.add(pending)
+        return pending
 
-    async def receive(self, ticket: Ticket, give_up: float) -> Any:
-        until, check_at = min(give_up, ticket.deadline), moment(CHECK_S)
+    async def receive(self, pending: PendingRequest, give_up: float) -> Any:
+        until, check_at = min(give_up, pending.deadline), moment(CHECK_S)
 
         def is_in_doubt() -> bool:
-            return ticket.interruptions != self._link.interruptions
+            return pending.interruptions != self._transport.interruptions
 
         def look() -> Awaitable[None]:
-            return self._look(ticket, 0 if is_in_doubt() else until - time.monotonic())
+            return self._look(pending, 0 if is_in_doubt() else until - time.monotonic())
 
-        # Another thread or task may be the one that fills the ticket.
-        while ticket.reply is None:
+        # Another thread or task may be the one that gets the reply.
+        while pending.reply is None:
             is_last = time.monotonic() >= until
-            await self._ride_out(look, give_up)
-            if ticket.reply is not None:
+            await self._retry_outages(look, give_up)
+            if pending.reply is not None:
                 break
-            if is_last and until == ticket.deadline:
-                hint = await self._hint(ticket.model)
+            if is_last and until == pending.deadline:
+                hint = await self._hint(pending.model)
                 raise TimedOut(f"the request's allotted time ran out{hint}")
             if is_last or time.monotonic() >= check_at or is_in_doubt():
                 check_at = moment(CHECK_S)
-                is_lost, is_full = await self._check(ticket, give_up)
+                is_lost, is_full = await self._check(pending, give_up)
                 if is_lost:
                     raise RequestLost(
-                        f"Redis holds neither request {ticket.id} nor its reply: it lost its data, "
+                        f"Redis holds neither request {pending.id} nor its reply: it lost its data, "
                         "or the reply expired unread"
                     )
-                if is_last and ticket.reply is None:
-                    hint = await self._hint(ticket.model) or (f", and {_FULL}" if is_full else "")
-                    raise TimeoutError(f"request {ticket.id} has no reply yet{hint}")
-        return read_reply(ticket.task, ticket.reply)
+                if is_last and pending.reply is None:
+                    hint = await self._hint(pending.model) or (f", and {_FULL}" if is_full else "")
+                    raise TimeoutError(f"request {pending.id} has no reply yet{hint}")
+        return read_reply(pending.task, pending.reply)
 
-    async def is_lost(self, ticket: Ticket, give_up: float = math.inf) -> bool:
+    async def is_lost(self, pending: PendingRequest, give_up: float = math.inf) -> bool:
         """Whether Redis holds neither the request nor its reply, as after a restart."""
-        return (await self._check(ticket, give_up))[0]
+        return (await self._check(pending, give_up))[0]
 
     async def wait_for_redis(self, give_up: float) -> None:
         """Short waits, one after another, would never find that `reconnect_s` has run out."""
-        await self._ride_out(lambda: self._link.ask("PING"), give_up)
+        await self._retry_outages(lambda: self._transport.execute("PING"), give_up)
 
     async def cancel(self, ids: Sequence[str]) -> None:
         if ids:
@@ -146,11 +146,11 @@ class Courier:
 
     async def cancel_job(self, job: str) -> None:
         await self._write(lambda: cancels.command("job", [job]))
-        await self._link.sleep(cancels.JOB_COVERS_S)
+        await self._transport.sleep(cancels.JOB_COVERS_S)
 
-    def abandon(self, tickets: Sequence[Ticket], *, keep_replies: bool = False) -> None:
+    def abandon(self, requests: Sequence[PendingRequest], *, keep_replies: bool = False) -> None:
         """Cancel on the way out, where waiting for an absent Redis would only be in the way."""
-        ids = [ticket.id for ticket in tickets if ticket.reply is None]
+        ids = [pending.id for pending in requests if pending.reply is None]
 
         def tidy(connection: Any) -> None:
             cancels.store(connection, "id", ids)
@@ -158,17 +158,17 @@ class Courier:
                 connection.delete(*(keys.REPLIES + each for each in ids))
 
         if ids:
-            self._link.leave(tidy)
+            self._transport.run_detached(tidy)
 
     async def models(self, give_up: float = math.inf) -> list[str]:
-        return await self._ride_out(lambda: self._link.aside(served_models), give_up)
+        return await self._retry_outages(lambda: self._transport.run_sync(served_models), give_up)
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._transport.close()
 
     async def _prepare(
         self, task: str, fields: dict[str, Any], give_up: float
-    ) -> tuple[Ticket, bytes]:
+    ) -> tuple[PendingRequest, bytes]:
         if "id" in fields or "reply_to" in fields:
             raise TypeError("the client sets id and reply_to itself")
         request = {"id": os.urandom(16).hex(), "task": task}
@@ -176,32 +176,32 @@ class Courier:
         model = request.pop("model", None)
         model = await self._default_model(give_up) if model is None else keys.served_name(model)
         stream = keys.requests(model, _check_lane(request.pop("lane", "live")))
-        return Ticket(request["id"], task, model, stream), wire.pack_request(request)
+        return PendingRequest(request["id"], task, model, stream), wire.pack_request(request)
 
     async def _post(
         self,
-        ticket: Ticket,
+        pending: PendingRequest,
         packed: bytes,
         fields: dict[str, Any],
         give_up: float,
         on_wait: OnWait | None,
     ) -> None:
         try:
-            ticket.entry = await self._enqueue(ticket, packed, give_up, on_wait)
+            pending.entry = await self._enqueue(pending, packed, give_up, on_wait)
         except BaseException as error:
-            self._abandon_after(error, ticket)  # it may have got through
+            self._abandon_after(error, pending)  # it may have got through
             raise
         # This starts after Redis's own count did, so when it ends no `ok` can be written any more.
         allotted_ms = fields.get("allotted_ms")
         if allotted_ms is not None and isinstance(allotted_ms, Real) and float(allotted_ms) > 0:
-            ticket.deadline = moment(float(allotted_ms) / 1000)
+            pending.deadline = moment(float(allotted_ms) / 1000)
 
-    def _abandon_after(self, error: BaseException, ticket: Ticket) -> None:
-        """The caller never sees the ticket, so nobody could read a reply that came later."""
+    def _abandon_after(self, error: BaseException, pending: PendingRequest) -> None:
+        """The caller never gets a handle, so nobody could read a reply that came later."""
         # Ctrl-C, `sys.exit` in a signal handler, or a cancelled task.
         is_interrupted = not isinstance(error, Exception | GeneratorExit)
         if is_interrupted or isinstance(error, TimeoutError | NotReplicated):
-            self.abandon([ticket])
+            self.abandon([pending])
 
     async def _default_model(self, give_up: float) -> str:
         if self._model is None:
@@ -216,18 +216,18 @@ class Courier:
         return self._model
 
     async def _enqueue(
-        self, ticket: Ticket, packed: bytes, give_up: float, on_wait: OnWait | None
+        self, pending: PendingRequest, packed: bytes, give_up: float, on_wait: OnWait | None
     ) -> bytes:
-        """Waits for room. A ticket that has an entry already is one whose entry is lost."""
+        """Waits while the queue is full. A request that has an entry already is one whose entry is lost."""
         until, tell_at = min(give_up, moment(self._queue_timeout_s)), moment(CHECK_S)
         while True:
             try:
-                if entry := await self._submit(ticket, packed, give_up):
+                if entry := await self._submit(pending, packed, give_up):
                     return bytes(entry)
-                cause = f"{ticket.stream} holds {self._max_queued} requests or more (max_queued)"
+                cause = f"{pending.stream} holds {self._max_queued} requests or more (max_queued)"
             except redis.OutOfMemoryError:
                 cause = _FULL
-                if await self._ride_out(self._make_room, give_up):
+                if await self._retry_outages(self._free_memory, give_up):
                     continue
             except CommandTooLarge as error:
                 message = f"the request has {len(packed)} bytes, and {error}"
@@ -237,17 +237,17 @@ class Courier:
             if on_wait and time.monotonic() >= tell_at:
                 tell_at = moment(CHECK_S)
                 on_wait(cause)
-            await self._link.sleep(_FULL_POLL_S)
+            await self._transport.sleep(_FULL_POLL_S)
 
-    async def _submit(self, ticket: Ticket, packed: bytes, give_up: float) -> Any:
-        call = (2, ticket.stream, keys.sent(ticket.id), packed)
-        arguments = (*call, self._max_queued, self._repeats_ms, ticket.entry)
-        before, tries = self._link.interruptions, 0
+    async def _submit(self, pending: PendingRequest, packed: bytes, give_up: float) -> Any:
+        call = (2, pending.stream, keys.sent(pending.id), packed)
+        arguments = (*call, self._max_queued, self._repeats_ms, pending.entry)
+        before, tries = self._transport.interruptions, 0
 
         def command(script: Command) -> Command:
             nonlocal tries
             tries += 1
-            ticket.interruptions = self._link.interruptions
+            pending.interruptions = self._transport.interruptions
             return (*script, *arguments)
 
         try:
@@ -256,21 +256,21 @@ class Courier:
             tries -= 1
             return await self._write(lambda: command(("EVAL", _SUBMIT)), give_up)
         finally:
-            ticket.was_repeated |= tries > 1 or self._link.interruptions != before
+            pending.was_repeated |= tries > 1 or self._transport.interruptions != before
 
     async def _write(self, command: Callable[[], Command], give_up: float = math.inf) -> Any:
         """A script's answer, once `wait_replicas` replicas have what it wrote."""
         if not self._replicas:
-            return await self._ride_out(lambda: self._link.ask(*command()), give_up)
+            return await self._retry_outages(lambda: self._transport.execute(*command()), give_up)
         until = min(give_up, moment(max(self._reconnect_s, _LONGEST_WAIT_FOR_REPLICAS_S)))
 
         def attempt() -> Awaitable[list[Any]]:
             seconds = min(until - time.monotonic(), _LONGEST_WAIT_FOR_REPLICAS_S)
             wait = ("WAIT", self._replicas, max(round(seconds * 1000), 100))
-            return self._link.ask_all([command(), wait])
+            return self._transport.execute_all([command(), wait])
 
         while True:
-            answer, replicas = await self._ride_out(attempt, give_up)
+            answer, replicas = await self._retry_outages(attempt, give_up)
             if answer is None or replicas >= self._replicas:
                 return answer
             if time.monotonic() >= until:
@@ -279,34 +279,36 @@ class Courier:
                 )
                 raise TimeoutError(cause) if until == give_up else NotReplicated(cause)
 
-    async def _look(self, ticket: Ticket, seconds: float) -> None:
-        key, packed = keys.REPLIES + ticket.id, None
+    async def _look(self, pending: PendingRequest, seconds: float) -> None:
+        key, packed = keys.REPLIES + pending.id, None
         is_polling = seconds > 0 and time.monotonic() < self._held.keep_looking_until
         if seconds > 0 and not is_polling:
             try:
-                packed = await self._link.watch(key, seconds)
+                packed = await self._transport.watch(key, seconds)
             except redis.OutOfMemoryError:  # a full Redis refuses to block
                 is_polling, self._held.keep_looking_until = True, moment(_FULL_AGAIN_S)
         if seconds <= 0 or is_polling:
-            packed = await self._link.ask("LINDEX", key, 0)
-        if packed is None and is_polling and not await self._make_room():
-            await self._link.sleep(min(seconds, _FULL_POLL_S))
+            packed = await self._transport.execute("LINDEX", key, 0)
+        if packed is None and is_polling and not await self._free_memory():
+            await self._transport.sleep(min(seconds, _FULL_POLL_S))
         if packed is not None:
-            ticket.reply = msgpack.unpackb(packed)
+            pending.reply = msgpack.unpackb(packed)
             # Only now, so that a lost connection cannot lose the reply. Both keys also expire.
-            marks = [] if ticket.was_repeated else [keys.sent(ticket.id)]
-            await self._link.tell("DEL", key, *marks)
+            marks = [] if pending.was_repeated else [keys.sent(pending.id)]
+            await self._transport.send("DEL", key, *marks)
 
-    async def _check(self, ticket: Ticket, give_up: float) -> tuple[bool, bool]:
+    async def _check(self, pending: PendingRequest, give_up: float) -> tuple[bool, bool]:
         """Whether the request is lost, and whether Redis is full."""
-        call = ("EVAL", _HOLDS, 2, ticket.stream, keys.REPLIES + ticket.id, ticket.entry)
-        ticket.interruptions = self._link.interruptions
-        is_held, is_full = await self._ride_out(lambda: self._link.ask(*call), give_up)
+        call = ("EVAL", _HOLDS, 2, pending.stream, keys.REPLIES + pending.id, pending.entry)
+        pending.interruptions = self._transport.interruptions
+        is_held, is_full = await self._retry_outages(
+            lambda: self._transport.execute(*call), give_up
+        )
         if is_full:
-            await self._ride_out(self._make_room, give_up)
-        return not is_held and ticket.reply is None, bool(is_full)
+            await self._retry_outages(self._free_memory, give_up)
+        return not is_held and pending.reply is None, bool(is_full)
 
-    async def _make_room(self) -> bool:
+    async def _free_memory(self) -> bool:
         """Moves the replies that callers have not asked for yet out of a full Redis, if it has any.
 
         Else they could be the very ones that the next request, or paused bulk work, waits behind.
@@ -316,12 +318,14 @@ class Courier:
             return False
         held.look_at, pause_s = start + CHECK_S, 0.0
         try:
-            tickets = held.unanswered()
-            places = await arrived(self._link.ask, [keys.REPLIES + each.id for each in tickets])
+            requests = held.unanswered()
+            places = await arrived(
+                self._transport.execute, [keys.REPLIES + each.id for each in requests]
+            )
             # The more there are to look for, the longer the pause.
             pause_s = time.monotonic() - start
             for place in places:
-                await self._look(tickets[place], 0)
+                await self._look(requests[place], 0)
                 held.keep_looking_until = moment(_FULL_AGAIN_S)
         finally:
             held.look_at = moment(pause_s)
@@ -329,26 +333,32 @@ class Courier:
 
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):
-            served = await self._link.until(moment(GRACE_S), self._link.aside(served_models))
+            served = await self._transport.until(
+                moment(GRACE_S), self._transport.run_sync(served_models)
+            )
             if model not in served:
                 others = f"; served are: {', '.join(served)}" if served else ""
                 return f", and no live worker serves {model!r}{others}"
         return ""
 
-    async def _ride_out(self, attempt: Callable[[], Awaitable[T]], give_up: float = math.inf) -> T:
+    async def _retry_outages(
+        self, attempt: Callable[[], Awaitable[T]], give_up: float = math.inf
+    ) -> T:
         """Repeat through an outage of up to `reconnect_s`."""
         retries = None
         while True:
             try:
                 if give_up == math.inf:
                     return await attempt()
-                return await self._link.until(max(give_up, time.monotonic()) + GRACE_S, attempt())
+                return await self._transport.until(
+                    max(give_up, time.monotonic()) + GRACE_S, attempt()
+                )
             except OUTAGES as error:
                 retries = retries or Retries(self._reconnect_s)
                 pause_s = retries.pause_after(error)
                 if (left_s := give_up - time.monotonic()) <= 0:
                     raise TimeoutError(f"no reply yet, and Redis is away: {error}") from error
-            await self._link.sleep(min(pause_s, left_s))
+            await self._transport.sleep(min(pause_s, left_s))
 
 
 def _check_lane(lane: str) -> Lane:

@@ -3,8 +3,8 @@
 import asyncio
 from typing import Generic, TypeVar
 
-from encoderq.dispatcher import Courier
-from encoderq.pending import Ticket
+from encoderq.dispatcher import RequestDispatcher
+from encoderq.pending import PendingRequest
 from encoderq.retries import moment
 from encoderq.transport import finish
 
@@ -12,14 +12,14 @@ Result = TypeVar("Result")
 
 
 class _Handle:
-    def __init__(self, courier: Courier, ticket: Ticket) -> None:
-        self.id = ticket.id
-        self._courier = courier
-        self._ticket = ticket
+    def __init__(self, dispatcher: RequestDispatcher, pending: PendingRequest) -> None:
+        self.id = pending.id
+        self._dispatcher = dispatcher
+        self._pending = pending
 
     async def _cancel(self) -> None:
-        if self._ticket.reply is None:
-            await self._courier.cancel([self.id])
+        if self._pending.reply is None:
+            await self._dispatcher.cancel([self.id])
 
 
 class Handle(_Handle, Generic[Result]):
@@ -32,7 +32,7 @@ class Handle(_Handle, Generic[Result]):
             Cancelled, TimedOut, RequestError, RequestLost: The request has ended without a result.
             TimeoutError: The wait is over, but the request lives on.
         """
-        result: Result = finish(self._courier.receive(self._ticket, moment(timeout)))
+        result: Result = finish(self._dispatcher.receive(self._pending, moment(timeout)))
         return result
 
     def cancel(self) -> None:
@@ -46,9 +46,9 @@ class AsyncHandle(_Handle, Generic[Result]):
     async def get(self, timeout: float | None = None) -> Result:
         """As `Handle.get`. Cancelling the task that awaits this cancels the request."""
         try:
-            result: Result = await self._courier.receive(self._ticket, moment(timeout))
+            result: Result = await self._dispatcher.receive(self._pending, moment(timeout))
         except asyncio.CancelledError:
-            self._courier.abandon([self._ticket], keep_replies=True)
+            self._dispatcher.abandon([self._pending], keep_replies=True)
             raise
         return result
 

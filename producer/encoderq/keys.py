@@ -65,12 +65,12 @@ def celery_lists(model: str, lane: Lane) -> list[str]:
 
 
 def envelopes(model: str, lane: Lane) -> str:
-    """The stream that Celery's messages are moved to when a worker has room for them."""
+    """The stream that Celery's messages are moved to when a worker has capacity for them."""
     return f"encoderq:envelopes:{model}:{lane}"
 
 
 def streams(model: str, lane: Lane) -> list[str]:
-    """One for each door."""
+    """One for each protocol."""
     return [requests(model, lane), envelopes(model, lane)]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from encoderq import wire
-from encoderq.dispatcher import Courier
+from encoderq.dispatcher import RequestDispatcher
 from encoderq.redis_url import default_url
 from encoderq.results import (
     ClassifyResult,
@@ -21,7 +21,7 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.transport import Link
+from encoderq.transport import Transport
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
@@ -48,22 +48,22 @@ class BaseClient:
                 `--model` was given. It may be left out while only one is served; the client then
                 keeps to that one, so that its vectors stay comparable.
             max_queued: A request is not sent while its model's lane holds this many.
-            queue_timeout_s: How long to wait for room before raising `QueueFull`. `None` is
+            queue_timeout_s: How long to wait on a full queue before raising `QueueFull`. `None` is
                 forever.
             reconnect_s: How long Redis may be away before redis-py's `ConnectionError` is raised.
             wait_replicas: A request or cancel counts as sent only once this many replicas have it,
                 so that it survives a failover.
         """
-        link = self._open(url or default_url())
-        self._courier = Courier(
-            link, model, max_queued, queue_timeout_s, reconnect_s, wait_replicas
+        transport = self._open(url or default_url())
+        self._dispatcher = RequestDispatcher(
+            transport, model, max_queued, queue_timeout_s, reconnect_s, wait_replicas
         )
 
-    def _open(self, url: str) -> Link:
+    def _open(self, url: str) -> Transport:
         raise NotImplementedError
 
     async def _call(self, task: str, timeout: float | None, /, **fields: Any) -> Any:
-        return await self._courier.call(task, timeout, fields)
+        return await self._dispatcher.call(task, timeout, fields)
 
 
 async def embed(
@@ -237,19 +237,19 @@ async def transcribe(
 
 async def cancel(self: BaseClient, *ids: str) -> None:
     """Cancel requests by id, whoever sent them. No worker needs to be up."""
-    await self._courier.cancel(ids)
+    await self._dispatcher.cancel(ids)
 
 
 async def cancel_job(self: BaseClient, job: str) -> None:
     """Cancel every request sent so far with this `job`. Later ones run as usual."""
-    await self._courier.cancel_job(job)
+    await self._dispatcher.cancel_job(job)
 
 
 async def models(self: BaseClient) -> list[str]:
     """The names that live workers serve."""
-    return await self._courier.models()
+    return await self._dispatcher.models()
 
 
 async def close(self: BaseClient) -> None:
     """Close the idle connections. A later call opens new ones."""
-    await self._courier.close()
+    await self._dispatcher.close()

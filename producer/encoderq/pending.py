@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 
 @dataclass(slots=True, weakref_slot=True)
-class Ticket:
+class PendingRequest:
     """What a producer knows of one request."""
 
     id: str
@@ -18,18 +18,18 @@ class Ticket:
     entry: bytes = b""
     #: Whether an attempt to send it went unanswered, and so may still be on its way.
     was_repeated: bool = False
-    #: The link's count when Redis was last known to hold it.
+    #: The transport's count when Redis was last known to hold it.
     interruptions: int = 0
     deadline: float = math.inf
     reply: dict[str, Any] | None = None
 
 
-class HeldTickets:
-    """The tickets that callers hold in this process, oldest first. A copy is empty."""
+class OpenRequests:
+    """The requests whose handles callers hold in this process, oldest first. A copy is empty."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._tickets = WeakValueDictionary[str, Ticket]()
+        self._pending = WeakValueDictionary[str, PendingRequest]()
         #: On the monotonic clock: when their replies may next be looked for, and until when a
         #: wait keeps doing so since Redis was full.
         self.look_at = self.keep_looking_until = 0.0
@@ -37,14 +37,14 @@ class HeldTickets:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def add(self, ticket: Ticket) -> None:
-        self._ours()[ticket.id] = ticket
+    def add(self, pending: PendingRequest) -> None:
+        self._ours()[pending.id] = pending
 
-    def unanswered(self) -> list[Ticket]:
-        tickets = [reference() for reference in self._ours().valuerefs()]
-        return [ticket for ticket in tickets if ticket and ticket.reply is None]
+    def unanswered(self) -> list[PendingRequest]:
+        requests = [reference() for reference in self._ours().valuerefs()]
+        return [pending for pending in requests if pending and pending.reply is None]
 
-    def _ours(self) -> "WeakValueDictionary[str, Ticket]":
+    def _ours(self) -> "WeakValueDictionary[str, PendingRequest]":
         if self._pid != os.getpid():  # the replies to those are the parent's to read
-            self._pid, self._tickets = os.getpid(), WeakValueDictionary()
-        return self._tickets
+            self._pid, self._pending = os.getpid(), WeakValueDictionary()
+        return self._pending

@@ -88,7 +88,7 @@ class Retries:
         return self._pause_s
 
 
-def ride_out(call: Callable[[], T], seconds: float) -> T:
+def retry_outages(call: Callable[[], T], seconds: float) -> T:
     """Repeat `call`, which must be safe to repeat, through an outage of up to `seconds`."""
     retries = Retries(seconds)
     while True:

@@ -10,9 +10,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from encoderq import wire
-from encoderq.dispatcher import CHECK_S, Courier, OnWait
+from encoderq.dispatcher import CHECK_S, OnWait, RequestDispatcher
 from encoderq.errors import ModelChanged, RequestError, RequestLost
-from encoderq.pending import Ticket
+from encoderq.pending import PendingRequest
 from encoderq.results import EmbedResult
 from encoderq.retries import moment
 
@@ -22,7 +22,7 @@ WINDOW = 16
 BATCH_CHARS = 1 << 18
 
 # The vectors of some texts in a row, or the failure of one.
-Piece = EmbedResult | RequestError
+BatchResult = EmbedResult | RequestError
 
 _FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported", "wrong_revision")
 
@@ -31,7 +31,7 @@ _FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported", "wrong_revision")
 class _Batch:
     first: int
     texts: list[Any]
-    ticket: Ticket
+    pending: PendingRequest
 
 
 class Window:
@@ -39,14 +39,14 @@ class Window:
 
     Args:
         fields: Of every request.
-        timeout: The longest wait for one reply, or for room to send one batch.
+        timeout: The longest wait for one reply, or on a full queue.
         on_wait: Is told, every few seconds, why it waits.
         revision: Of the model, which every reply must have. By default that of the first.
     """
 
     def __init__(
         self,
-        courier: Courier,
+        dispatcher: RequestDispatcher,
         size: int,
         fields: dict[str, Any],
         timeout: float | None = None,
@@ -55,7 +55,7 @@ class Window:
     ) -> None:
         if size < 1:
             raise ValueError("window must be 1 or more")
-        self._courier = courier
+        self._dispatcher = dispatcher
         self._size = size
         self._fields = {"lane": "bulk", **fields}
         self._timeout = timeout
@@ -75,14 +75,14 @@ class Window:
         self._open.append(_Batch(self._texts_put, texts, await self._send(texts)))
         self._texts_put += len(texts)
 
-    async def take(self) -> list[Piece]:
+    async def take(self) -> list[BatchResult]:
         """All of the oldest batch. A failure's `index` counts from the first text ever put.
 
         Raises:
             RequestError: No text is at fault, so the rest would fail too.
         """
         oldest = self._open[0]
-        pieces: list[Piece] = []
+        pieces: list[BatchResult] = []
         # What is left of the batch: failures, and spans to send again. The next one is the last.
         left: list[range | RequestError] = []
         span = range(len(oldest.texts))
@@ -98,32 +98,32 @@ class Window:
                 self._open.popleft()
                 return pieces
             span = following
-            oldest.ticket = await self._send(oldest.texts[span.start : span.stop])
+            oldest.pending = await self._send(oldest.texts[span.start : span.stop])
 
     def close(self) -> None:
-        self._courier.abandon([batch.ticket for batch in self._open])
+        self._dispatcher.abandon([batch.pending for batch in self._open])
         self._open.clear()
 
-    async def _send(self, texts: list[Any]) -> Ticket:
+    async def _send(self, texts: list[Any]) -> PendingRequest:
         fields = {**self._fields, "texts": texts}
-        return await self._courier.send("embed", fields, moment(self._timeout), self._on_wait)
+        return await self._dispatcher.send("embed", fields, moment(self._timeout), self._on_wait)
 
     async def _receive(self, batch: _Batch, texts: list[Any]) -> EmbedResult:
         give_up = moment(self._timeout)
         while True:
             try:
                 until = min(give_up, moment(CHECK_S))
-                result: EmbedResult = await self._courier.receive(batch.ticket, until)
+                result: EmbedResult = await self._dispatcher.receive(batch.pending, until)
                 break
             except TimeoutError as error:
                 if time.monotonic() >= give_up:
                     raise
                 self._on_wait(str(error))
-                await self._courier.wait_for_redis(give_up)
+                await self._dispatcher.wait_for_redis(give_up)
             except RequestLost as error:
                 if time.monotonic() >= give_up:
                     raise TimeoutError(str(error)) from None
-                batch.ticket = await self._send(texts)
+                batch.pending = await self._send(texts)
                 await self._send_lost_ones_again()
         self._revision = self._revision or result.revision
         if result.revision != self._revision:
@@ -135,8 +135,8 @@ class Window:
 
     async def _send_lost_ones_again(self) -> None:
         for batch in list(self._open)[1:]:
-            if await self._courier.is_lost(batch.ticket):
-                batch.ticket = await self._send(batch.texts)
+            if await self._dispatcher.is_lost(batch.pending):
+                batch.pending = await self._send(batch.texts)
 
     async def _narrow(
         self, batch: _Batch, span: range, error: RequestError
@@ -148,7 +148,7 @@ class Window:
             return [span[: len(span) // 2], span[len(span) // 2 :]]
         if error.code not in ("invalid_request", "too_large") or error.index is None:
             # This raises if the worker fails on anything, which is no reason to blame every text.
-            batch.ticket = await self._send(["a"])
+            batch.pending = await self._send(["a"])
             await self._receive(batch, ["a"])
         at = error.index or 0
         failure = RequestError(
@@ -168,7 +168,7 @@ Vector = NDArray[Any]
 
 async def take_all(
     window: Window, texts: Iterable[Any] | AsyncIterable[Any], batch_size: int
-) -> AsyncGenerator[list[Piece]]:
+) -> AsyncGenerator[list[BatchResult]]:
     if batch_size < 1:
         raise ValueError("batch_size must be 1 or more")
     wire.refuse_table(texts, "texts")
@@ -188,7 +188,7 @@ async def take_all(
             yield await window.take()
 
 
-def vectors_of(taken: list[Piece], return_errors: bool) -> Iterator[Vector | RequestError]:
+def vectors_of(taken: list[BatchResult], return_errors: bool) -> Iterator[Vector | RequestError]:
     for piece in taken:
         if not isinstance(piece, RequestError):
             yield from piece.vectors

@@ -54,7 +54,7 @@ def test_every_task_gives_the_reference_answers(zoo, model, ask):
 
 
 @pytest.mark.gpu
-def test_several_models_share_a_gpu_and_their_tasks_come_through_both_doors(tmp_path):
+def test_several_models_share_a_gpu_and_their_tasks_come_through_both_protocols(tmp_path):
     """Not those that choose labels, which random weights leave in near ties."""
     models = ["cross-encoder", "bert-masked", "every-module"]
     first, *others = (write_saved_model(name, tmp_path) for name in models)

@@ -5,10 +5,10 @@ import pytest
 from celery import chord
 
 from encoderq import keys
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.engine.request import Origin, Request
-from encoderq_worker.frontend.in_flight import Holdings
-from encoderq_worker.frontend.maintenance import CANCELS_KEPT_MS, Janitor
+from encoderq_worker.frontend.in_flight import InFlightRequests
+from encoderq_worker.frontend.maintenance import CANCELS_KEPT_MS, Maintenance
 from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
 from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
 from tests.support.celery_side import Theirs, message, push, state
@@ -17,9 +17,12 @@ from tests.support.site import encoderq, eventually
 
 @pytest.fixture
 def sweep(site):
-    link, holdings = Link(site.url), Holdings()
-    with link.redis:
-        yield holdings, Janitor(link, holdings, [site.model], cancel_labels, lambda: None).sweep
+    broker, in_flight = Broker(site.url), InFlightRequests()
+    with broker.redis:
+        yield (
+            in_flight,
+            Maintenance(broker, in_flight, [site.model], cancel_labels, lambda: None).sweep,
+        )
 
 
 def test_only_keys_that_are_one_for_each_model_last_for_ever(site):
@@ -52,20 +55,20 @@ def stored_cancels(site):
     return [value.decode() for _, fields in entries for value in fields.values()]
 
 
-def is_remembered(holdings, name):
-    return bool(holdings.cancelled([Request(Origin("", ""), "tiny", "live", 0, 0, id=name)]))
+def is_remembered(in_flight, name):
+    return bool(in_flight.cancelled([Request(Origin("", ""), "tiny", "live", 0, 0, id=name)]))
 
 
 def test_old_cancels_go_from_redis_and_from_the_worker(site, sweep):
-    holdings, sweep = sweep
+    in_flight, sweep = sweep
     now_ms = int(site.now_ms())
     site.send(texts="a request that is not stale")
     for name, at_ms in [("old", now_ms - CANCELS_KEPT_MS - 60_000), ("new", now_ms)]:
         site.redis.xadd(keys.CANCELS, {"id": name}, id=f"{at_ms}-0")
-        holdings.hear([("id", name, at_ms)])
+        in_flight.hear([("id", name, at_ms)])
     sweep()
     assert stored_cancels(site) == ["new"]
-    assert [is_remembered(holdings, name) for name in ("old", "new")] == [False, True]
+    assert [is_remembered(in_flight, name) for name in ("old", "new")] == [False, True]
 
 
 def test_a_forgotten_queue_keeps_only_its_own_cancels_and_what_they_cover_never_runs(site, sweep):

@@ -15,11 +15,11 @@ def capped(tmp_path_factory):
         yield site
 
 
-@pytest.mark.parametrize("door", oversized.DOORS)
+@pytest.mark.parametrize("protocol", oversized.PROTOCOLS)
 @pytest.mark.parametrize("name", NAMES)
-def test_a_request_past_a_limit_is_refused_and_the_next_succeeds(capped, name, door):
+def test_a_request_past_a_limit_is_refused_and_the_next_succeeds(capped, name, protocol):
     fields, words = next(case[1:] for case in oversized.cases() if case[0] == name)
-    write, refusal = oversized.DOORS[door]
+    write, refusal = oversized.PROTOCOLS[protocol]
     code, text = refusal(capped, name, write(name, fields))
     assert code == "too_large"
     assert words in text
@@ -27,7 +27,7 @@ def test_a_request_past_a_limit_is_refused_and_the_next_succeeds(capped, name, d
 
 
 def test_a_body_is_not_inflated_past_the_limit(capped):
-    code, text = oversized.refusal_at_celery_door(capped, "gzip", oversized.inflating("gzip"))
+    code, text = oversized.refusal_at_celery_protocol(capped, "gzip", oversized.inflating("gzip"))
     assert (code, "inflates" in text) == ("too_large", True)
 
 

@@ -13,7 +13,7 @@ from tests.support.site import PATIENCE_S, encoderq, eventually, log_of, vectors
 QUICK = ("--lease-s", 2, "--max-num-tokens", 64)
 
 
-def hold_through_both_doors(site, worker_flags=QUICK):
+def hold_through_both_protocols(site, worker_flags=QUICK):
     worker = site.start_worker(*worker_flags, faulty=True)
     plain = site.send(texts="hold")
     site.wait_until_launched("hold")
@@ -28,7 +28,7 @@ def assert_both_answered(site, plain):
 
 
 def test_a_killed_workers_requests_are_taken_over(site):
-    worker, plain = hold_through_both_doors(site)
+    worker, plain = hold_through_both_protocols(site)
     worker.stop(signal.SIGKILL)
     site.start_worker(*QUICK)
     assert_both_answered(site, plain)
@@ -36,7 +36,7 @@ def test_a_killed_workers_requests_are_taken_over(site):
 
 
 def test_a_worker_that_comes_back_from_a_freeze_gives_no_second_answer(site):
-    worker, plain = hold_through_both_doors(site)
+    worker, plain = hold_through_both_protocols(site)
     worker.process.send_signal(signal.SIGSTOP)
     other = site.start_worker(*QUICK)
     site.wait_until_drained()
@@ -59,7 +59,7 @@ def test_a_batch_that_outlasts_the_lease_runs_once(site):
 
 
 def test_sigterm_finishes_what_is_held_and_claims_no_more(site):
-    worker, plain = hold_through_both_doors(site, ("--drain-s", PATIENCE_S))
+    worker, plain = hold_through_both_protocols(site, ("--drain-s", PATIENCE_S))
     worker.process.terminate()
     eventually(lambda: not site.is_claiming())
     late = site.send(texts="late")
@@ -74,7 +74,7 @@ def test_sigterm_finishes_what_is_held_and_claims_no_more(site):
 def test_sigterm_hands_back_what_it_cannot_finish(site):
     # Only a hand-back can free these within the test's patience.
     long_lease = ("--lease-s", 600)
-    worker, plain = hold_through_both_doors(site, (*long_lease, "--drain-s", 0))
+    worker, plain = hold_through_both_protocols(site, (*long_lease, "--drain-s", 0))
     assert worker.stop() == 0
     site.start_worker(*long_lease)
     assert_both_answered(site, plain)

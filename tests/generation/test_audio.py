@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.tasks.audio import decode
 from encoderq_worker.tasks.audio import windows as audio_windows
 from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
@@ -139,7 +139,7 @@ def test_every_part_of_joined_files_is_heard_and_counts_against_the_limit(kinds)
     cover = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(1 << 14)
     parts = [(cover if kind[0] == "mp3" else b"") + file_of(TONE, *kind) for kind in kinds]
     np.testing.assert_array_equal(decoded(b"".join(parts)), np.concatenate([*map(decoded, parts)]))
-    with pytest.raises(Fault, match="longer than 3 s"):
+    with pytest.raises(RequestFailure, match="longer than 3 s"):
         decoded(b"".join(parts), most_s=3)
 
 
@@ -163,7 +163,7 @@ def test_segments_of_hls_are_one_part_however_many():
 
 
 def test_too_many_joined_files_are_refused():
-    with pytest.raises(Fault, match="more than 1000 files"):
+    with pytest.raises(RequestFailure, match="more than 1000 files"):
         decoded(wav_of(TONE[:10]) * 1001)
 
 
@@ -247,7 +247,7 @@ def _damaged():
     ],
 )
 def test_what_cannot_be_read_is_named(make, code, words):
-    with pytest.raises(Fault, match=words) as raised:
+    with pytest.raises(RequestFailure, match=words) as raised:
         decoded(make())
     assert raised.value.code == code
 
@@ -269,7 +269,7 @@ def test_a_header_cannot_claim_much_memory():
 
 
 def test_high_rates_and_many_channels_count_against_the_limit():
-    with pytest.raises(Fault, match="more samples than"):
+    with pytest.raises(RequestFailure, match="more samples than"):
         decoded(file_of(silence(1), "flac", "flac", 384000, "7.1"), most_s=2)
 
 
@@ -283,5 +283,5 @@ def test_high_rates_and_many_channels_count_against_the_limit():
 def test_a_file_that_the_bytes_name_is_not_read(tmp_path, monkeypatch, listing):
     (tmp_path / "own.wav").write_bytes(file_of(TONE))
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(Fault, match="not a whole file"):
+    with pytest.raises(RequestFailure, match="not a whole file"):
         decoded(listing.encode())

@@ -19,7 +19,7 @@ SLOTS = 4
 def rig(tiny_t5, backend):
     rig = Rig(tiny_t5, backend, decoder_slots=SLOTS)
     yield rig
-    rig.turn(2)
+    rig.step(2)
     assert rig.executor.free_slots == SLOTS
     assert len(set(rig.delivered)) == len(rig.delivered)
 
@@ -34,7 +34,7 @@ def batch_sizes(steps):
 
 def test_requests_join_and_leave_at_every_step(rig):
     long = rig.submit(texts=["long"], max_new_tokens=9, lookahead=False)
-    rig.turn(3)
+    rig.step(3)
     short = rig.submit(texts=["short"], max_new_tokens=2, lookahead=False)
     rig.finish(long)
     # A request's first step is the encoder's.
@@ -46,7 +46,7 @@ def test_requests_join_and_leave_at_every_step(rig):
 def test_a_large_request_takes_turns_with_a_later_one(rig):
     texts = ["abcdefghijklmnopqrst"[n:] for n in range(20)]
     large = rig.submit(texts=list(texts), max_new_tokens=6)
-    rig.turn()
+    rig.step()
     small = rig.submit(texts=["small"], max_new_tokens=6)
     rig.finish(large, small)
     assert rig.delivered == [small, large]
@@ -58,9 +58,9 @@ def test_live_work_pauses_bulk_work_down_to_its_share(rig, lookahead):
     texts = ["one", "two", "three", "four"]
     bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=512, lookahead=lookahead)
     # So that a paused context takes several steps to read again.
-    rig.turn(150)
+    rig.step(150)
     live = rig.submit(texts=["live"] * 8, max_new_tokens=3, lookahead=False)
-    rig.turn()
+    rig.step()
     assert len(rig.steps[-1].sources) == SLOTS - 1
     rig.finish(live)
     assert rig.delivered == [live]
@@ -79,16 +79,16 @@ def test_bulk_work_is_not_starved(rig):
 def test_lookahead_is_off_under_load_unless_it_is_asked_for(rig, monkeypatch):
     monkeypatch.setattr(rig.real, "lookahead_batch_size", 1)
     unset = rig.submit(texts=["unset"], max_new_tokens=200)
-    rig.turn(3)
+    rig.step(3)
     assert len(rig.steps[-1].rows) > 1
     other = rig.submit(texts=["other"], max_new_tokens=200)
-    rig.turn(3)
+    rig.step(3)
     assert len(rig.steps[-1].rows) == 2
     asking = rig.submit(texts=["asking"], max_new_tokens=200, lookahead=[5, 3, 2])
-    rig.turn(3)
+    rig.step(3)
     assert 2 + 5 * 2 <= len(rig.steps[-1].rows) <= 2 + 7 * 2
     rig.executor.terminate([other, asking], cancelled())
-    rig.turn()
+    rig.step()
     assert len(rig.steps[-1].rows) > 1
     rig.finish(unset)
     assert ids_of(unset) == alone(rig, "unset", 200)
@@ -96,11 +96,11 @@ def test_lookahead_is_off_under_load_unless_it_is_asked_for(rig, monkeypatch):
 
 def test_a_termination_is_noted_at_once_and_applied_at_the_next_sync(rig):
     request = rig.submit(texts=["a", "b"], max_new_tokens=100)
-    rig.turn(3)
+    rig.step(3)
     rig.executor.terminate_request_sync(request, cancelled())
     assert request.status == "cancelled"
     assert rig.executor.free_slots == SLOTS - 2
-    rig.turn()
+    rig.step()
     assert (rig.executor.free_slots, len(rig.steps), rig.delivered) == (SLOTS, 3, [request])
 
 
@@ -111,13 +111,13 @@ def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
             mates.append(rig.submit(texts=["mate"], max_new_tokens=60))
         lane, lookahead = chance.choice(["live", "bulk"]), chance.choice([None, False, [2, 3, 2]])
         doomed = rig.submit(texts=["x", "y"], lane=lane, lookahead=lookahead, allotted=1)
-        rig.turn(chance.randint(2, 4))
+        rig.step(chance.randint(2, 4))
         assert doomed.stage is Stage.RUNNING
         if number % 2:
             rig.executor.terminate([doomed], cancelled())
         else:
             rig.now += 1
-        rig.turn()
+        rig.step()
         assert doomed in rig.delivered[-2:]
         assert doomed.status == ("cancelled" if number % 2 else "timed_out")
         assert rig.executor.free_slots >= SLOTS - 1
@@ -128,10 +128,10 @@ def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
 
 def test_an_ending_clears_the_texts_that_had_finished(rig):
     request = rig.submit(texts=["a"] * (SLOTS + 1), max_new_tokens=3, lookahead=False)
-    rig.turn(5)
+    rig.step(5)
     assert len(ids_of(request)) == SLOTS
     rig.executor.terminate([request], cancelled())
-    rig.turn()
+    rig.step()
     assert ids_of(request) == []
 
 
@@ -140,7 +140,7 @@ def test_nan_fails_its_own_request_and_does_not_stay_in_the_slot(rig, task):
     mate = rig.submit(texts=["mate"], max_new_tokens=9)
     broken = rig.submit(task, texts=["fine", "a long text with z"])
     rig.finish(mate, broken)
-    assert (broken.fault.code, broken.fault.index) == ("engine_error", 1)
+    assert (broken.failure.code, broken.failure.index) == ("engine_error", 1)
     after = rig.run(texts=["mate"] * SLOTS, max_new_tokens=9)
     assert ids_of(after) == ids_of(mate) * SLOTS
 
@@ -154,10 +154,10 @@ def test_a_failed_step_is_run_again_and_only_its_cause_fails(rig):
 
     rig.forward_sync = forward_sync
     mate = rig.submit(texts=["a", "b"], max_new_tokens=20)
-    rig.turn(3)
+    rig.step(3)
     poison = rig.submit(texts=["poison"])
     rig.finish(mate, poison)
-    assert poison.fault.code == "engine_error"
+    assert poison.failure.code == "engine_error"
     assert ids_of(mate) == alone(rig, "a", 20) + alone(rig, "b", 20)
 
 
@@ -193,7 +193,7 @@ def timed_rig(model, traffic):
 def test_on_the_cpu_live_work_steps_alone_and_bulk_work_keeps_its_share(tiny_t5):
     rig, texts = timed_rig(tiny_t5, Traffic()), ["one", "two", "three", "four", "five"]
     bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=100, lookahead=[3, 3, 3])
-    rig.turn(3)
+    rig.step(3)
     first, start = len(rig.steps), rig.now
     rig.finish(live := rig.submit(texts=["live"], max_new_tokens=200, lookahead=False))
     with_bulk = [size for size in batch_sizes(rig.steps[first:]) if size > 1]
@@ -207,16 +207,16 @@ def test_on_the_cpu_bulk_steps_wait_for_another_models_live_work(tiny_t5):
     rig = timed_rig(tiny_t5, traffic := Traffic())
     other = Rig(tiny_t5, decoder_slots=2, traffic=traffic)
     bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=50)
-    rig.turn(3)
+    rig.step(3)
     live = other.submit(texts=["live"], max_new_tokens=5)
-    other.turn()
-    rig.turn(10)
+    other.step()
+    rig.step(10)
     assert len(rig.steps) == 3
     rig.now += 10
-    rig.turn(10)
+    rig.step(10)
     assert len(rig.steps) == 4
     other.finish(live)
-    rig.turn(10)
+    rig.step(10)
     assert len(rig.steps) == 14
     rig.finish(bulk)
 
@@ -228,7 +228,7 @@ def test_an_encoders_live_work_may_overtake_a_decoders_bulk_work(tiny_t5):
     encoder = MicroBatchScheduler(limits, lambda: rig.now, traffic)
     assert not encoder.may_overtake
     bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=100)
-    rig.turn()
+    rig.step()
     assert encoder.may_overtake
     # The decoder's steps count as bulk work's share.
     traffic.owed_for_overtaking = 64

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from encoderq_kernels.decoder_reference import MAX_FED, unpack_masks
-from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.core.types import Lookahead
-from encoderq_worker.engine.generation.lookahead import Guesser, layout_of
+from encoderq_worker.engine.generation.lookahead import NgramProposer, layout_of
 from tests.support.generating import Rig, ids_of
 
 shapes = st.builds(Lookahead, st.integers(1, 9), st.integers(2, 8), st.integers(1, 9))
@@ -39,13 +39,13 @@ def test_it_accepts_what_greedy_search_would_and_at_most_n_a_step(shape, seed):
     def choose(text):
         return (sum(text[-2:]) + (len(text) % 11 == 0)) % 5
 
-    guesser, text = Guesser(shape, seed), [1]
-    visible = unpack_masks(guesser.layout.masks)
+    proposer, text = NgramProposer(shape, seed), [1]
+    visible = unpack_masks(proposer.layout.masks)
     while len(text) < 40:
-        fed = np.array(guesser.feed(text[-3:]))
+        fed = np.array(proposer.feed(text[-3:]))
         assert len(fed) <= shape.most_fed
         runs = [fed[visible[row, : len(fed)]].tolist() for row in range(len(fed))]
-        tokens, row = guesser.accept([choose(text[:-1] + run) for run in runs])
+        tokens, row = proposer.accept([choose(text[:-1] + run) for run in runs])
         assert 1 <= len(tokens) <= shape.ngram
         assert fed[row : row + len(tokens) - 1].tolist() == tokens[:-1]
         for token in tokens:
@@ -54,9 +54,9 @@ def test_it_accepts_what_greedy_search_would_and_at_most_n_a_step(shape, seed):
 
 
 def test_the_window_alone_finds_n_grams():
-    guesser, text, longest = Guesser(Lookahead(3, 4, 2), seed=[]), [0], 0
+    proposer, text, longest = NgramProposer(Lookahead(3, 4, 2), seed=[]), [0], 0
     for _ in range(20):
-        tokens, _ = guesser.accept([(token + 1) % 5 for token in guesser.feed(text[-3:])])
+        tokens, _ = proposer.accept([(token + 1) % 5 for token in proposer.feed(text[-3:])])
         text, longest = text + tokens, max(longest, len(tokens))
     assert longest == 4
 
@@ -75,5 +75,5 @@ def test_any_shape_gives_the_same_tokens_up_to_the_last_position(tiny_t5, backen
     "lookahead", [1, "yes", [1, 2], [0, 2, 1], [2, 1, 2], [9, 9, 9], [1, 2, None]]
 )
 def test_a_bad_shape_is_refused(tiny_t5, lookahead):
-    with pytest.raises(Fault, match="lookahead"):
+    with pytest.raises(RequestFailure, match="lookahead"):
         Rig(tiny_t5).submit(texts=["a"], lookahead=lookahead)

@@ -62,7 +62,7 @@ def test_a_mixed_batch_gets_the_references_tokens(model, backend):
     ways = [[4, 4, 3], False, None, True, [2, 2, 1], [9, 5, 2], False, True]
     for (text, most), lookahead in zip(PROMPTS, ways, strict=True):
         requests.append(rig.submit(texts=[text], max_new_tokens=most, lookahead=lookahead))
-        rig.turn(2)
+        rig.step(2)
     rig.finish(rig.submit("encode", texts=["a guest in the same steps"]), *requests)
     for request, expected in zip(requests, recorded(model), strict=True):
         assert_same(request, expected, backend)
@@ -74,7 +74,7 @@ def test_a_mixed_batch_gets_the_references_tokens(model, backend):
 def test_a_paused_text_gets_the_references_tokens(backend):
     rig, expected = Rig(source(T5), backend, decoder_slots=1), recorded(T5)
     bulk = rig.submit(lane="bulk", texts=[PROMPTS[0][0]], max_new_tokens=PROMPTS[0][1])
-    rig.turn(5)
+    rig.step(5)
     live = rig.run(texts=[PROMPTS[2][0]])
     assert rig.delivered == [live]
     rig.finish(bulk)
@@ -85,7 +85,7 @@ def test_a_paused_text_gets_the_references_tokens(backend):
 def test_features_and_their_states_are_the_references(backend):
     rig, expected = Rig(source(WHISPER), backend), recorded(WHISPER)[0]
     features = np.empty((3000, 80), np.float32)
-    filters = rig.spec.architecture.stacks().hearing.filters
+    filters = rig.spec.architecture.stacks().audio_frontend.filters
     decoder_reference.log_mel(clips()[CLIPS[0][0]], filters, features)
     np.testing.assert_allclose(features.T[::7, :600:EVERY], expected["features"], atol=5e-3)
     result = rig.run("encode", input_features=wire.tensor(features.T[None])).result()

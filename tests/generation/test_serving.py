@@ -1,4 +1,4 @@
-"""One real worker with both kinds of decoder, through both doors and the clients."""
+"""One real worker with both kinds of decoder, by both protocols and the clients."""
 
 import io
 import re
@@ -25,7 +25,7 @@ def site(tmp_path_factory, tiny_t5, backend):
         yield site
 
 
-def test_the_plain_door_generates(site):
+def test_the_native_protocol_generates(site):
     reply = site.ask(task="generate", texts=GERMAN[0], lookahead=False)
     count = len(recorded(T5)[2]["ids"])
     assert reply["result"] == {
@@ -43,7 +43,7 @@ def test_an_open_file_is_refused_with_the_way_out(site):
         site.whisper.transcribe(io.BytesIO(b"RIFF"))
 
 
-def test_the_celery_door_generates_and_transcribes(site):
+def test_the_celery_protocol_generates_and_transcribes(site):
     with Theirs(site) as theirs:
         send = theirs.app.send_task
         written = send("encoderq.generate", [[GERMAN[0]]], queue="encoderq.t5-small")

@@ -19,7 +19,7 @@ import numpy as np
 
 from encoderq import Cancelled, Client, EncoderqError, keys
 from encoderq.connection import connect
-from encoderq.retries import ride_out
+from encoderq.retries import retry_outages
 from encoderq_worker.backends.check import cosines
 from tests.harness import command_line
 from tests.harness.run import a_holder, held, launch
@@ -69,9 +69,11 @@ def run(plan, folder, model_folder, *worker_flags):
                 time.sleep(0.01)
             done.update(faults_under_traffic=not all(each.done() for each in producers))
             if fault == "kill":
-                holder = ride_out(lambda: a_holder(site, crew), PATIENCE_S) or chance.choice(crew)
+                holder = retry_outages(lambda: a_holder(site, crew), PATIENCE_S) or chance.choice(
+                    crew
+                )
                 holder.stop(signal.SIGKILL)
-                its = ride_out(lambda: held(site), PATIENCE_S)[holder.name]
+                its = retry_outages(lambda: held(site), PATIENCE_S)[holder.name]
                 done.update(kills=1, held_by_the_killed=its)
                 crew[crew.index(holder)] = launch(site, worker_flags)
             elif fault == "failover":

@@ -1,4 +1,4 @@
-"""Each of the decoders' kernels against its twin. Both get the same arguments, outputs too."""
+"""Each of the decoders' kernels against its reference. Both get the same arguments, outputs too."""
 
 import numpy as np
 import pytest
@@ -131,8 +131,8 @@ def test_a_rows_projection_is_the_same_in_any_batch(products):
 
 
 def test_gate_scales_before_it_narrows():
-    agree("gate", halves(9, 144, spread=300), 1 / 64, halves(9, 72))
-    agree("gate", halves(9, 144), 1.0, halves(9, 72))
+    agree("gated_activation", halves(9, 144, spread=300), 1 / 64, halves(9, 72))
+    agree("gated_activation", halves(9, 144), 1.0, halves(9, 72))
 
 
 def test_keep_accepted():
@@ -165,4 +165,4 @@ def test_choose(words, watched):
     allowed[:, 7] = False
     if watched is None:
         logits[3, 5], logits[4, 9] = np.nan, np.inf
-    agree("choose", rows, logits, allowed, watched, np.zeros(12, CHOICE), within=1e-5)
+    agree("argmax", rows, logits, allowed, watched, np.zeros(12, CHOICE), within=1e-5)

@@ -1,4 +1,4 @@
-"""Each kernel against its twin in FP64. Outputs start as NaN, so an unwritten element shows."""
+"""Each kernel against its reference in FP64. Outputs start as NaN, so an unwritten element shows."""
 
 import numpy as np
 import pytest
@@ -82,7 +82,7 @@ def test_embed(cupy, launch, halves, offsets, texts, width, kind):
     tokens = offsets[-1]
     ids = np.random.default_rng(1).integers(0, 100, tokens, np.int32)
     tables = {
-        "words": halves(100, width),
+        "token_embeddings": halves(100, width),
         "positions": halves(513, width),
         "second_segment": halves(width),
         "gain": halves(width),
@@ -243,10 +243,13 @@ def test_gated_gelu(cupy, launch, halves, rows, width):
 @pytest.mark.parametrize(("heads", "head_size"), [(1, 32), (11, 32), (12, 64)])
 def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
     tokens = offsets[-1]
-    qkv, turns = halves(tokens + PADDING, 3 * heads * head_size), halves(512, 2, head_size // 2)
+    qkv, cos_sin_cache = (
+        halves(tokens + PADDING, 3 * heads * head_size),
+        halves(512, 2, head_size // 2),
+    )
     on_device = cupy.asarray(qkv)
-    launch.rotate(texts, on_device, cupy.asarray(turns))
-    expected = reference.rotate(offsets, *exactly(qkv[:tokens], turns))
+    launch.rotate(texts, on_device, cupy.asarray(cos_sin_cache))
+    expected = reference.rotate(offsets, *exactly(qkv[:tokens], cos_sin_cache))
     np.testing.assert_allclose(on_device.get(), [*expected, *qkv[tokens:]], rtol=1e-3, atol=1e-5)
 
 

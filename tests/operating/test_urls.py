@@ -51,7 +51,7 @@ def with_options_for_others(folder):
 @pytest.mark.parametrize(
     "way", [with_password, with_acl_user, with_socket, with_tls, with_options_for_others]
 )
-def test_both_doors_and_control(tmp_path_factory, tiny, way):
+def test_both_protocols_and_control(tmp_path_factory, tiny, way):
     folder = tmp_path_factory.mktemp("url")
     options, url = way(folder)
     with PrivateRedis(folder, *options) as server:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from encoderq_ops.reading.encodings import decode
 from encoderq_ops.reading.lines import split_lines
 from encoderq_ops.reading.reader import Reader
-from encoderq_ops.reading.rows import Layout, Notes, UnreadableFile
+from encoderq_ops.reading.rows import InputLayout, Notes, UnreadableFile
 
 TEXTS = ["Café, s’il vous plaît", '"Hello" she said', "a;b\x0cc", "the end"]
 IDS = ["007", "b", "c", "d"]
@@ -59,7 +59,7 @@ def read(tmp_path_factory):
     def read(name, content, **layout):
         """Each row is its text, or its failure's code."""
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        with Reader(folder / name, Layout(**layout)) as reader:
+        with Reader(folder / name, InputLayout(**layout)) as reader:
             read.lines, read.ids, texts = map(list, zip(*reader, strict=True))
         read.notes = "\n".join(reader.notes.sentences())
         return [getattr(text, "code", text) for text in texts]
@@ -177,7 +177,7 @@ def test_how_far_a_row_is_does_not_go_by_how_much_was_read_ahead(tmp_path, name)
     plain = "\n".join(texts).encode()
     saved = {"a.txt": plain, "a.txt.gz": gzip.compress(plain), "a.parquet": parquet(text=texts)}
     (tmp_path / name).write_bytes(saved[name])
-    with Reader(tmp_path / name, Layout()) as reader:
+    with Reader(tmp_path / name, InputLayout()) as reader:
         fractions = [reader.fraction_at(line) for line, _, _ in reader]
     assert fractions[199] == pytest.approx(0.01, abs=0.01)
     assert fractions[9_999] == pytest.approx(0.5, abs=0.15)

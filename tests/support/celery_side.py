@@ -1,4 +1,4 @@
-"""The other side of the Celery door: a stock worker, and messages written by hand."""
+"""The other side of the Celery protocol: a stock worker, and messages written by hand."""
 
 import base64
 import json

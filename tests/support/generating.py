@@ -13,7 +13,7 @@ from encoderq_worker.backends.select import find_gpu, open_decoder
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.generation.executor import GenerationExecutor
 from encoderq_worker.engine.request import Origin, Request, Stage
-from encoderq_worker.frontend.protocols.base import read_work
+from encoderq_worker.frontend.protocols.base import read_params
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 
@@ -46,32 +46,32 @@ class Rig:
 
     def submit(self, task="generate", lane="live", allotted=math.inf, **fields):
         request = Request(Origin("", ""), "model", lane, 0, 0, deadline=self.now + allotted)
-        read_work(request, {"task": task, **fields}, self.spec, self.config)
-        work = request.work
-        if work.tokenize:
-            request.set_sequences(list(work.tokenize(self.tokenizer)))
+        read_params(request, {"task": task, **fields}, self.spec, self.config)
+        params = request.params
+        if params.tokenize:
+            request.set_sequences(list(params.tokenize(self.tokenizer)))
         else:
-            request.set_tokens(*self.tokenizer.encode(work.texts))
-        request.wants = work.wants
+            request.set_tokens(*self.tokenizer.encode(params.texts))
+        request.wants = params.wants
         self.executor.submit([request])
         return request
 
-    def turn(self, count=1):
+    def step(self, count=1):
         for _ in range(count):
-            self.executor.turn(sleep_s=0)
+            self.executor.step(sleep_s=0)
 
     def finish(self, *requests):
         while any(request.stage is not Stage.ENDED for request in requests):
-            self.turn()
+            self.step()
 
     def run(self, task="generate", **fields):
         self.finish(request := self.submit(task, **fields))
-        assert not request.fault, request.fault
+        assert not request.failure, request.failure
         return request
 
 
 def ids_of(request):
-    return [ids for _, (ids, _) in sorted(request.work.generated.items())]
+    return [ids for _, (ids, _) in sorted(request.params.generated.items())]
 
 
 def write_tiny_t5(folder, gain=1.0):

@@ -1,4 +1,4 @@
-"""A request past each default limit, at each door, with the words that its refusal must have."""
+"""A request past each default limit, at each protocol, with the words that its refusal must have."""
 
 import json
 import resource
@@ -40,13 +40,13 @@ def envelope(name, fields):
     return json.dumps(message(name, body=body.encode(), headers=headers)).encode()
 
 
-def refusal_at_plain_door(site, name, payload):
+def refusal_at_native_protocol(site, name, payload):
     site.send_bytes(payload)
     error = site.reply(name)["error"]
     return error["code"], error["message"]
 
 
-def refusal_at_celery_door(site, name, payload):
+def refusal_at_celery_protocol(site, name, payload):
     push(site, payload)
     text, code, _ = state(site, name)["result"]["exc_message"]
     return code, text
@@ -60,4 +60,7 @@ def inflating(name):
     return json.dumps(message(name, body=body, headers=headers)).encode()
 
 
-DOORS = {"plain": (plain, refusal_at_plain_door), "celery": (envelope, refusal_at_celery_door)}
+PROTOCOLS = {
+    "plain": (plain, refusal_at_native_protocol),
+    "celery": (envelope, refusal_at_celery_protocol),
+}

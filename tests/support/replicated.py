@@ -104,10 +104,10 @@ class _Sentinel(Child):
             self.client().sentinel_master("main"),
             self.client().sentinel_slaves("main"),
         )
-        sound = [
+        audio_features = [
             x["port"] for x in replicas if (x["flags"], x["master-link-status"]) == ("slave", "ok")
         ]
-        found = (state["port"], state["flags"], state["num-other-sentinels"], sound)
+        found = (state["port"], state["flags"], state["num-other-sentinels"], audio_features)
         return found == (primary.port, "master", 2, [replica.port])
 
 

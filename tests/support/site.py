@@ -1,4 +1,4 @@
-"""A Redis with workers on it, and the plain door as a program in any language would use it."""
+"""A Redis with workers on it, and the native protocol as a program in any language would use it."""
 
 import http.client
 import json

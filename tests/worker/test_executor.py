@@ -9,25 +9,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, EngineLost
+from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, EngineLost
 from encoderq_worker.core.errors import cancelled
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.executor import Executor
 from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
 from encoderq_worker.engine.request import Origin, Request, Stage
 
-TEXTS, TOKENS, BRIEF, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
-EXPRESS = 10
+TEXTS, TOKENS, CAPPED, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
+PRIORITY = 10
 
 
 class Bench:
     """Is both the engine and the caller. Each text is a run of one number, which is its output."""
 
-    max_batch_size, max_num_tokens, brief_num_tokens = TEXTS, TOKENS, BRIEF
+    max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
     buckets = (10, 20, 40)
 
-    def __init__(self, express=0, traffic=None):
-        self.express_num_tokens = express
+    def __init__(self, priority=0, traffic=None):
+        self.priority_num_tokens = priority
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
         self.delivered = []
@@ -39,7 +39,7 @@ class Bench:
 
     def forward_async(self, slot, batch):
         assert slot not in self.flying
-        assert len(batch.ids) <= [*[TOKENS] * SLOTS, self.express_num_tokens][slot]
+        assert len(batch.ids) <= [*[TOKENS] * SLOTS, self.priority_num_tokens][slot]
         numbers = batch.ids[batch.offsets[:-1]].tolist()
         assert 0 < len(numbers) <= TEXTS
         assert all(self.owners[number].stage is not Stage.ENDED for number in numbers)
@@ -69,9 +69,9 @@ class Bench:
         self.executor.submit([request])
         return request
 
-    def turn(self, times=1):
+    def step(self, times=1):
         for _ in range(times):
-            self.executor.turn(sleep_s=0)
+            self.executor.step(sleep_s=0)
             for lane, admitted in self.capacity.admitted.items():
                 assert len(admitted) <= ADMITTED
                 assert self.capacity.reserved_bytes[lane] <= OUTPUT_BYTES or len(admitted) == 1
@@ -79,13 +79,13 @@ class Bench:
     def finish(self):
         """Runs to the end, and checks all that must hold then."""
         self.is_slow = False
-        self.turn(3 * len(self.owners) + 3 * len(self.texts_of))
+        self.step(3 * len(self.owners) + 3 * len(self.texts_of))
         assert Counter(self.delivered) == dict.fromkeys(self.texts_of, 1)
         assert not self.flying
         assert not any(self.capacity.admitted.values())
         assert not any(self.capacity.reserved_bytes.values())
         for request, numbers in self.texts_of.items():
-            assert request.output(1).ravel().tolist() == ([] if request.fault else numbers)
+            assert request.output(1).ravel().tolist() == ([] if request.failure else numbers)
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def queued(bench):
     for _ in range(ADMITTED):
         bench.submit(10, 10)
     victim = bench.submit(5, allotted=1)
-    bench.turn()
+    bench.step()
     assert victim.stage is Stage.WAITING
     return victim
 
@@ -106,14 +106,14 @@ def admitted(bench):
     bench.submit(10, 10)
     victim = bench.submit(5, allotted=1)
     bench.submit(5)
-    bench.turn()
+    bench.step()
     assert victim.stage is Stage.ADMITTED
     return victim
 
 
 def in_flight(bench):
     before, victim, after = bench.submit(5), bench.submit(5, allotted=1), bench.submit(5)
-    bench.turn()
+    bench.step()
     assert bench.batches == [[before, victim, after]]
     return victim
 
@@ -121,7 +121,7 @@ def in_flight(bench):
 def half_done(bench):
     victim = bench.submit(*[10] * 12, allotted=1)
     bench.submit(5)
-    bench.turn(4)
+    bench.step(4)
     assert 0 < victim.finished < victim.scheduled < 12
     return victim
 
@@ -136,10 +136,10 @@ def test_a_request_ended_at_any_stage_has_no_output_and_spares_its_mates(bench, 
     else:
         bench.now += 1
 
-    bench.turn()
+    bench.step()
     assert victim in bench.delivered
     bench.finish()
-    assert {r: r.status for r in bench.delivered if r.fault} == {victim: status}
+    assert {r: r.status for r in bench.delivered if r.failure} == {victim: status}
     assert not any(victim in batch for batch in bench.batches[launched:])
 
 
@@ -153,39 +153,39 @@ def test_cancelling_a_finished_request_does_nothing(bench):
 
 def test_an_idle_engine_takes_what_is_there_and_two_batches_overlap(bench):
     first = bench.submit(3)
-    bench.turn()
+    bench.step()
     second = bench.submit(3)
-    bench.turn()
+    bench.step()
     assert bench.batches == [[first], [second]]
     assert len(bench.flying) == 2
 
 
 def test_live_goes_before_bulk_and_keeps_batches_brief_for_a_while(bench):
     bulk = bench.submit(*[10] * 40, lane="bulk")
-    bench.turn()
+    bench.step()
     live = bench.submit(10)
-    bench.turn(2)
+    bench.step(2)
     bench.now += 2
-    bench.turn()
+    bench.step()
     assert bench.batches == [[bulk] * 4, [live, bulk], [bulk] * 2, [bulk] * 4]
 
 
 @pytest.fixture
 def busy():
-    """It has an express slot, and two batches of bulk work that are still running."""
-    bench = Bench(EXPRESS)
+    """It has a priority slot, and two batches of bulk work that are still running."""
+    bench = Bench(PRIORITY)
     bench.bulk, bench.is_slow = bench.submit(*[10] * 400, lane="bulk"), True
-    bench.turn(5)
+    bench.step(5)
     assert bench.batches == [[bench.bulk] * 4] * 2
     return bench
 
 
 def test_a_little_live_work_overtakes_bulk_batches_and_leaves_them_full(busy):
     lives = [busy.submit(3), busy.submit(3, 3)]
-    busy.turn(2)
+    busy.step(2)
     assert (busy.delivered, set(busy.flying)) == (lives, {0, 1})
     busy.is_slow = False
-    busy.turn()
+    busy.step()
     assert busy.batches[2:] == [[lives[0], lives[1], lives[1]], [busy.bulk] * 4]
     busy.finish()
 
@@ -194,30 +194,30 @@ def test_the_end_of_a_batch_that_could_be_overtaken_wakes_the_loop(busy):
     ((slot, wake),) = busy.watched
     assert slot == 0
     wake()
-    busy.executor.turn(sleep_s=3600)
+    busy.executor.step(sleep_s=3600)
     assert len(busy.watched) == 1
 
 
 def test_more_live_work_goes_first_in_an_ordinary_batch(busy):
-    live = busy.submit(EXPRESS, 1)
-    busy.turn(3)
+    live = busy.submit(PRIORITY, 1)
+    busy.step(3)
     assert len(busy.batches) == 2
     busy.is_slow = False
-    busy.turn()
+    busy.step()
     assert (busy.batches[2], set(busy.flying)) == ([live, live], {0, 1})
 
 
 def test_nothing_is_express_without_bulk_work():
-    bench = Bench(EXPRESS)
+    bench = Bench(PRIORITY)
     bench.submit(3)
-    bench.turn()
+    bench.step()
     assert list(bench.flying) == [0]
 
 
 def test_bulk_keeps_its_share_under_a_stream_of_express_work(busy):
     for _ in range(300):
-        busy.submit(EXPRESS)
-        busy.turn()
+        busy.submit(PRIORITY)
+        busy.step()
     share = sum(batch.count(busy.bulk) for batch in busy.batches) / sum(map(len, busy.batches))
     assert BULK_SHARE <= share < 0.5
 
@@ -226,49 +226,49 @@ def test_bulk_keeps_its_share_under_a_stream_of_express_work(busy):
 def neighbours():
     """Two models on one device. The second has bulk batches that are still running."""
     traffic = Traffic()
-    ours, theirs = Bench(EXPRESS, traffic), Bench(EXPRESS, traffic)
+    ours, theirs = Bench(PRIORITY, traffic), Bench(PRIORITY, traffic)
     ours.is_slow = theirs.is_slow = True
     theirs.submit(*[10] * 400, lane="bulk")
-    theirs.turn(3)
+    theirs.step(3)
     return ours, theirs
 
 
 def test_another_models_bulk_work_is_overtaken_until_it_is_owed_a_batch(neighbours):
     ours, theirs = neighbours
 
-    def is_express():
-        ours.submit(EXPRESS)
-        ours.turn()
-        return EXPRESS_SLOT in ours.flying
+    def is_priority():
+        ours.submit(PRIORITY)
+        ours.step()
+        return PRIORITY_SLOT in ours.flying
 
-    assert [is_express() for _ in range(22)] == [True] * 20 + [False] * 2
+    assert [is_priority() for _ in range(22)] == [True] * 20 + [False] * 2
     theirs.is_slow = False
-    theirs.turn()
-    assert is_express()
+    theirs.step()
+    assert is_priority()
 
 
 def test_unbroken_express_work_hides_no_hung_batch(neighbours):
     ours, _ = neighbours
-    slow = ours.submit(EXPRESS, EXPRESS)
-    ours.turn()
+    slow = ours.submit(PRIORITY, PRIORITY)
+    ours.step()
     for _ in range(4):
         ours.submit(1)
-        ours.turn()
+        ours.step()
         ours.now += 0.2
     assert slow in ours.delivered
 
 
 def test_a_batch_that_takes_too_long_is_waited_for(busy):
     busy.now += 0.9
-    busy.turn()
+    busy.step()
     assert len(busy.batches) == 3
 
 
 def test_an_express_batch_that_fails_is_run_again_in_pieces(busy):
     mate, victim = busy.submit(3), busy.submit(3)
     busy.faults[busy.texts_of[victim][0]] = RuntimeError()
-    busy.turn()
-    assert len(busy.flying[EXPRESS_SLOT]) == 2
+    busy.step()
+    assert len(busy.flying[PRIORITY_SLOT]) == 2
     busy.finish()
     assert (mate.status, victim.status) == ("ok", "error")
 
@@ -289,14 +289,14 @@ def test_room_that_the_next_text_is_too_long_for_goes_to_a_later_request(bench):
 def test_bulk_keeps_its_share_under_a_flood_of_live_work(bench):
     bulk = bench.submit(*[10] * 400, lane="bulk")
     bench.submit(*[10] * 400)
-    bench.turn(100)
+    bench.step(100)
     share = sum(batch.count(bulk) for batch in bench.batches) / sum(map(len, bench.batches))
     assert share == pytest.approx(BULK_SHARE, abs=0.02)
 
 
 def test_a_small_request_does_not_wait_for_all_of_a_large_one(bench):
     large, small = bench.submit(*[10] * 14), bench.submit(10)
-    bench.turn(2)
+    bench.step(2)
     assert bench.batches == [[large, large], [small, large]]
 
 
@@ -305,7 +305,7 @@ def test_a_fault_in_one_row_fails_only_its_request(bench, fault, index):
     before, victim, after = bench.submit(3), bench.submit(3, 3), bench.submit(3)
     bench.faults[bench.texts_of[victim][1]] = fault
     bench.finish()
-    assert (victim.fault.code, victim.fault.index) == ("engine_error", index)
+    assert (victim.failure.code, victim.failure.index) == ("engine_error", index)
     assert before.status == after.status == "ok"
 
 
@@ -313,14 +313,14 @@ def test_a_lost_device_ends_the_loop_and_answers_nothing(bench):
     bench.submit(3)
     bench.faults[0] = EngineLost()
     with pytest.raises(EngineLost):
-        bench.turn(2)
+        bench.step(2)
     assert not bench.delivered
 
 
 ACTIONS = st.one_of(
     st.tuples(
         st.just("submit"),
-        st.lists(st.integers(1, BRIEF), max_size=20),
+        st.lists(st.integers(1, CAPPED), max_size=20),
         st.sampled_from(["live", "bulk"]),
         st.sampled_from([math.inf, math.inf, 0.5, 2]),
     ),
@@ -331,16 +331,16 @@ ACTIONS = st.one_of(
 
 
 @settings(max_examples=600)
-@given(st.lists(ACTIONS, min_size=5, max_size=60), st.sampled_from([0, EXPRESS]))
-def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, express):
-    bench, excused = Bench(express), set()
+@given(st.lists(ACTIONS, min_size=5, max_size=60), st.sampled_from([0, PRIORITY]))
+def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, priority):
+    bench, excused = Bench(priority), set()
     for action in actions:
         requests = list(bench.texts_of)
         match action:
             case ("submit", lengths, lane, allotted):
                 bench.submit(*lengths, lane=lane, allotted=allotted)
             case ("turn", number):
-                bench.turn(1 + number % 3)
+                bench.step(1 + number % 3)
             case ("wait", number):
                 bench.now += number / 50
             case ("lag", number):

@@ -8,7 +8,7 @@ import pytest
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, measure, select
-from encoderq_worker.backends.base import EXPRESS_SLOT, PackedBatch
+from encoderq_worker.backends.base import PRIORITY_SLOT, PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -95,12 +95,12 @@ class TestOnGpu:
     def test_an_express_batch_among_others_gives_the_same_bits(self, opened, batches, way):
         backend = opened(way)
         for batch, expected in zip(batches, list(forward_in_pairs(backend, batches)), strict=True):
-            for slot, each in ((0, batches[-1]), (1, batches[1]), (EXPRESS_SLOT, batch)):
+            for slot, each in ((0, batches[-1]), (1, batches[1]), (PRIORITY_SLOT, batch)):
                 backend.forward_async(slot, each)
-            backend.when_done(EXPRESS_SLOT, (ended := threading.Event()).set)
+            backend.when_done(PRIORITY_SLOT, (ended := threading.Event()).set)
             assert ended.wait(60)
-            assert backend.is_done(EXPRESS_SLOT)
-            output, *_ = [backend.forward_sync(slot) for slot in (EXPRESS_SLOT, 0, 1)]
+            assert backend.is_done(PRIORITY_SLOT)
+            output, *_ = [backend.forward_sync(slot) for slot in (PRIORITY_SLOT, 0, 1)]
             np.testing.assert_array_equal(output.hidden, expected.hidden)
 
     def test_a_vector_does_not_depend_on_its_batch_mates(self, opened, text, way):
@@ -117,7 +117,7 @@ class TestOnGpu:
 
     def test_a_nan_shows_in_its_own_text_alone(self, opened, text, way):
         backend, word = opened(way), 29999
-        backend.weights.embeddings["words"][word].set(np.full(384, np.nan, np.float16))
+        backend.weights.embeddings["token_embeddings"][word].set(np.full(384, np.nan, np.float16))
         batch = PackedBatch.of([text(70), np.append(text(80), word), text(9)])
         output, _ = forward_in_pairs(backend, [batch, batch])
         assert np.isnan(output.pooled).any(axis=1).tolist() == [False, True, False]

@@ -1,4 +1,4 @@
-"""The steps that a GPU is given, run here by the kernels' twins in the buffers assigned to them."""
+"""The steps that a GPU is given, run here by the kernels' reference ops in the buffers assigned to them."""
 
 from dataclasses import replace
 
@@ -10,11 +10,10 @@ from encoderq_worker import ModelSpec
 from encoderq_worker.backends import check
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.backends.cuda.steps import Product, split
 from encoderq_worker.backends.cuda.cublaslt.bounds import bounds
 from encoderq_worker.backends.cuda.cublaslt.fp8 import narrow
 from encoderq_worker.backends.cuda.graphs import token_buckets
-from encoderq_worker.backends.cuda.steps import Fp8, Kernel, assign_buffers
+from encoderq_worker.backends.cuda.steps import Fp8, Gemm, Kernel, assign_buffers, split
 from encoderq_worker.backends.cuda.tensorrt import segments
 from encoderq_worker.backends.cuda.weights import device_bytes, place
 from encoderq_worker.models.network import (
@@ -24,7 +23,7 @@ from encoderq_worker.models.network import (
     Gelu,
     Network,
     Norm,
-    Rotate,
+    RoPE,
 )
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -54,7 +53,7 @@ def batch(spec):
 
 def run_step(step, inputs, offsets):
     match step:
-        case Product():
+        case Gemm():
             weight, bias = step.weights
             weight = reference.restore(weight, 1) if weight.dtype == np.uint8 else weight
             out = step.factor * inputs[0] @ weight.T + bias + sum(inputs[1:])
@@ -63,7 +62,7 @@ def run_step(step, inputs, offsets):
             return reference.layer_norm(sum(inputs), *step.weights, eps)
         case Kernel(op=Attention(heads=heads, window=window)):
             return reference.attention(offsets, inputs[0], heads, window, *step.tables)
-        case Kernel(op=Rotate()):
+        case Kernel(op=RoPE()):
             return reference.rotate(offsets, inputs[0], *step.tables)
         case Kernel(op=GatedGelu()):
             return reference.gated_gelu(inputs[0])
@@ -122,7 +121,7 @@ def buffers_of(network, steps):
         assert all(holds[owners[tensor]] == tensor for tensor in step.inputs)
         guarded = {owners[tensor] for tensor in step.inputs if tensor != step.overwrites}
         assert not guarded & {owners[tensor] for tensor in step.outputs}
-        if isinstance(step, Kernel) and isinstance(step.op, Gelu | Rotate):
+        if isinstance(step, Kernel) and isinstance(step.op, Gelu | RoPE):
             assert owners[step.outputs[0]] == owners[step.inputs[0]]
         holds |= {owners[tensor]: tensor for tensor in step.outputs}
     return len(holds)
@@ -130,7 +129,7 @@ def buffers_of(network, steps):
 
 def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(network):
     steps = PLANS["fp8"](network)
-    products = [step for step in steps if isinstance(step, Product)]
+    products = [step for step in steps if isinstance(step, Gemm)]
     assert [step.weights[0].dtype for step in products] == [np.uint8] * 24
     assert [step.inputs for step in steps if step.name == "quantise"] == [(network.input,)]
 
@@ -141,7 +140,7 @@ def test_a_product_with_a_loose_bound_or_none_stays_in_fp16(spec, network, batch
     del known[first]
     known[second] = 1e5
     steps = narrow(split(network), known)
-    wide = [x for x in steps if isinstance(x, Product) and x.weights[0].dtype != np.uint8]
+    wide = [x for x in steps if isinstance(x, Gemm) and x.weights[0].dtype != np.uint8]
     assert [step.inputs[0] for step in wide] == [first, second]
     expected = CpuEncoder(spec, network).forward(batch).pooled
     assert check.cosines(run(network, steps, batch), expected).min() > 0.98
@@ -166,11 +165,11 @@ def test_what_fp8_cannot_hold_becomes_nan():
 @pytest.mark.parametrize("way", PLANS)
 @pytest.mark.parametrize("percent", [0, 10, 25, 100])
 def test_the_share_of_weights_on_the_gpu_is_as_asked(network, way, percent):
-    steps, words = PLANS[way](network), network.embeddings.words
-    words_on_host, streamed = place(steps, words, percent)
+    steps, words = PLANS[way](network), network.embeddings.token_embeddings
+    embeddings_on_host, streamed = place(steps, words, percent)
     total = device_bytes(words, *(weight for step in steps for weight in step.weights))
     on_host = device_bytes(*(weight for step in streamed for weight in step.weights))
-    on_host += words_on_host * device_bytes(words)
+    on_host += embeddings_on_host * device_bytes(words)
     assert percent - 4 < 100 * (1 - on_host / total) < percent + 0.1
 
 

@@ -4,7 +4,7 @@ import pytest
 from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends.base import BatchOutput
 from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.models.spec import load_network
@@ -16,11 +16,11 @@ from tests.support.models import write_saved_model
 
 
 def prepared(spec, task, **fields):
-    work, tokenizer = TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec)
-    request = Request(Origin("", ""), spec.name, "live", 0, 0, work=work, wants=work.wants)
-    parts = work.tokenize(tokenizer) if work.tokenize else of_texts(work.texts, tokenizer)
+    params, tokenizer = TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec)
+    request = Request(Origin("", ""), spec.name, "live", 0, 0, params=params, wants=params.wants)
+    parts = params.tokenize(tokenizer) if params.tokenize else of_texts(params.texts, tokenizer)
     request.set_sequences(list(parts))
-    return Piece(request, 0, len(request.lengths))
+    return RequestSlice(request, 0, len(request.lengths))
 
 
 def test_high_logits_in_fp16_keep_their_order(tmp_path):
@@ -44,19 +44,19 @@ def test_the_tasks_of_one_model_share_a_batch(tmp_path, model, asks):
     spec = ModelSpec.load(write_saved_model(model, tmp_path))
     encoder = CpuEncoder(spec, load_network(spec))
 
-    def run(pieces):
-        batch = pack(pieces)
-        return [rows for _, rows, _ in unpack(pieces, batch, encoder.forward(batch))]
+    def run(slices):
+        batch = pack(slices)
+        return [rows for _, rows, _ in unpack(slices, batch, encoder.forward(batch))]
 
-    pieces = [prepared(spec, task, texts=[task, "x y"], **more) for task, more in asks.items()]
-    for piece, rows in zip(pieces, run(pieces), strict=True):
-        np.testing.assert_allclose(rows, run([piece])[0], atol=1e-4)
+    slices = [prepared(spec, task, texts=[task, "x y"], **more) for task, more in asks.items()]
+    for part, rows in zip(slices, run(slices), strict=True):
+        np.testing.assert_allclose(rows, run([part])[0], atol=1e-4)
 
 
 def test_a_nan_in_a_window_names_its_text_and_spares_other_requests(tiny):
     spec = ModelSpec.load(tiny)
     chunked = prepared(spec, "embed", texts=["a " * 100, "b " * 100], overflow="chunk")
-    pieces = [chunked, prepared(spec, "embed", texts=["c"])]
+    slices = [chunked, prepared(spec, "embed", texts=["c"])]
     pooled = np.ones((5, spec.dimensions), np.float32)
     pooled[3, 0] = np.nan
-    assert [x for *_, x in unpack(pieces, pack(pieces), BatchOutput(pooled, None))] == [1, None]
+    assert [x for *_, x in unpack(slices, pack(slices), BatchOutput(pooled, None))] == [1, None]

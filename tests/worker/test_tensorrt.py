@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, select
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
-from encoderq_worker.backends.cuda.steps import Product
+from encoderq_worker.backends.cuda.steps import Gemm
 from encoderq_worker.backends.cuda.tensorrt import segments
 from encoderq_worker.backends.cuda.tensorrt.engines import EngineCache
 from encoderq_worker.models.spec import load_network
@@ -25,7 +25,9 @@ def network(spec):
 
 
 def shapes_of(network):
-    return {segments.shape_of(x) for x in segments.split_for_tensorrt(network) if isinstance(x, Product)}
+    return {
+        segments.shape_of(x) for x in segments.split_for_tensorrt(network) if isinstance(x, Gemm)
+    }
 
 
 def test_all_layers_share_four_engines(network):

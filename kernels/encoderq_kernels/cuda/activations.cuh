@@ -8,7 +8,7 @@ __device__ __forceinline__ float gelu_of(float x) {
     return x * (x > 0 ? 1.0f - tail : tail);
 }
 
-// In the order of twins.ACTIVATIONS.
+// In the order of reference.ACTIVATIONS.
 enum Activation { IDENTITY, TANH, RELU, GELU, SIGMOID, SILU };
 
 __device__ __forceinline__ float activate(float x, int activation) {

@@ -1,7 +1,7 @@
 // out[token] = layer_norm(words[id] + positions[place of the token in its text]); a warp a token.
 // Rows past the last text are zeroed, so that a bucket's padding starts out finite.
 //
-// `positions` and `second_segment` may be null, and `padding_id` negative: see twins.embed.
+// `positions` and `second_segment` may be null, and `padding_id` negative: see reference.embed.
 
 #include "common.cuh"
 #include "row.cuh"

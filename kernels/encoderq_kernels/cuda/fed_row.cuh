@@ -1,4 +1,4 @@
-// One token that the decoder is fed. decoder_twins.ROW explains the fields.
+// One token that the decoder is fed. decoder_reference.ROW explains the fields.
 
 constexpr int MASK_WORDS = 4;
 

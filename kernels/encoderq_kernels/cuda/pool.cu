@@ -5,7 +5,7 @@
 
 #include "common.cuh"
 
-// In the order of twins.POOLING_MODES.
+// In the order of reference.POOLING_MODES.
 enum Mode { MEAN, CLS, MAX, MEAN_SQRT_LEN, WEIGHTED_MEAN, LAST_TOKEN };
 
 typedef Precision<FP32>::type out_t;

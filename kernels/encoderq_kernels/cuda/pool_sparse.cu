@@ -1,4 +1,4 @@
-// SPLADE: each word's weight in each text, from the logits x @ weight.T + bias. See twins.pool_sparse.
+// SPLADE: each word's weight in each text, from the logits x @ weight.T + bias. See reference.pool_sparse.
 //
 // The logits, one for each token and word, would take gigabytes, so they never leave the block.
 // `out` is [texts, words], and must start as zero.

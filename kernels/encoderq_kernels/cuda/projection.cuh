@@ -1,4 +1,4 @@
-// What becomes of the sums of x @ weight.T, as decoder_twins.project defines it.
+// What becomes of the sums of x @ weight.T, as decoder_reference.project defines it.
 // Only FP32 is added to, and only FP32 may have a number of columns that is no multiple of VECTOR.
 
 typedef Precision<FP32>::type out_t;

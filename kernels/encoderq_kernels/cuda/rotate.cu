@@ -1,6 +1,6 @@
 // Rotary positions, in place: turns each query and key by its place in its text; a warp a token.
 //
-// qkv is [tokens, 3, heads, HEAD], and turns is [places, 2, HEAD / 2]: cosines, then sines.
+// qkv is [tokens, 3, heads, HEAD], and cos_sin_cache is [places, 2, HEAD / 2]: cosines, then sines.
 
 #include "common.cuh"
 #include "texts.cuh"
@@ -8,7 +8,7 @@
 constexpr int HALF = HEAD / 2;
 constexpr int LANES_PER_HEAD = HALF / VECTOR;
 
-extern "C" __global__ void rotate(const int* count, const int* offsets, const half_t* turns, int heads, half_t* qkv) {
+extern "C" __global__ void rotate(const int* count, const int* offsets, const half_t* cos_sin_cache, int heads, half_t* qkv) {
     // Last block first, for the reason given in gelu.cu.
     const int token = ((gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / WARP;
     if (token >= offsets[*count]) return;
@@ -16,8 +16,8 @@ extern "C" __global__ void rotate(const int* count, const int* offsets, const ha
     const int lane = threadIdx.x % WARP, column = lane % LANES_PER_HEAD * VECTOR;
 
     float cosines[VECTOR], sines[VECTOR];
-    load_vector(turns + place * HEAD + column, cosines);
-    load_vector(turns + place * HEAD + HALF + column, sines);
+    load_vector(cos_sin_cache + place * HEAD + column, cosines);
+    load_vector(cos_sin_cache + place * HEAD + HALF + column, sines);
 
     // The keys' heads follow the queries'.
     for (int head = lane / LANES_PER_HEAD; head < 2 * heads; head += WARP / LANES_PER_HEAD) {

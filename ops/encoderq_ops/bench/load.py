@@ -11,14 +11,14 @@ import numpy as np
 
 from encoderq import EncoderqError
 from encoderq_ops.bench import producer
-from encoderq_ops.bench.producer import Plan, Tally
+from encoderq_ops.bench.producer import LoadPlan, Tally
 
 Figures = dict[str, float]
 
 _HEAD_START_S = 0.05
 
 
-def run(*loads: tuple[Plan, int]) -> list[Figures]:
+def run(*loads: tuple[LoadPlan, int]) -> list[Figures]:
     """Each load is a plan and how many producers follow it. All of them start together.
 
     Rates count from the first request to the last reply, so they include filling and draining.

@@ -9,7 +9,7 @@ from typing import Any
 
 from encoderq import EncoderqError
 from encoderq_ops.bench import load
-from encoderq_ops.bench.producer import Plan
+from encoderq_ops.bench.producer import LoadPlan
 from encoderq_ops.bench.workers import Workers
 
 Row = dict[str, Any]
@@ -25,7 +25,7 @@ class Bench:
     """Each measurement gives one or more named rows."""
 
     #: One text at a time on the live lane, which the others vary.
-    plan: Plan
+    plan: LoadPlan
     workers: Workers
     queries: list[str]
     texts_per_request: int
@@ -50,20 +50,20 @@ class Bench:
     def mixed(self) -> Iterator[Row]:
         yield from self._run(live=self._arrivals(self.rates[0]), bulk=self._backlog())
 
-    def _query(self) -> Plan:
+    def _query(self) -> LoadPlan:
         return replace(self.plan, texts=self.queries)
 
-    def _backlog(self) -> tuple[Plan, int]:
+    def _backlog(self) -> tuple[LoadPlan, int]:
         size, window = self.texts_per_request, self.window
         return replace(
             self.plan, lane="bulk", texts_per_request=size, window=window
         ), self.producers
 
-    def _arrivals(self, rate: float) -> tuple[Plan, int]:
+    def _arrivals(self, rate: float) -> tuple[LoadPlan, int]:
         producers = math.ceil(rate / _ARRIVALS_A_PRODUCER)
         return replace(self._query(), pattern="arrivals", rate=rate / producers), producers
 
-    def _run(self, **loads: tuple[Plan, int]) -> Iterator[Row]:
+    def _run(self, **loads: tuple[LoadPlan, int]) -> Iterator[Row]:
         """They run at the same time. The workers' own figures go with the first."""
         results = load.run(*loads.values())
         rows = [{"name": name, **figures} for name, figures in zip(loads, results, strict=True)]

@@ -1,6 +1,6 @@
 """One producer of load, as a process of its own so that producers share no GIL.
 
-It reads a `Plan` from standard input, says that it is ready, reads the time to start at, and
+It reads a `LoadPlan` from standard input, says that it is ready, reads the time to start at, and
 writes a `Tally`. All of these are msgpack.
 """
 
@@ -28,7 +28,7 @@ _OPEN_LOOP_THREADS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class LoadPlan:
     """`window` keeps that many requests open. `arrivals` sends `rate` a second, come what may.
 
     `pipelined` is `window` without `Client`, as any language can do it: XADDs sent together, and
@@ -64,14 +64,14 @@ class Tally:
         self.tokens += sum(result.tokens)
 
 
-def _requests(plan: Plan) -> Iterator[list[str]]:
+def _requests(plan: LoadPlan) -> Iterator[list[str]]:
     first = random.Random(plan.seed).randrange(len(plan.texts))  # noqa: S311
     texts = cycle(plan.texts[first:] + plan.texts[:first])
     while True:
         yield list(islice(texts, plan.texts_per_request))
 
 
-def _window(plan: Plan, client: Client, tally: Tally) -> None:
+def _window(plan: LoadPlan, client: Client, tally: Tally) -> None:
     requests, end = _requests(plan), time.perf_counter() + plan.seconds
     pending: deque[tuple[Handle[EmbedResult], float]] = deque()
     while True:
@@ -83,7 +83,7 @@ def _window(plan: Plan, client: Client, tally: Tally) -> None:
         tally.count(handle.get(_PATIENCE_S), time.perf_counter() - sent_at)
 
 
-def _pipelined(plan: Plan, _client: Client, tally: Tally) -> None:
+def _pipelined(plan: LoadPlan, _client: Client, tally: Tally) -> None:
     requests, end = _requests(plan), time.perf_counter() + plan.seconds
     redis, inbox, numbers = connect(plan.url), os.urandom(8).hex(), count()
     stream = keys.requests(plan.model, plan.lane)
@@ -109,7 +109,7 @@ def _pipelined(plan: Plan, _client: Client, tally: Tally) -> None:
             tally.count(result, time.perf_counter() - pending.pop(reply["id"]))
 
 
-def _arrivals(plan: Plan, client: Client, tally: Tally) -> None:
+def _arrivals(plan: LoadPlan, client: Client, tally: Tally) -> None:
     """Poisson arrivals. Latency counts from when a request was due, so a stall cannot hide.
 
     The first fifth have no latency taken: they start the threads, and open their connections.
@@ -134,7 +134,7 @@ def _arrivals(plan: Plan, client: Client, tally: Tally) -> None:
 
 def main() -> None:
     inbox = msgpack.Unpacker(io.FileIO(sys.stdin.fileno()), max_buffer_size=0)
-    plan, tally = Plan(**next(inbox)), Tally()
+    plan, tally = LoadPlan(**next(inbox)), Tally()
     produce = {"window": _window, "pipelined": _pipelined, "arrivals": _arrivals}[plan.pattern]
     with Client(plan.url, model=plan.model) as client:
         client.models()

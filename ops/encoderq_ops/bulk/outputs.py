@@ -15,7 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from encoderq_ops.bulk.spool import CONVERTED, FAILED, IDS, NPY_HEADER_BYTES, VECTORS, Spool
-from encoderq_ops.bulk.writers import WRITERS, Block, Blocks
+from encoderq_ops.bulk.writers import WRITERS, Blocks, RowBlock
 
 _ROWS_A_BLOCK = 16_384
 _POLL_S = 0.02
@@ -72,7 +72,7 @@ class Output(ExitStack):
             write(file, self._blocks)
             _sync(file)
 
-    def _blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[RowBlock]:
         spool, sample = self._spool, self._spool.no_vector
         with ExitStack() as stack:
             vectors, ids, failures = (
@@ -89,7 +89,7 @@ class Output(ExitStack):
                 ]
                 failures_read += len(more)
                 failed = np.append(failed[failed >= first], np.array(more, np.int64))
-                yield Block(
+                yield RowBlock(
                     np.frombuffer(vectors.read(rows * sample.nbytes), sample.dtype).reshape(
                         rows, -1
                     ),

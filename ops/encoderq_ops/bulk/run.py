@@ -15,11 +15,11 @@ import click
 
 from encoderq import Client, EmbedResult, EncoderqError
 from encoderq.connection import RedisTarget, connect
-from encoderq.dispatcher import Courier
-from encoderq.retries import ride_out
+from encoderq.dispatcher import RequestDispatcher
+from encoderq.retries import retry_outages
 from encoderq.transport import finish
-from encoderq.transport.blocking import BlockingLink
-from encoderq.window import Piece, Window
+from encoderq.transport.blocking import BlockingTransport
+from encoderq.window import BatchResult, Window
 from encoderq_ops.bulk import batches
 from encoderq_ops.bulk.batches import Batch
 from encoderq_ops.bulk.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ _PATIENCE_S = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunPlan:
     """`fields` are those of the `embed` task."""
 
     redis: str
@@ -49,7 +49,7 @@ class Plan:
     quiet: bool
 
 
-def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
+def embed_file(reader: Reader, plan: RunPlan) -> tuple[Checkpoint, int]:
     """Gives the state at the end, and how many of its rows were done before this run."""
     layout, has_ids = reader.layout, reader.layout.id_column is not None
     rows = iter(reader)
@@ -67,14 +67,16 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
     }
     job = f"embed-{os.urandom(6).hex()}"
     fresh = Checkpoint(job=job, settings=settings, input_bytes=reader.source.size)
-    courier = Courier(BlockingLink(plan.redis), sample.model, _MAX_QUEUED, _PATIENCE_S, _PATIENCE_S)
+    dispatcher = RequestDispatcher(
+        BlockingTransport(plan.redis), sample.model, _MAX_QUEUED, _PATIENCE_S, _PATIENCE_S
+    )
 
     with Spool(plan.out, fresh, sample.vectors[0], plan.restart) as spool:
         start = spool.state
         if spool.earlier_job:
-            finish(courier.cancel_job(spool.earlier_job))
+            finish(dispatcher.cancel_job(spool.earlier_job))
         # Only now: a resumed run keeps the label that it has just cancelled.
-        watch = ride_out(lambda: JobWatch(connect(plan.redis), start.job), _PATIENCE_S)
+        watch = retry_outages(lambda: JobWatch(connect(plan.redis), start.job), _PATIENCE_S)
         if not plan.quiet:
             resuming = f", resuming after {start.rows:,} rows" if start.rows else ""
             click.echo(f"Embedding with {sample.model} as job {start.job}{resuming}.", err=True)
@@ -85,11 +87,11 @@ def embed_file(reader: Reader, plan: Plan) -> tuple[Checkpoint, int]:
         ):
             fields = {**plan.fields, "job": start.job}
             window = Window(
-                courier, plan.window, fields, on_wait=progress.waiting, revision=sample.revision
+                dispatcher, plan.window, fields, on_wait=progress.waiting, revision=sample.revision
             )
             to_do = batches.cut(rows, plan.batch_size, has_ids, start.digest)
 
-            def keep(batch: Batch, pieces: list[Piece], fraction: float | None) -> None:
+            def keep(batch: Batch, pieces: list[BatchResult], fraction: float | None) -> None:
                 spool.append(batch, pieces)
                 progress.update(spool.state.rows, spool.state.failed, fraction)
 
@@ -138,7 +140,7 @@ def _oldest(
     yield from sent
 
 
-def _try_one(plan: Plan) -> EmbedResult:
+def _try_one(plan: RunPlan) -> EmbedResult:
     """This checks the flags, and shows the model's revision and the shape of its vectors."""
     with Client(plan.redis, reconnect_s=RedisTarget(plan.redis).patience_s) as client:
         served = client.models()

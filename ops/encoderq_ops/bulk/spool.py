@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq import EncoderqError, RequestError
-from encoderq.window import Piece
+from encoderq.window import BatchResult
 from encoderq_ops.bulk.batches import Batch, json_line
 from encoderq_ops.bulk.checkpoint import CannotResume, Checkpoint
 from encoderq_ops.reading.rows import Failure
@@ -59,7 +59,7 @@ class Spool(ExitStack):
         self._saver = self.enter_context(ThreadPoolExecutor(1)).submit(self._keep_saving)
         self.callback(self._stop.set)
 
-    def append(self, batch: Batch, pieces: list[Piece]) -> None:
+    def append(self, batch: Batch, pieces: list[BatchResult]) -> None:
         if self._saver.done():
             self._saver.result()
         state, failures, place, truncated = self.state, batch.failures, 0, 0

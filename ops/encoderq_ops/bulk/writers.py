@@ -13,7 +13,7 @@ from encoderq_ops.reading.parquet import arrow
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class RowBlock:
     vectors: NDArray[Any]
     is_failed: NDArray[np.bool_]
     #: As lines of JSON. It is empty if the rows have no ids.
@@ -21,7 +21,7 @@ class Block:
 
 
 # Each call starts again at the first row.
-Blocks = Callable[[], Iterator[Block]]
+Blocks = Callable[[], Iterator[RowBlock]]
 
 
 def _write_json_lines(file: BinaryIO, blocks: Blocks) -> None:
@@ -43,7 +43,7 @@ def _write_parquet(file: BinaryIO, blocks: Blocks) -> None:
 
 
 def _write_row_groups(
-    file: BinaryIO, blocks: Iterator[Block], as_ids: Callable[[list[Any]], Any]
+    file: BinaryIO, blocks: Iterator[RowBlock], as_ids: Callable[[list[Any]], Any]
 ) -> None:
     pa, writer = arrow(), None
     try:
@@ -66,7 +66,7 @@ def _write_row_groups(
             writer.close()
 
 
-def _lists(block: Block) -> Any:
+def _lists(block: RowBlock) -> Any:
     """Not of a fixed size: pyarrow has not always been able to read those with nulls among them."""
     pa, is_failed = arrow(), block.is_failed
     ends = np.cumsum([0, *np.where(is_failed, 0, block.vectors.shape[1]).tolist()], dtype=np.int32)

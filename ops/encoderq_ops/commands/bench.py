@@ -13,7 +13,7 @@ from encoderq import Client, EncoderqError
 from encoderq.connection import connect
 from encoderq_ops.bench import report
 from encoderq_ops.bench.measurements import MEASUREMENTS, Bench, Row, run_peer
-from encoderq_ops.bench.producer import Plan
+from encoderq_ops.bench.producer import LoadPlan
 from encoderq_ops.bench.workers import Workers
 from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, served_name_flag
 from encoderq_ops.reading.reader import read_texts
@@ -104,7 +104,7 @@ def command(
         model = client.embed(texts[:1], timeout=30).model
     with connect(redis) as connection:
         workers = Workers(connection, model)
-        plan = Plan(url=redis, model=model, texts=texts, seconds=seconds)
+        plan = LoadPlan(url=redis, model=model, texts=texts, seconds=seconds)
         bench = Bench(plan=plan, workers=workers, queries=short, **settings)
         rows = [
             _shown(row) for name in measure or MEASUREMENTS for row in MEASUREMENTS[name](bench)

@@ -22,7 +22,7 @@ _chosen = flags(
 
 @click.group("dead")
 def command() -> None:
-    """List, replay or purge the entries that workers set aside."""
+    """List, replay or purge the entries of the dead-letter stream."""
 
 
 @command.command("list")

@@ -14,13 +14,13 @@ from encoderq._malloc import keep_freed_buffers
 from encoderq.window import BATCH_SIZE, WINDOW
 from encoderq_ops.bulk.checkpoint import Checkpoint
 from encoderq_ops.bulk.outputs import beside
-from encoderq_ops.bulk.run import Plan, embed_file
+from encoderq_ops.bulk.run import RunPlan, embed_file
 from encoderq_ops.bulk.spool import FAILED
 from encoderq_ops.bulk.writers import WRITERS
 from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag, switch
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import Reader
-from encoderq_ops.reading.rows import Format, Layout
+from encoderq_ops.reading.rows import Format, InputLayout
 
 _SOME_ROWS_FAILED = 3
 _INTERRUPTED = 130
@@ -98,8 +98,8 @@ def command(*, file: Path, overwrite: bool, **given: Any) -> None:
     FILE is text with one to a line, CSV, TSV, JSON Lines or Parquet, gzipped or not, or - for
     standard input. The exit status is 3 if some rows failed; they are listed in OUT.failed.jsonl.
     """
-    layout = Layout(**{field.name: given.pop(field.name) for field in fields(Layout)})
-    plan = Plan(fields={name: given.pop(name) for name in _TASK_FIELDS}, **given)
+    layout = InputLayout(**{field.name: given.pop(field.name) for field in fields(InputLayout)})
+    plan = RunPlan(fields={name: given.pop(name) for name in _TASK_FIELDS}, **given)
     _check_out(file, plan.out, overwrite)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_freed_buffers()

@@ -122,7 +122,7 @@ def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
 
         config = configure(settings)
         if config.gpu == "all" or "," in (config.gpu or ""):
-            from encoderq_ops.supervisor import Fleet, one_for_each_gpu
+            from encoderq_ops.supervisor import Supervisor, one_for_each_gpu
 
-            sys.exit(Fleet(one_for_each_gpu(config, sys.argv[1:])).run())
+            sys.exit(Supervisor(one_for_each_gpu(config, sys.argv[1:])).run())
         sys.exit(serve(_with_prompts([load_spec(model) for model in models], prompts), config))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from encoderq_ops.reading.rows import Layout, UnreadableFile, listed, matches
+from encoderq_ops.reading.rows import InputLayout, UnreadableFile, listed, matches
 
 # A table of one column has no delimiter, so commas in it are text. The csv module wants one.
 NO_DELIMITER = "\uffff"
@@ -36,7 +36,7 @@ class Header:
         return len(self.names) > 1 and 2 * alike >= max(len(self.below), 1)
 
 
-def find(head: list[str], layout: Layout) -> Header | None:
+def find(head: list[str], layout: InputLayout) -> Header | None:
     """The first row that names the column, and better one that the rows below agree with."""
     if not layout.header:
         return _numbered(head, layout)
@@ -60,7 +60,7 @@ def find(head: list[str], layout: Layout) -> Header | None:
     return min(found, key=lambda x: (not x.is_borne_out, x.first, -len(x.names)), default=None)
 
 
-def require(head: list[str], layout: Layout) -> Header:
+def require(head: list[str], layout: InputLayout) -> Header:
     """A row of data may happen to hold the default name. Hardly one that was given."""
     header = find(head, layout)
     if header is None:
@@ -71,7 +71,7 @@ def require(head: list[str], layout: Layout) -> Header:
     return header
 
 
-def _explain_absence(head: list[str], layout: Layout) -> UnreadableFile:
+def _explain_absence(head: list[str], layout: InputLayout) -> UnreadableFile:
     tables = [_records(head, delimiter, layout) for delimiter in _delimiters(head, layout)]
     names = max((cells for table in tables for *_, cells in table[:1]), key=len, default=[])
     return UnreadableFile(
@@ -80,7 +80,7 @@ def _explain_absence(head: list[str], layout: Layout) -> UnreadableFile:
     )
 
 
-def dialect(head: list[str], header: Header, layout: Layout) -> dict[str, Any]:
+def dialect(head: list[str], header: Header, layout: InputLayout) -> dict[str, Any]:
     """Settings for `csv.reader`."""
     quotes = layout.quotes
     if quotes is None:
@@ -116,7 +116,7 @@ def _has_bare_quotes(lines: list[str]) -> bool:
     return '"' in rest
 
 
-def _numbered(head: list[str], layout: Layout) -> Header:
+def _numbered(head: list[str], layout: InputLayout) -> Header:
     """The delimiter is that which gives the most rows the same number of cells."""
     best, width, chosen = 0.5, 1, NO_DELIMITER
     preferred = "\t" if layout.input_format == "tsv" else ""
@@ -136,7 +136,7 @@ def _numbered(head: list[str], layout: Layout) -> Header:
     return Header(delimiter=chosen, names=names, first=1, last=skipped, below=[])
 
 
-def _delimiters(head: list[str], layout: Layout) -> str:
+def _delimiters(head: list[str], layout: InputLayout) -> str:
     return layout.delimiter or _declared(head) or _DELIMITERS
 
 
@@ -146,7 +146,7 @@ def _declared(head: list[str]) -> str | None:
     return found[1] if found else None
 
 
-def _records(head: list[str], delimiter: str, layout: Layout) -> list[_Record]:
+def _records(head: list[str], delimiter: str, layout: InputLayout) -> list[_Record]:
     """Those that are not blank."""
     quoting: Any = csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL
     lines = (line + "\n" for line in head)

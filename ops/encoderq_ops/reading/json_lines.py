@@ -12,7 +12,7 @@ from encoderq_ops.reading.rows import (
     BLANK,
     Failure,
     Id,
-    Layout,
+    InputLayout,
     Row,
     UnreadableFile,
     matches,
@@ -30,7 +30,7 @@ def looks_like(head: list[str]) -> bool:
     return False
 
 
-def read(head: list[str], rest: Iterator[str], layout: Layout) -> Iterator[Row]:
+def read(head: list[str], rest: Iterator[str], layout: InputLayout) -> Iterator[Row]:
     _check(head, layout)
     column, id_column = layout.text_column, layout.id_column
     for number, line in enumerate(chain(head, rest), 1):
@@ -43,7 +43,7 @@ def read(head: list[str], rest: Iterator[str], layout: Layout) -> Iterator[Row]:
         yield (number, name, text) if is_usual else (number, *_unusual(line, layout))
 
 
-def _check(head: list[str], layout: Layout) -> None:
+def _check(head: list[str], layout: InputLayout) -> None:
     """A fault of the whole file stops it, where that of one line fails its row."""
     records: list[Any] = []
     for number, line in enumerate(head, 1):
@@ -62,7 +62,7 @@ def _check(head: list[str], layout: Layout) -> None:
                 place_of(names, wanted, flag)
 
 
-def _unusual(line: str, layout: Layout) -> tuple[Id, str | Failure]:
+def _unusual(line: str, layout: InputLayout) -> tuple[Id, str | Failure]:
     if not line.strip():
         return None, BLANK
     try:

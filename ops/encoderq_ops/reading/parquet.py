@@ -11,13 +11,13 @@ from encoderq import EncoderqError
 from encoderq_ops.reading.rows import (
     Failure,
     Id,
-    Layout,
+    InputLayout,
     Row,
     UnreadableFile,
     place_of,
     whole_again,
 )
-from encoderq_ops.reading.source import Source
+from encoderq_ops.reading.source import InputFile
 
 MAGIC = b"PAR1"
 _ROWS_A_READ = 2048
@@ -32,7 +32,7 @@ def arrow() -> ModuleType:
     return module
 
 
-def read(source: Source, layout: Layout) -> Iterator[Row]:
+def read(source: InputFile, layout: InputLayout) -> Iterator[Row]:
     pa, file = arrow(), source.file
     if source.is_packed or source.size is None:
         # Its index is at its end.
@@ -46,7 +46,7 @@ def read(source: Source, layout: Layout) -> Iterator[Row]:
         raise UnreadableFile(f"it is not whole Parquet: {error}") from error
 
 
-def _rows(table: Any, source: Source, layout: Layout) -> Iterator[Row]:
+def _rows(table: Any, source: InputFile, layout: InputLayout) -> Iterator[Row]:
     names = table.schema_arrow.names
     column = names[place_of(names, layout.text_column, "--column")]
     id_column = layout.id_column and names[place_of(names, layout.id_column, "--id-column")]

@@ -16,12 +16,12 @@ from encoderq_ops.reading.rows import (
     DEFAULT_COLUMN,
     Failure,
     Format,
-    Layout,
+    InputLayout,
     Notes,
     Row,
     UnreadableFile,
 )
-from encoderq_ops.reading.source import STANDARD_INPUT, Source
+from encoderq_ops.reading.source import STANDARD_INPUT, InputFile
 
 _FORMATS: dict[str, Format] = {
     ".csv": "csv",
@@ -42,13 +42,13 @@ class Reader:
         UnreadableFile: At any point, if the file as a whole cannot be trusted.
     """
 
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Path, layout: InputLayout) -> None:
         self.name = "standard input" if path == STANDARD_INPUT else str(path)
         self.notes = Notes()
         named = _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
         self.layout = replace(layout, input_format=layout.input_format or named)
         with self._explained():
-            self.source = Source(path)
+            self.source = InputFile(path)
 
     def __iter__(self) -> Iterator[Row]:
         wants_id, has_rows = self.layout.id_column is not None, False
@@ -139,7 +139,7 @@ __all__ = ["UnreadableFile", "read_texts"]
 def read_texts(path: Path, column: str = DEFAULT_COLUMN) -> list[str]:
     """It takes what `encoderq embed` does, but a row that fails stops it."""
     texts = []
-    with Reader(path, Layout(column=None if column == DEFAULT_COLUMN else column)) as reader:
+    with Reader(path, InputLayout(column=None if column == DEFAULT_COLUMN else column)) as reader:
         for line, _, text in reader:
             if not isinstance(text, str):
                 raise UnreadableFile(f"{path}, line {line}: {text.message}")

@@ -30,7 +30,7 @@ Row = tuple[int, Id, str | Failure]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class InputLayout:
     """What the user has said about a file. `None` leaves it to be found out."""
 
     input_format: Format | None = None

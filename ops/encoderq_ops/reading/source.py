@@ -23,7 +23,7 @@ _OTHER_KINDS = {
 }
 
 
-class Source(ExitStack):
+class InputFile(ExitStack):
     """`head` is the first chunk, unpacked. `size` is that of a regular file, as it is stored."""
 
     def __init__(self, path: Path) -> None:

@@ -7,13 +7,21 @@ from itertools import chain
 
 from encoderq_ops.reading import header as headers
 from encoderq_ops.reading.header import Header
-from encoderq_ops.reading.rows import BLANK, Failure, Layout, Notes, Row, UnreadableFile, place_of
+from encoderq_ops.reading.rows import (
+    BLANK,
+    Failure,
+    InputLayout,
+    Notes,
+    Row,
+    UnreadableFile,
+    place_of,
+)
 
 _LONGEST_CELL_CHARS = 1 << 24
 _QUOTES = "if quotes are only text in this file, add --no-quotes"
 
 
-def looks_like(head: list[str], layout: Layout) -> bool:
+def looks_like(head: list[str], layout: InputLayout) -> bool:
     """Spreadsheets also save tables as .txt."""
     header = headers.find(head, layout)
     if header is None or not header.is_borne_out:
@@ -21,7 +29,7 @@ def looks_like(head: list[str], layout: Layout) -> bool:
     return all(len(cells) == len(header.names) for cells in header.below[:20])
 
 
-def read(head: list[str], rest: Iterator[str], layout: Layout, notes: Notes) -> Iterator[Row]:
+def read(head: list[str], rest: Iterator[str], layout: InputLayout, notes: Notes) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL_CHARS)
     if not any(map(str.strip, head)):
         return
@@ -62,7 +70,7 @@ def _usual_width(header: Header) -> int:
 
 
 def _records(
-    head: list[str], rest: Iterator[str], header: Header, layout: Layout
+    head: list[str], rest: Iterator[str], header: Header, layout: InputLayout
 ) -> Iterator[tuple[int, list[str] | Failure]]:
     """A fault that may have swallowed other rows stops the file. Any other fails its own row."""
     latest = ""

@@ -12,8 +12,8 @@ from typing import Any
 from encoderq_ops.verify.cases import Case
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends.base import Backend
-from encoderq_worker.core.errors import Fault
-from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.core.errors import RequestFailure
+from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -33,25 +33,25 @@ def ask_backend(
     """As a worker would answer, but with no queue. `alone` gives each text a batch of its own."""
     values = deepcopy(case)
     try:
-        work = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
-    except Fault as fault:
-        raise StartupError(f"a worker would refuse these texts: {fault.message}") from None
-    request = Request(Origin("", ""), spec.name, "live", 0, 0, work=work)
-    request.normalize, request.wants = work.normalize, work.wants
-    parts = work.tokenize(tokenizer) if work.tokenize else of_texts(work.texts, tokenizer)
+        params = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
+    except RequestFailure as failure:
+        raise StartupError(f"a worker would refuse these texts: {failure.message}") from None
+    request = Request(Origin("", ""), spec.name, "live", 0, 0, params=params)
+    request.normalize, request.wants = params.normalize, params.wants
+    parts = params.tokenize(tokenizer) if params.tokenize else of_texts(params.texts, tokenizer)
     request.set_sequences(list(parts))
 
-    for piece in _pieces(request, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
-        batch = pack([piece])
+    for part in _slices(request, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
+        batch = pack([part])
         backend.forward_async(0, batch)
-        for _, rows, broken in unpack([piece], batch, backend.forward_sync(0)):
+        for _, rows, broken in unpack([part], batch, backend.forward_sync(0)):
             if broken is not None:
                 raise StartupError(f"the {backend.device} gave NaN or infinity for text {broken}")
-            request.outputs[piece.first] = rows
-    return {**work.result(request), "ids": [ids.tolist() for ids in request.tokens]}
+            request.outputs[part.first] = rows
+    return {**params.result(request), "ids": [ids.tolist() for ids in request.tokens]}
 
 
-def _pieces(request: Request, most_texts: int, most_tokens: int) -> Iterator[Piece]:
+def _slices(request: Request, most_texts: int, most_tokens: int) -> Iterator[RequestSlice]:
     first, count = 0, len(request.lengths)
     for end in range(1, count + 1):
         if (
@@ -59,7 +59,7 @@ def _pieces(request: Request, most_texts: int, most_tokens: int) -> Iterator[Pie
             or end - first == most_texts
             or request.offsets[end + 1] - request.offsets[first] > most_tokens
         ):
-            yield Piece(request, first, end)
+            yield RequestSlice(request, first, end)
             first = end
 
 

@@ -106,7 +106,7 @@ class _ResultConsumer(ResultConsumer):  # type: ignore[misc]
         self._quiet_s += time.monotonic() - start
 
 
-class Backend(RedisBackend):  # type: ignore[misc]
+class ResultBackend(RedisBackend):  # type: ignore[misc]
     """Celery's result backend on our connections."""
 
     ResultConsumer = _ResultConsumer
@@ -126,7 +126,7 @@ class App(Celery):  # type: ignore[misc]
     """A broker or backend that Celery's own flags or variables name is left to Celery."""
 
     channel_class: ClassVar[type[Channel]] = Channel
-    backend_class: ClassVar[type[Backend]] = Backend
+    backend_class: ClassVar[type[ResultBackend]] = ResultBackend
 
     def __init__(self, broker: RedisTarget, results: RedisTarget, **settings: Any) -> None:
         super().__init__("encoderq", set_as_current=False)

@@ -1,4 +1,4 @@
-"""The real clients, with a courier that answers by itself."""
+"""The real clients, with a dispatcher that answers by itself."""
 
 import math
 from collections import deque
@@ -11,22 +11,22 @@ import msgpack
 from encoderq import keys
 from encoderq.async_client import AsyncClient
 from encoderq.client import Client
-from encoderq.dispatcher import Courier
+from encoderq.dispatcher import RequestDispatcher
 from encoderq.errors import Cancelled, RequestError, TimedOut
 from encoderq.methods import BaseClient
-from encoderq.pending import Ticket
+from encoderq.pending import PendingRequest
 from encoderq.testing.pretend import PretendModel
-from encoderq.transport import Link, T
+from encoderq.transport import T, Transport
 
 _REVISION = "fake"
 
 
-class _FakeCourier(Courier):
+class _FakeDispatcher(RequestDispatcher):
     """A request is answered when it is first waited for, so until then it can be cancelled."""
 
     def __init__(self, name: str, model: PretendModel) -> None:
-        # Every method that would send something by the link is replaced.
-        super().__init__(cast("Link", SimpleNamespace(interruptions=0)), name, 0, None, 0)
+        # Every method that would send something by the transport is replaced.
+        super().__init__(cast("Transport", SimpleNamespace(interruptions=0)), name, 0, None, 0)
         self._name = keys.served_name(name)
         self._pretend = model
         self.requests: list[dict[str, Any]] = []
@@ -39,8 +39,8 @@ class _FakeCourier(Courier):
     async def cancel_job(self, job: str) -> None:
         self._cancel([request["id"] for request in self.requests if request.get("job") == job])
 
-    def abandon(self, tickets: Sequence[Ticket], *, keep_replies: bool = False) -> None:  # noqa: ARG002
-        self._cancel([ticket.id for ticket in tickets])
+    def abandon(self, requests: Sequence[PendingRequest], *, keep_replies: bool = False) -> None:  # noqa: ARG002
+        self._cancel([pending.id for pending in requests])
 
     async def models(self, give_up: float = math.inf) -> list[str]:  # noqa: ARG002
         return [self._name]
@@ -52,31 +52,31 @@ class _FakeCourier(Courier):
         for each in self._open.keys() & ids:
             self._open[each] = (self._open[each][0], Cancelled("the request was cancelled"))
 
-    async def _enqueue(self, ticket: Ticket, packed: bytes, *_waiting: Any) -> bytes:
+    async def _enqueue(self, pending: PendingRequest, packed: bytes, *_waiting: Any) -> bytes:
         request = msgpack.unpackb(packed, unicode_errors="surrogatepass")
-        lane = ticket.stream.rpartition(":")[2]
-        self.requests.append({**request, "model": ticket.model, "lane": lane})
+        lane = pending.stream.rpartition(":")[2]
+        self.requests.append({**request, "model": pending.model, "lane": lane})
         failure = self.failures.popleft() if self.failures else None
         if failure and not isinstance(failure, Cancelled | TimedOut | RequestError):
             raise failure
-        self._open[ticket.id] = (request, failure)
+        self._open[pending.id] = (request, failure)
         return b""
 
-    async def _look(self, ticket: Ticket, seconds: float) -> None:  # noqa: ARG002
-        request, failure = self._open[ticket.id]
+    async def _look(self, pending: PendingRequest, seconds: float) -> None:  # noqa: ARG002
+        request, failure = self._open[pending.id]
         if failure:
             raise failure
         if request.get("revision") not in (None, "", _REVISION):
             raise RequestError(f"the fake's revision is {_REVISION!r}", "wrong_revision")
-        answerer = {"model": ticket.model, "revision": _REVISION, "precision": "fp32"}
-        ticket.reply = {"status": "ok", **answerer, "result": self._pretend.answer(request)}
+        answerer = {"model": pending.model, "revision": _REVISION, "precision": "fp32"}
+        pending.reply = {"status": "ok", **answerer, "result": self._pretend.answer(request)}
 
-    async def _ride_out(self, attempt: Callable[[], Awaitable[T]], give_up: float = math.inf) -> T:  # noqa: ARG002
+    async def _retry_outages(self, attempt: Callable[[], Awaitable[T]], *_waiting: Any) -> T:
         return await attempt()
 
 
 class _Fake(BaseClient):
-    _courier: _FakeCourier
+    _dispatcher: _FakeDispatcher
 
     def __init__(
         self,
@@ -86,16 +86,16 @@ class _Fake(BaseClient):
         labels: Sequence[str] = ("NEGATIVE", "POSITIVE"),
     ) -> None:
         """`dimensions` is the width of its vectors, and `labels` are those of `classify`."""
-        self._courier = _FakeCourier(model, PretendModel(dimensions, labels))
+        self._dispatcher = _FakeDispatcher(model, PretendModel(dimensions, labels))
 
     @property
     def requests(self) -> list[dict[str, Any]]:
         """All that were sent, each as its fields with `model` and `lane`."""
-        return self._courier.requests
+        return self._dispatcher.requests
 
     def fail_next(self, error: Exception) -> None:
         """The next request raises `error`. Each call is for one more request."""
-        self._courier.failures.append(error)
+        self._dispatcher.failures.append(error)
 
 
 class FakeClient(_Fake, Client):

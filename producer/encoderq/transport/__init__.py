@@ -1,7 +1,7 @@
 """How a client reaches Redis and lets time pass: by blocking, or on an event loop.
 
-The client's logic is written once, as coroutines over a `Link`. The blocking link never suspends,
-so `finish` runs them to their end with no event loop, which is all that `Client` does.
+The client's logic is written once, as coroutines over a `Transport`. The blocking transport never
+suspends, so `finish` runs them to their end with no event loop, which is all that `Client` does.
 """
 
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ GRACE_S = 0.5
 _TIDYING_S = 1.0
 
 
-class Link(ABC):
+class Transport(ABC):
     """Every command must be safe to repeat. A copy has connections of its own."""
 
     def __init__(self, url: str) -> None:
@@ -40,16 +40,16 @@ class Link(ABC):
         """It rises whenever Redis may have lost its latest writes."""
         return self._target.primary.interruptions
 
-    async def ask(self, *command: Any) -> Any:
+    async def execute(self, *command: Any) -> Any:
         """Redis's answer."""
-        return (await self.ask_all([command]))[0]
+        return (await self.execute_all([command]))[0]
 
     @abstractmethod
-    async def ask_all(self, commands: list[Command]) -> list[Any]:
+    async def execute_all(self, commands: list[Command]) -> list[Any]:
         """The answers to commands that go by one connection, in one round trip."""
 
     @abstractmethod
-    async def tell(self, *command: Any) -> None:
+    async def send(self, *command: Any) -> None:
         """For a command whose answer, or failure, matters to nobody."""
 
     @abstractmethod
@@ -57,16 +57,16 @@ class Link(ABC):
         """The head of a list, which stays there. It may give `None` before `seconds` are over."""
 
     @abstractmethod
-    async def aside(self, work: Callable[[Any], T]) -> T:
+    async def run_sync(self, work: Callable[[Any], T]) -> T:
         """Call `work` with a blocking redis-py client. It is for what is seldom needed."""
 
     @abstractmethod
-    def leave(self, work: Callable[[Any], object]) -> None:
-        """Like `aside`, for tidying up: it is tried briefly, whatever becomes of the caller."""
+    def run_detached(self, work: Callable[[Any], object]) -> None:
+        """Like `run_sync`, for tidying up: it is tried briefly, whatever becomes of the caller."""
 
     @abstractmethod
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
-        """Await a use of this link. If Redis is silent until then, raise its `TimeoutError`."""
+        """Await a use of this transport. If Redis is silent until then, raise its `TimeoutError`."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...

@@ -1,4 +1,4 @@
-"""The link of `AsyncClient`."""
+"""The transport of `AsyncClient`."""
 
 import asyncio
 import time
@@ -10,39 +10,39 @@ from typing import Any
 import redis
 
 from encoderq.connection import RedisTarget
-from encoderq.transport import GRACE_S, LONGEST_BLOCK_S, Command, Link, T, checked
-from encoderq.transport.poller import Crowd
+from encoderq.transport import GRACE_S, LONGEST_BLOCK_S, Command, T, Transport, checked
+from encoderq.transport.poller import ReplyPoller
 
 # However many requests are open, these bound the connections that one event loop holds.
-_MOST_ASKING = 16
+_MOST_EXECUTING = 16
 _MOST_BLOCKED = 64
 _THREADS = 2
 # A timer that is this late shows a busy event loop, which may not have read Redis's answers yet.
 _LATE_S = 0.05
 
 
-class LoopedLink(Link):
-    """Connections belong to one event loop, so each loop that uses the link has its own."""
+class AsyncTransport(Transport):
+    """Connections belong to one event loop, so each loop that uses the transport has its own."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
 
-    async def ask_all(self, commands: list[Command]) -> list[Any]:
-        return await self._here().ask_all(commands)
+    async def execute_all(self, commands: list[Command]) -> list[Any]:
+        return await self._here().execute_all(commands)
 
-    async def tell(self, *command: Any) -> None:
+    async def send(self, *command: Any) -> None:
         with suppress(redis.RedisError):
-            await self.ask(*command)
+            await self.execute(*command)
 
     async def watch(self, key: str, seconds: float) -> bytes | None:
         head: bytes | None = await self._here().watch(key, seconds)
         return head
 
-    async def aside(self, work: Callable[[Any], T]) -> T:
+    async def run_sync(self, work: Callable[[Any], T]) -> T:
         return await asyncio.wrap_future(self._here().threads.submit(work, self._redis))
 
-    def leave(self, work: Callable[[Any], object]) -> None:
+    def run_detached(self, work: Callable[[Any], object]) -> None:
         # A thread outlives a cancelled task and its loop, and Python waits for it before it exits.
         self._here().threads.submit(self._tidy, work)
 
@@ -78,9 +78,9 @@ class _OnLoop:
         self.threads = ThreadPoolExecutor(_THREADS, "encoderq")
         self._target = target
         self._idle: list[Any] = []
-        self._asking = asyncio.Semaphore(_MOST_ASKING)
+        self._executing = asyncio.Semaphore(_MOST_EXECUTING)
         self._blocked = asyncio.Semaphore(_MOST_BLOCKED)
-        self._crowd = Crowd(self.ask)
+        self._poller = ReplyPoller(self.execute)
         # When each waiting task sent its commands, and when any answer last came.
         self._sent_at: dict[asyncio.Task[Any] | None, float] = {}
         self._answered_at = 0.0
@@ -89,19 +89,19 @@ class _OnLoop:
         with suppress(StopIteration):
             self._lifetime.asend(None).send(None)
 
-    async def ask(self, *command: Any) -> Any:
-        return (await self.ask_all([command]))[0]
+    async def execute(self, *command: Any) -> Any:
+        return (await self.execute_all([command]))[0]
 
-    async def ask_all(self, commands: list[Command]) -> list[Any]:
-        async with self._asking:
+    async def execute_all(self, commands: list[Command]) -> list[Any]:
+        async with self._executing:
             return checked(await self._exchange(commands))
 
     async def watch(self, key: str, seconds: float) -> Any:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds if seconds < LONGEST_BLOCK_S else None):
                 if self._blocked.locked():
-                    is_there = await self._crowd.wait(key, LONGEST_BLOCK_S)
-                    return await self.ask("LINDEX", key, 0) if is_there else None
+                    is_there = await self._poller.wait(key, LONGEST_BLOCK_S)
+                    return await self.execute("LINDEX", key, 0) if is_there else None
                 async with self._blocked:
                     command = ("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S)
                     return checked(await self._exchange([command]))[0]
@@ -140,7 +140,7 @@ class _OnLoop:
         try:
             yield
         finally:
-            await self._crowd.close()
+            await self._poller.close()
             await self.close_idle()
             await asyncio.sleep(0)  # transports close their sockets in the loop's next turn
 

@@ -1,4 +1,4 @@
-"""The link of `Client`."""
+"""The transport of `Client`."""
 
 import os
 import time
@@ -9,10 +9,10 @@ from typing import Any
 import redis
 
 from encoderq.connection_classes import deadline
-from encoderq.transport import LONGEST_BLOCK_S, Command, Link, T, checked
+from encoderq.transport import LONGEST_BLOCK_S, Command, T, Transport, checked
 
 
-class BlockingLink(Link):
+class BlockingTransport(Transport):
     """It keeps its own idle connections, since redis-py's pool costs as much as a command does.
 
     They are in a plain list, so there is no lock for a fork to leave held.
@@ -21,13 +21,13 @@ class BlockingLink(Link):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self._pid = os.getpid()
-        # Each with the number of answers to `tell` that are still to be read from it.
+        # Each with the number of answers to `send` that are still to be read from it.
         self._idle: list[tuple[Any, int]] = []
 
-    async def ask_all(self, commands: list[Command]) -> list[Any]:
+    async def execute_all(self, commands: list[Command]) -> list[Any]:
         return checked(self._exchange(commands))
 
-    async def tell(self, *command: Any) -> None:
+    async def send(self, *command: Any) -> None:
         connection, unread = self._take()
         with suppress(redis.RedisError):
             connection.send_command(*command)
@@ -42,10 +42,10 @@ class BlockingLink(Link):
         head: bytes | None = checked(answers)[0]
         return head
 
-    async def aside(self, work: Callable[[Any], T]) -> T:
+    async def run_sync(self, work: Callable[[Any], T]) -> T:
         return work(self._redis)
 
-    def leave(self, work: Callable[[Any], object]) -> None:
+    def run_detached(self, work: Callable[[Any], object]) -> None:
         self._tidy(work)
 
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:

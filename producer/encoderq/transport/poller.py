@@ -15,18 +15,18 @@ _KEYS_A_CALL = 1000
 _SHORTEST_PAUSE_S = 0.002
 
 
-async def arrived(ask: Callable[..., Awaitable[Any]], keys: Sequence[str]) -> list[int]:
+async def arrived(execute: Callable[..., Awaitable[Any]], keys: Sequence[str]) -> list[int]:
     """The places of the keys that exist."""
     places: list[int] = []
     for first in range(0, len(keys), _KEYS_A_CALL):
         some = keys[first : first + _KEYS_A_CALL]
-        places += [first + place for place in await ask("EVAL", _SCRIPT, len(some), *some)]
+        places += [first + place for place in await execute("EVAL", _SCRIPT, len(some), *some)]
     return places
 
 
-class Crowd:
-    def __init__(self, ask: Callable[..., Awaitable[Any]]) -> None:
-        self._ask = ask
+class ReplyPoller:
+    def __init__(self, execute: Callable[..., Awaitable[Any]]) -> None:
+        self._execute = execute
         self._waiting: dict[asyncio.Event, str] = {}
         self._looking: asyncio.Task[None] | None = None
 
@@ -53,10 +53,10 @@ class Crowd:
         while self._waiting:
             start, events = time.monotonic(), list(self._waiting)
             try:
-                places = await arrived(self._ask, list(self._waiting.values()))
+                places = await arrived(self._execute, list(self._waiting.values()))
             except redis.RedisError:
                 places = list(range(len(events)))  # each then meets the error itself
             for place in places:
                 events[place].set()
-            # The larger the crowd, the longer the pause, so that Redis has time for other work.
+            # The more that wait, the longer the pause, so that Redis has time for other work.
             await asyncio.sleep(max(time.monotonic() - start, _SHORTEST_PAUSE_S))

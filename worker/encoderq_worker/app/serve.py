@@ -10,7 +10,7 @@ import tokenizers
 
 from encoderq._malloc import keep_freed_buffers
 from encoderq_worker.app.celery_node.node import run_node
-from encoderq_worker.app.worker import Service
+from encoderq_worker.app.worker import Worker
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.spec import ModelSpec
 
@@ -29,7 +29,7 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     """
     config = config or WorkerConfig()
     name = config.name or f"encoderq-{os.getpid()}"
-    service = Service(specs, config, name if "@" in name else f"{name}@{socket.gethostname()}")
+    worker = Worker(specs, config, name if "@" in name else f"{name}@{socket.gethostname()}")
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     keep_freed_buffers()
     tokenizers.set_max_threads(min(tokenizers.get_max_threads(), _THREADS_A_TOKENISING))
@@ -38,4 +38,4 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     gc.collect()
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-    return run_node(service)
+    return run_node(worker)

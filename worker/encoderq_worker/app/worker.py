@@ -14,7 +14,7 @@ from encoderq.connection_classes import deadline
 from encoderq.retries import moment
 from encoderq_worker.app.pipeline import Pipeline
 from encoderq_worker.backends.select import find_gpu, open_backend, open_decoder
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.server_checks import check_server, result_database
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError, cancelled
@@ -22,11 +22,11 @@ from encoderq_worker.core.threads import die, start_thread
 from encoderq_worker.engine.micro_batch import Traffic
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.cancel_follower import CancelFollower
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.heartbeat import Heartbeat
-from encoderq_worker.frontend.in_flight import Holdings
+from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.leases import SHOW_ALIVE_EVERY_S, Leases, Liveness
-from encoderq_worker.frontend.maintenance import SWEEP_EVERY_S, Janitor
+from encoderq_worker.frontend.maintenance import SWEEP_EVERY_S, Maintenance
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp
 from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
 from encoderq_worker.models.spec import ModelSpec
@@ -43,23 +43,25 @@ _RENEWALS_A_LEASE = 7
 LAST_WORDS_S = 2.0
 
 
-class Service:
+class Worker:
     def __init__(self, specs: Sequence[ModelSpec], config: WorkerConfig, name: str) -> None:
         """Builds, checks and warms every model. Nothing is claimed before `start`."""
         names = [spec.name for spec in specs]
         if not names or len(set(names)) < len(names):
             raise StartupError("each model needs a name of its own; give one with --model NAME=ID")
-        link, holdings = Link(config.redis), Holdings()
-        check_server(link)
-        results = result_database(link, config)
-        follower = CancelFollower(link, holdings, names, self._cancel)
-        self.host = Host(config, name, link, holdings, follower, results)
+        broker, in_flight = Broker(config.redis), InFlightRequests()
+        check_server(broker)
+        results = result_database(broker, config)
+        follower = CancelFollower(broker, in_flight, names, self._cancel)
+        self.context = WorkerContext(config, name, broker, in_flight, follower, results)
         self.pipelines: dict[str, Pipeline] = {}
-        self.stats = Stats(link)
-        self._health = Health(self.host, self.stats, self.pipelines)
-        self._leases = Leases(self.host)
-        self._janitor = Janitor(link, holdings, names, cancel_labels, follower.replay_soon)
-        self._heartbeat = Heartbeat(self.host, specs)
+        self.stats = Stats(broker)
+        self._health = Health(self.context, self.stats, self.pipelines)
+        self._leases = Leases(self.context)
+        self._maintenance = Maintenance(
+            broker, in_flight, names, cancel_labels, follower.replay_soon
+        )
+        self._heartbeat = Heartbeat(self.context, specs)
         self._heartbeat.check_may_join()
         self._stopping = threading.Event()
         self._claimers: list[threading.Thread] = []
@@ -68,7 +70,7 @@ class Service:
         self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
         self._monitor()
         start_thread("cancels", follower.run)
-        traffic, canvas_app = Traffic(), CanvasApp(self.host)
+        traffic, canvas_app = Traffic(), CanvasApp(self.context)
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = (
@@ -76,7 +78,7 @@ class Service:
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )
-            pipeline = Pipeline(self.host, spec, tokenizer, backend, traffic, canvas_app)
+            pipeline = Pipeline(self.context, spec, tokenizer, backend, traffic, canvas_app)
             self.pipelines[spec.name] = pipeline
         self._health.phase = "reading the stored cancels"
         follower.has_replayed.wait()
@@ -84,50 +86,55 @@ class Service:
 
     def start(self, on_idle: Callable[[], None]) -> None:
         """`on_idle` is called when other workers have replaced all of our models."""
-        host = self.host
-        liveness = Liveness(host)
-        host.link.persist(lambda: self._heartbeat.join(self.reports()))
-        host.link.persist(liveness.show)
-        self._every(SHOW_ALIVE_EVERY_S, "alive", liveness.show, host.link.closed)
+        context = self.context
+        liveness = Liveness(context)
+        context.broker.retry_forever(lambda: self._heartbeat.join(self.reports()))
+        context.broker.retry_forever(liveness.show)
+        self._every(SHOW_ALIVE_EVERY_S, "alive", liveness.show, context.broker.closed)
         for pipeline in self.pipelines.values():
             self._claimers += pipeline.start()
         self._health.phase = "serving"
-        renewal_s, closed = host.config.lease_s / _RENEWALS_A_LEASE, host.link.closed
+        renewal_s, closed = context.config.lease_s / _RENEWALS_A_LEASE, context.broker.closed
         self._every(renewal_s, "leases", self._leases.renew, closed)
         self._every(renewal_s, "watchdog", self._watch_engines, closed)
-        self._every(SWEEP_EVERY_S, "janitor", self._janitor.sweep, closed)
+        self._every(SWEEP_EVERY_S, "maintenance", self._maintenance.sweep, closed)
         beats = self._every(min(renewal_s, 1), "beat", lambda: self._beat(on_idle), self._stopping)
         self._claimers.append(beats)
-        log.info("ready", worker=host.name, models=list(self.pipelines), redis=host.link.shown_url)
+        log.info(
+            "ready",
+            worker=context.name,
+            models=list(self.pipelines),
+            redis=context.broker.shown_url,
+        )
 
     def stop(self, drain: bool) -> None:
         """Stop claiming, finish what can be finished in time, and hand the rest back.
 
         Leases are renewed and cancels followed to the end, since held requests need both.
         """
-        host = self.host
-        give_up = time.monotonic() + (host.config.drain_s if drain else 0)
+        context = self.context
+        give_up = time.monotonic() + (context.config.drain_s if drain else 0)
         self._health.phase = "stopping"
-        log.info("stopping", held=len(host.holdings))
+        log.info("stopping", held=len(context.in_flight))
         for stopping in (self._stopping, *(each.stopping for each in self.pipelines.values())):
             stopping.set()
         claims_end = moment(1)
         for thread in self._claimers:
             thread.join(max(claims_end - time.monotonic(), 0))
-        host.holdings.wait_until_empty(give_up - time.monotonic())
-        host.link.closed.set()
-        # If Redis is away, the leases and the heartbeat lapse by themselves.
+        context.in_flight.wait_until_empty(give_up - time.monotonic())
+        context.broker.closed.set()
+        # If Redis is away, the leases and the heartbeat expire by themselves.
         with suppress(redis.RedisError), deadline(moment(LAST_WORDS_S)):
-            self._leases.hand_back()
+            self._leases.requeue()
             self._heartbeat.leave()
         for pipeline in self.pipelines.values():
             pipeline.wait_until_stopped()
         if self._flush_traces:
             self._flush_traces()
-        log.info("stopped", handed_back=len(host.holdings))
+        log.info("stopped", handed_back=len(context.in_flight))
 
     def reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
-        held, reports = self.host.holdings.snapshot(), {}
+        held, reports = self.context.in_flight.snapshot(), {}
         for name, pipeline in list(self.pipelines.items()):
             reports[name] = report(pipeline, self.stats, held, self._gpu_uuid)
             if iterations:
@@ -137,18 +144,18 @@ class Service:
 
     def _monitor(self) -> None:
         """Comes before the models, so that a long build does not pass for a dead worker."""
-        host, health = self.host, self._health
-        host.observers.append(self.stats)
-        if (port := host.config.metrics_port) is not None:
+        context, health = self.context, self._health
+        context.observers.append(self.stats)
+        if (port := context.config.metrics_port) is not None:
             checks = {"/live": health.why_not_alive, "/ready": health.why_not_ready}
-            metrics = Metrics(host.link, self.stats, self.reports)
-            serve_http(host.config.metrics_host, port, metrics, dict(checks))
+            metrics = Metrics(context.broker, self.stats, self.reports)
+            serve_http(context.config.metrics_host, port, metrics, dict(checks))
         self._flush_traces = None
         with suppress(ModuleNotFoundError):
             from encoderq_worker.monitoring import tracing
 
             if provider := tracing.find_provider():
-                host.observers.append(traces := tracing.Tracing(provider, host.link))
+                context.observers.append(traces := tracing.Tracing(provider, context.broker))
                 self._flush_traces = traces.flush
                 self._every(tracing.FLUSH_EVERY_S, "traces", traces.flush, self._stopping)
 
@@ -157,7 +164,7 @@ class Service:
     ) -> threading.Thread:
         def repeat() -> None:
             while True:
-                self.host.link.persist(chore, stop)
+                self.context.broker.retry_forever(chore, stop)
                 if stop.wait(seconds):
                     return
 
@@ -172,7 +179,7 @@ class Service:
             on_idle()
 
     def _watch_engines(self) -> None:
-        if hung := self._health.hung_engine(self.host.config.engine_timeout_s):
+        if hung := self._health.hung_engine(self.context.config.engine_timeout_s):
             die(f"{hung} (--engine-timeout-s)")
 
     def _cancel(self, requests: list[Request]) -> None:

@@ -13,7 +13,7 @@ from encoderq_worker.core.types import TokenIds
 # Micro-batches in flight at once: one runs while the other is filled or read.
 SLOTS = 2
 # One more slot, if the device can let a small batch overtake those that are running.
-EXPRESS_SLOT = SLOTS
+PRIORITY_SLOT = SLOTS
 ALL_SLOTS = SLOTS + 1
 
 
@@ -44,7 +44,7 @@ class BatchOutput:
 
     pooled: NDArray[np.float32]
     hidden: NDArray[np.floating[Any]] | None
-    #: If the token head was wanted: logits, a row a token; or an array of `twins.TERM` a text.
+    #: If the token head was wanted: logits, a row a token; or an array of `reference.TERM` a text.
     logits: NDArray[np.float32] | None = None
     terms: NDArray[np.object_] | None = None
 
@@ -60,10 +60,10 @@ class Backend(Protocol):
     precision: str
     max_batch_size: int
     max_num_tokens: int
-    #: The largest batch that is brief enough for a live request to wait behind.
-    brief_num_tokens: int
-    #: The largest batch of `EXPRESS_SLOT`, or 0 if there is no such slot.
-    express_num_tokens: int
+    #: The largest batch that is short enough for a live request to wait behind.
+    capped_num_tokens: int
+    #: The largest batch of `PRIORITY_SLOT`, or 0 if there is no such slot.
+    priority_num_tokens: int
     #: The numbers of tokens that batches are padded to, smallest first. Empty if none is padded.
     buckets: list[int]
 

@@ -47,7 +47,7 @@ def check_buckets(
     for tokens in buckets:
         chosen = _fill(list(map(len, probes)), tokens, backend.max_batch_size)
         batch = _batch_of([probes[index] for index in chosen], reference)
-        slots = range(ALL_SLOTS if tokens <= backend.express_num_tokens else SLOTS)
+        slots = range(ALL_SLOTS if tokens <= backend.priority_num_tokens else SLOTS)
         for slot in slots:
             backend.forward_async(slot, batch)
         for slot in slots:

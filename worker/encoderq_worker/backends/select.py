@@ -17,16 +17,16 @@ from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.network import Attention, Network
 from encoderq_worker.models.spec import ModelSpec, load_network, load_stacks
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 log = structlog.get_logger()
 
 # A live request waits behind two batches, so while live work arrives each lasts about this long.
-_BRIEF_BATCH_S = 0.003
+_CAPPED_BATCH_S = 0.003
 # Where even the smallest batch takes longer, as with streamed weights, this much more is allowed.
-_BRIEF_OVER_SMALLEST = 1.25
-_LEAST_BRIEF_TOKENS = 512
+_CAPPED_OVER_SMALLEST = 1.25
+_LEAST_CAPPED_TOKENS = 512
 
 _LIBRARIES = {
     "tensorrt": ("TensorRT", ["tensorrt_rtx", "tensorrt"]),
@@ -64,7 +64,7 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
 def open_backend(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> Backend:
-    _check_room(spec, config)
+    _check_batch_size(spec, config)
     network = load_network(spec)
     if _takes_gpu(spec, config, gpu, _obstacle(network), _matmul(config), config.precision):
         return _open_gpu(spec, network, tokenizer, config)
@@ -75,7 +75,7 @@ def open_decoder(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> DecoderBackend:
     """For a model that has a decoder."""
-    _check_room(spec, config)
+    _check_batch_size(spec, config)
     model, search = load_stacks(spec)
     if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):
         return _open_gpu_decoder(spec, model, search, tokenizer, config)
@@ -103,7 +103,7 @@ def _takes_gpu(
     return False
 
 
-def _check_room(spec: ModelSpec, config: WorkerConfig) -> None:
+def _check_batch_size(spec: ModelSpec, config: WorkerConfig) -> None:
     if config.max_num_tokens is not None and config.max_num_tokens < spec.max_tokens:
         raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
 
@@ -163,15 +163,19 @@ def _open_gpu(
     # A plain checkpoint is served for its vectors, and its large head waits until it is wanted.
     if network.token_head and not {"embed", "embed_sparse"} <= set(spec.tasks):
         check.check_token_head(backend, reference.result(), probes, config.precision)
-    limit = max(_BRIEF_BATCH_S, _BRIEF_OVER_SMALLEST * min(seconds.values()))
-    brief = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
+    limit = max(_CAPPED_BATCH_S, _CAPPED_OVER_SMALLEST * min(seconds.values()))
+    capped = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
     # A text that is longer than this runs alone.
-    backend.brief_num_tokens = max([min(spec.max_tokens, _LEAST_BRIEF_TOKENS), *brief])
+    backend.capped_num_tokens = max([min(spec.max_tokens, _LEAST_CAPPED_TOKENS), *capped])
     return backend
 
 
 def _open_gpu_decoder(
-    spec: ModelSpec, model: Stacks, search: Search, tokenizer: Tokenizer, config: WorkerConfig
+    spec: ModelSpec,
+    model: Stacks,
+    search: GenerationConfig,
+    tokenizer: Tokenizer,
+    config: WorkerConfig,
 ) -> DecoderBackend:
     from encoderq_worker.backends.cuda.calls import opening
     from encoderq_worker.backends.seq2seq.gpu import GpuDecoder

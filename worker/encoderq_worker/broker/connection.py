@@ -26,7 +26,7 @@ _AFTER_A_REFUSAL_S = 0.2
 _LOG_EVERY_S = 10.0
 
 
-class Link:
+class Broker:
     def __init__(self, url: str) -> None:
         self.shown_url = without_secrets(url)
         try:
@@ -48,7 +48,7 @@ class Link:
         """It loads itself again after the script cache is flushed."""
         return self.redis.register_script(lua("encoderq_worker.broker", name))
 
-    def persist(
+    def retry_forever(
         self,
         call: Callable[[], T],
         stop: threading.Event | None = None,
@@ -93,7 +93,7 @@ Command = Sequence[Word]
 _TRUSTED_S = 0.5
 
 
-class Line:
+class DedicatedConnection:
     def __init__(self, client: Any) -> None:
         """It has the settings of this redis-py client, and connects at first use."""
         pool = client.connection_pool
@@ -118,11 +118,11 @@ class Line:
             self.server = found[1] if found else b""
         self._used_at = time.monotonic()
 
-    def ask(self, *command: Word) -> Any:
+    def execute(self, *command: Word) -> Any:
         return checked(self._exchange([command]))[0]
 
     def run(self, script: Any, keys: Command, arguments: Command) -> Any:
-        """As calling a script of `Link.script` does."""
+        """As calling a script of `Broker.script` does."""
         return self.run_after([], script, keys, arguments)[-1]
 
     def run_after(

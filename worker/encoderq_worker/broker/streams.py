@@ -9,7 +9,7 @@ import redis
 
 from encoderq import keys
 from encoderq.keys import Lane
-from encoderq_worker.broker.connection import Command, Line, Link
+from encoderq_worker.broker.connection import Broker, Command, DedicatedConnection
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.engine.request import Origin
 
@@ -19,10 +19,10 @@ _BLOCK_MS = 250
 # As in commit.lua.
 _END_BYTES = 512
 
-Mode = Literal["new", "lapsed", "only lapsed", "suspect"]
+Mode = Literal["new", "expired", "only expired", "suspect"]
 
 
-class Allowance(NamedTuple):
+class PrefetchBudget(NamedTuple):
     """No entry counts for more than `heaviest` of the bytes."""
 
     entries: int
@@ -46,8 +46,10 @@ class Claim(NamedTuple):
 
 
 class Streams:
-    def __init__(self, link: Link, model: str, lane: Lane, consumer: str, lease_s: float) -> None:
-        self.line = Line(link.redis)
+    def __init__(
+        self, broker: Broker, model: str, lane: Lane, consumer: str, lease_s: float
+    ) -> None:
+        self.connection = DedicatedConnection(broker.redis)
         self.names = keys.streams(model, lane)
         self._keys = [*self.names, *keys.celery_lists(model, lane)]
         self._consumer = consumer
@@ -56,29 +58,29 @@ class Streams:
             *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", _BLOCK_MS),
             *("STREAMS", *self.names, *">" * len(self.names)),
         )
-        self._claim = link.script("claim")
-        self._groups = link.script("groups")
+        self._claim = broker.script("claim")
+        self._groups = broker.script("groups")
         #: Whether the last claim left nothing behind.
         self.is_drained = False
 
-    def claim(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
+    def claim(self, budget: PrefetchBudget, mode: Mode, is_settled: bool) -> Claim:
         """In the mode `new`, waits a moment for an entry if there is none.
 
-        Unless Redis `is_settled` after an outage, only what was handed back is taken over.
+        Unless Redis `is_settled` after an outage, only what was requeued is taken over.
         """
         try:
-            return self._claim_once(allowance, mode, is_settled)
+            return self._claim_once(budget, mode, is_settled)
         except redis.ResponseError as error:
             if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
                 raise
             self._groups(self.names, [keys.GROUP])
-            return self._claim_once(allowance, mode, is_settled)
+            return self._claim_once(budget, mode, is_settled)
 
-    def _claim_once(self, allowance: Allowance, mode: Mode, is_settled: bool) -> Claim:
+    def _claim_once(self, budget: PrefetchBudget, mode: Mode, is_settled: bool) -> Claim:
         arguments = (
             keys.GROUP,
             self._consumer,
-            *allowance,
+            *budget,
             mode,
             self._lease_ms,
             SUSPECT_DELIVERIES,
@@ -86,10 +88,10 @@ class Streams:
         )
         # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
         before = [self._wait] if mode == "new" and self.is_drained else []
-        *woken, answer = self.line.run_after(before, self._claim, self._keys, arguments)
+        *woken, answer = self.connection.run_after(before, self._claim, self._keys, arguments)
 
         now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
-        self.is_drained = mode in ("new", "lapsed") and not more_may_wait
+        self.is_drained = mode in ("new", "expired") and not more_may_wait
         entries = [
             _entry(stream.decode(), entry_id, 1, flat)
             for streams in woken
@@ -97,7 +99,7 @@ class Streams:
             for entry_id, flat in read
         ]
         entries += [_entry(self.names[number], *rest) for number, *rest in claimed]
-        server, last_cancel = self.line.server, last_cancel.decode()
+        server, last_cancel = self.connection.server, last_cancel.decode()
         return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
 
 
@@ -123,14 +125,14 @@ def entry_order(entry_id: str) -> tuple[int, int]:
 _BLOCK_S = 2
 
 
-class Doorbell:
-    """It moves one message to the stream. The intake moves the rest, as it has room for them."""
+class CeleryQueueWatcher:
+    """It moves one message to the stream. The consumer moves the rest, as it has capacity for them."""
 
-    def __init__(self, link: Link, model: str, lane: Lane, stopping: threading.Event) -> None:
-        self._link = link
-        self._name = f"{model}.{lane}.doorbell"
+    def __init__(self, broker: Broker, model: str, lane: Lane, stopping: threading.Event) -> None:
+        self._broker = broker
+        self._name = f"{model}.{lane}.celery-watcher"
         self._stopping = stopping
-        self._ring = link.script("notify")
+        self._notify = broker.script("notify")
         self._armed = {name: threading.Event() for name in keys.celery_lists(model, lane)}
         self._keys = [keys.envelopes(model, lane), *self._armed]
 
@@ -139,7 +141,7 @@ class Doorbell:
             start_thread(self._name, partial(self._watch, name))
 
     def arm(self) -> None:
-        """The intake has emptied the lists, and is about to wait."""
+        """The consumer has emptied the lists, and is about to wait."""
         for armed in self._armed.values():
             if not armed.is_set():
                 armed.set()
@@ -148,17 +150,17 @@ class Doorbell:
         armed = self._armed[name]
         while armed.wait() and not self._stopping.is_set():
             armed.clear()
-            if self._link.persist(partial(self._has_message, name), self._stopping):
-                self._link.persist(self._move_one, self._stopping)
+            if self._broker.retry_forever(partial(self._has_message, name), self._stopping):
+                self._broker.retry_forever(self._move_one, self._stopping)
 
     def _has_message(self, name: str) -> bool:
         try:
             # Back to where it was, so that nothing is lost with this connection.
-            return self._link.redis.blmove(name, name, _BLOCK_S, "RIGHT", "RIGHT") is not None
+            return self._broker.redis.blmove(name, name, _BLOCK_S, "RIGHT", "RIGHT") is not None
         except redis.ResponseError:
-            # A full Redis refuses this. The intake still finds messages, each time its wait ends.
+            # A full Redis refuses this. The consumer still finds messages, each time its wait ends.
             return False
 
     def _move_one(self) -> None:
         if not self._stopping.is_set():
-            self._ring(self._keys)
+            self._notify(self._keys)

@@ -14,7 +14,7 @@ class ModelError(StartupError):
     """A model's files are missing, broken or of a kind that is not supported."""
 
 
-class Fault(Exception):
+class RequestFailure(Exception):
     """Ends one request. The message is for its producer, and never quotes the request's texts."""
 
     def __init__(self, code: str, message: str, index: int | None = None) -> None:
@@ -36,23 +36,23 @@ def one_of(supported: Iterable[Choice], value: object, setting: str) -> Choice:
     raise ModelError(f"{setting} is {value!r}; supported are {', '.join(supported)}")
 
 
-def invalid(message: str, index: int | None = None) -> Fault:
-    return Fault("invalid_request", message, index)
+def invalid(message: str, index: int | None = None) -> RequestFailure:
+    return RequestFailure("invalid_request", message, index)
 
 
-def cancelled() -> Fault:
-    return Fault("cancelled", "the request was cancelled")
+def cancelled() -> RequestFailure:
+    return RequestFailure("cancelled", "the request was cancelled")
 
 
-def timed_out() -> Fault:
-    return Fault("timed_out", "the request's allotted time ran out")
+def timed_out() -> RequestFailure:
+    return RequestFailure("timed_out", "the request's allotted time ran out")
 
 
-def not_finite(item: int) -> Fault:
-    return Fault("engine_error", f"the model gave NaN or infinity for item {item}", item)
+def not_finite(item: int) -> RequestFailure:
+    return RequestFailure("engine_error", f"the model gave NaN or infinity for item {item}", item)
 
 
-def failed_twice(error: Exception) -> Fault:
-    return Fault(
+def failed_twice(error: Exception) -> RequestFailure:
+    return RequestFailure(
         "engine_error", f"the engine failed twice on this request ({type(error).__name__})"
     )

@@ -18,7 +18,7 @@ class Stopped(Exception):
 
 
 def die(reason: str, exc_info: bool = False) -> NoReturn:
-    """Exit at once. Our leases then lapse, and another worker takes over what we held."""
+    """Exit at once. Our leases then expire, and another worker takes over what we held."""
     log.critical(f"{reason}; exiting so that other workers take over", exc_info=exc_info)
     logging.shutdown()
     os._exit(EXIT_BROKEN)

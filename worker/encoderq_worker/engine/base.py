@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from encoderq_worker.core.errors import Fault, timed_out
+from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
 from encoderq_worker.engine.micro_batch import Traffic
 from encoderq_worker.engine.request import Request, Stage
@@ -62,7 +62,7 @@ S = TypeVar("S", bound=Scheduler)
 
 
 class BaseExecutor(ABC, Generic[S]):
-    """`submit` and `terminate` are for any thread, and the rest for the one that calls `turn`."""
+    """`submit` and `terminate` are for any thread, and the rest for the one that calls `step`."""
 
     def __init__(
         self,
@@ -78,23 +78,23 @@ class BaseExecutor(ABC, Generic[S]):
         self._deliver = deliver
         self._clock = clock
         self._deadlines = Deadlines()
-        self._inbox: SimpleQueue[tuple[list[Request], Fault | None]] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[list[Request], RequestFailure | None]] = SimpleQueue()
         self._ended: list[Request] = []
         self.iterations = Iterations()
-        #: When the last turn began. A turn that never ends is a hung engine.
-        self.turned_at = clock()
+        #: When the last step began. A step that never ends is a hung engine.
+        self.stepped_at = clock()
 
     def submit(self, requests: list[Request]) -> None:
         self._inbox.put((requests, None))
 
-    def terminate(self, requests: list[Request], reason: Fault) -> None:
+    def terminate(self, requests: list[Request], reason: RequestFailure) -> None:
         self._inbox.put((requests, reason))
 
     @abstractmethod
-    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
         """One pass of the loop. With nothing to do, it waits up to `sleep_s` for something."""
 
-    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
+    def terminate_request_sync(self, request: Request, reason: RequestFailure | None) -> None:
         """End a request, with no output unless `reason` is None. No kernel is interrupted.
 
         Its waiting pieces are dropped now, and a piece in flight at its `forward_sync`.
@@ -129,18 +129,18 @@ class BaseExecutor(ABC, Generic[S]):
         self.submit([])
 
     def _sleep(self, most_s: float) -> None:
-        """Until there is news, or a deadline."""
+        """Until there is a message, or a deadline."""
         seconds = min(most_s, self._deadlines.next - self._clock())
         with suppress(Empty):
             self._receive(*self._inbox.get(timeout=max(seconds, 0)))
 
-    def _apply_news(self) -> None:
+    def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
             self._receive(*self._inbox.get())
         for request in self._deadlines.pop_due(self._clock()):
             self.terminate_request_sync(request, timed_out())
 
-    def _receive(self, requests: list[Request], reason: Fault | None) -> None:
+    def _receive(self, requests: list[Request], reason: RequestFailure | None) -> None:
         now = self._clock()
         for request in requests:
             if reason or not request.lengths:

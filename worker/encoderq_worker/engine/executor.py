@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import structlog
 
-from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, Backend, EngineLost, PackedBatch
+from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, Backend, EngineLost, PackedBatch
 from encoderq_worker.core.errors import failed_twice, not_finite
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
-from encoderq_worker.engine.micro_batch import MicroBatchScheduler, Piece, Traffic
+from encoderq_worker.engine.micro_batch import MicroBatchScheduler, RequestSlice, Traffic
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import Request, Stage
 
@@ -21,9 +21,9 @@ log = structlog.get_logger()
 _OVERTAKEN_FOR_S = 0.5
 
 
-class Flight(NamedTuple):
+class InFlightBatch(NamedTuple):
     slot: int
-    pieces: list[Piece]
+    slices: list[RequestSlice]
     batch: PackedBatch
     launched_at: float
 
@@ -41,29 +41,29 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         scheduler = MicroBatchScheduler(backend, clock, traffic)
         super().__init__(scheduler, capacity, deliver, clock, traffic)
         self._backend = backend
-        self._flights: deque[Flight] = deque()
-        self._express: Flight | None = None
-        self._watched: Flight | None = None
+        self._flights: deque[InFlightBatch] = deque()
+        self._priority: InFlightBatch | None = None
+        self._watched: InFlightBatch | None = None
 
-    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
-        self.turned_at = self._clock()
+    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+        self.stepped_at = self._clock()
         self._wait(sleep_s)
-        self._apply_news()
+        self._read_inbox()
         self._admit()
-        if pieces := self._scheduler.next_express_batch():
-            self._express = self._forward_async(EXPRESS_SLOT, pieces)
-        if len(self._flights) < SLOTS and (pieces := self._scheduler.next_batch()):
+        if slices := self._scheduler.next_priority_batch():
+            self._priority = self._forward_async(PRIORITY_SLOT, slices)
+        if len(self._flights) < SLOTS and (slices := self._scheduler.next_batch()):
             slot = min(set(range(SLOTS)) - {flight.slot for flight in self._flights})
-            if flight := self._forward_async(slot, pieces):
+            if flight := self._forward_async(slot, slices):
                 self._flights.append(flight)
         self._deliver_ended()
 
     def _wait(self, sleep_s: float) -> None:
-        """For a batch or for news, unless another batch can be launched now."""
+        """For a batch or a message, unless another batch can be launched now."""
         flights, has_work = self._flights, self._scheduler.has_work or not self._inbox.empty()
-        if express := self._express:
-            self._express = None
-            self._forward_sync(express)
+        if priority := self._priority:
+            self._priority = None
+            self._forward_sync(priority)
             self._deliver_ended()
             if flights and self._is_due(flights[0]):
                 self._forward_sync(flights.popleft())
@@ -79,16 +79,16 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         else:
             self._forward_sync(flights.popleft())
 
-    def _is_due(self, flight: Flight) -> bool:
+    def _is_due(self, flight: InFlightBatch) -> bool:
         is_old = self._clock() - flight.launched_at >= _OVERTAKEN_FOR_S
         return is_old or self._backend.is_done(flight.slot)
 
-    def _forward_async(self, slot: int, pieces: list[Piece]) -> Flight | None:
+    def _forward_async(self, slot: int, slices: list[RequestSlice]) -> InFlightBatch | None:
         now = self._clock()
-        for request, _, _, _ in pieces:
+        for request, _, _, _ in slices:
             if request.stage is not Stage.RUNNING:
                 request.stage, request.started_at = Stage.RUNNING, now
-        flight = Flight(slot, pieces, pack(pieces), now)
+        flight = InFlightBatch(slot, slices, pack(slices), now)
         try:
             self._backend.forward_async(flight.slot, flight.batch)
         except Exception as error:  # noqa: BLE001 (the batch may be at fault, and not the worker)
@@ -96,18 +96,18 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
             return None
         return flight
 
-    def _forward_sync(self, flight: Flight) -> None:
+    def _forward_sync(self, flight: InFlightBatch) -> None:
         try:
             output = self._backend.forward_sync(flight.slot)
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(flight, error)
             return
-        sizes = len(flight.pieces), len(flight.batch.offsets) - 1, len(flight.batch.ids)
+        sizes = len(flight.slices), len(flight.batch.offsets) - 1, len(flight.batch.ids)
         busy_since = min(each.launched_at for each in (flight, *self._flights))
         self.iterations.record(*sizes, flight.launched_at, self._clock(), busy_since)
         # What came while we waited applies to this batch too.
-        self._apply_news()
-        for (request, first, end, _), rows, broken in unpack(flight.pieces, flight.batch, output):
+        self._read_inbox()
+        for (request, first, end, _), rows, broken in unpack(flight.slices, flight.batch, output):
             if request.stage is Stage.ENDED:
                 continue
             if broken is not None:
@@ -118,12 +118,12 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
             if request.finished == len(request.lengths):
                 self.terminate_request_sync(request, None)
 
-    def _fail(self, flight: Flight, error: Exception) -> None:
+    def _fail(self, flight: InFlightBatch, error: Exception) -> None:
         if isinstance(error, EngineLost):
             raise error
-        log.error("the engine failed on a batch", requests=len(flight.pieces), exc_info=error)
-        for piece in flight.pieces:
-            if piece.is_retry:
-                self.terminate_request_sync(piece.request, failed_twice(error))
+        log.error("the engine failed on a batch", requests=len(flight.slices), exc_info=error)
+        for part in flight.slices:
+            if part.is_retry:
+                self.terminate_request_sync(part.request, failed_twice(error))
             else:
-                self._scheduler.retry(piece)
+                self._scheduler.retry(part)

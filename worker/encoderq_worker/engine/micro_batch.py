@@ -16,11 +16,11 @@ BULK_SHARE = 0.1
 MEMORY_S = 1.0
 # A batch that would fill less of its bucket than this stops at the edge of the one below.
 _LEAST_FILL = 0.75
-# So many requests are tried for the room that the first one's next text is too long for.
+# So many requests are tried for the space that the first one's next text is too long for.
 _TRIES_TO_FILL = 8
 
 
-class Piece(NamedTuple):
+class RequestSlice(NamedTuple):
     """Texts `first` to `end` of a request."""
 
     request: Request
@@ -35,7 +35,7 @@ class Traffic:
     def __init__(self) -> None:
         #: When each lane last had work for an ordinary batch.
         self.seen_at = dict.fromkeys(LANES, -math.inf)
-        #: Bulk work's share of the express batches, in tokens that it has not had yet.
+        #: Bulk work's share of the priority batches, in tokens that it has not had yet.
         self.owed_for_overtaking = 0.0
         #: The executors that hold live requests.
         self.busy_with_live: set[object] = set()
@@ -45,20 +45,20 @@ class Traffic:
 
 
 class MicroBatchScheduler:
-    """No text may be longer than `max_num_tokens`. One longer than a brief batch runs alone."""
+    """No text may be longer than `max_num_tokens`. One longer than a latency-capped batch runs alone."""
 
     def __init__(
         self, limits: Backend, clock: Callable[[], float], traffic: Traffic | None = None
     ) -> None:
         self._max_batch_size = limits.max_batch_size
         self._max_num_tokens = limits.max_num_tokens
-        self._brief_num_tokens = limits.brief_num_tokens
-        self._express_num_tokens = min(limits.express_num_tokens, limits.brief_num_tokens)
+        self._capped_num_tokens = limits.capped_num_tokens
+        self._priority_num_tokens = min(limits.priority_num_tokens, limits.capped_num_tokens)
         self._buckets = limits.buckets
         self._waiting_tokens = dict.fromkeys(LANES, 0)
         self._clock = clock
         self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
-        self._retries: deque[Piece] = deque()
+        self._retries: deque[RequestSlice] = deque()
         self._traffic = traffic or Traffic()
         self._owed_to_bulk = 0.0
 
@@ -68,11 +68,11 @@ class MicroBatchScheduler:
 
     @property
     def may_overtake(self) -> bool:
-        """Whether a little live work, if it came now, would get an express batch."""
+        """Whether a little live work, if it came now, would get a priority batch."""
         return (
-            self._express_num_tokens > 0
+            self._priority_num_tokens > 0
             and self._expects("bulk")
-            and self._traffic.owed_for_overtaking < self._brief_num_tokens
+            and self._traffic.owed_for_overtaking < self._capped_num_tokens
         )
 
     def add(self, request: Request) -> None:
@@ -84,33 +84,33 @@ class MicroBatchScheduler:
             del queue[request]
             self._waiting_tokens[request.lane] -= _tokens_left(request)
 
-    def retry(self, piece: Piece) -> None:
+    def retry(self, part: RequestSlice) -> None:
         """The piece gets a batch to itself, so that a second failure is surely its own."""
-        self._retries.append(piece._replace(is_retry=True))
+        self._retries.append(part._replace(is_retry=True))
 
-    def next_express_batch(self) -> list[Piece]:
+    def next_priority_batch(self) -> list[RequestSlice]:
         """All the live work, if it is little and bulk work is in its way."""
-        if 0 < self._waiting_tokens["live"] <= self._express_num_tokens and self.may_overtake:
+        if 0 < self._waiting_tokens["live"] <= self._priority_num_tokens and self.may_overtake:
             self._traffic.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
-            return self._fill(["live"], self._express_num_tokens)
+            return self._fill(["live"], self._priority_num_tokens)
         return []
 
-    def next_batch(self) -> list[Piece]:
+    def next_batch(self) -> list[RequestSlice]:
         """As much as fits of what is here now. There is no waiting for more."""
         while self._retries:
-            if (piece := self._retries.popleft()).request.stage is not Stage.ENDED:
-                return [piece]
+            if (part := self._retries.popleft()).request.stage is not Stage.ENDED:
+                return [part]
 
         self._traffic.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
-        most = self._brief_num_tokens if self._expects("live") else self._max_num_tokens
+        most = self._capped_num_tokens if self._expects("live") else self._max_num_tokens
         budget = self._to_an_edge(most)
         return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
 
     def _expects(self, lane: Lane) -> bool:
         return self._clock() - self._traffic.seen_at[lane] < MEMORY_S
 
-    def _fill(self, lanes: Iterable[Lane], budget: int) -> list[Piece]:
-        batch: list[Piece] = []
+    def _fill(self, lanes: Iterable[Lane], budget: int) -> list[RequestSlice]:
+        batch: list[RequestSlice] = []
         taken = dict.fromkeys(LANES, 0)
         texts = self._max_batch_size
         for lane in lanes:
@@ -132,7 +132,9 @@ class MicroBatchScheduler:
                 return min(budget, edge)
         return budget
 
-    def _take(self, lane: Lane, batch: list[Piece], tokens: int, texts: int) -> tuple[int, int]:
+    def _take(
+        self, lane: Lane, batch: list[RequestSlice], tokens: int, texts: int
+    ) -> tuple[int, int]:
         """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
         queue, free = self._queues[lane], tokens
         finished, long_ones, tries = [], [], _TRIES_TO_FILL
@@ -142,7 +144,7 @@ class MicroBatchScheduler:
             if end <= first and not batch:
                 end = first + 1
             if end > first:
-                batch.append(Piece(request, first, end))
+                batch.append(RequestSlice(request, first, end))
                 request.scheduled = end
                 free -= offsets[end] - offsets[first]
                 texts -= end - first
@@ -163,7 +165,7 @@ class MicroBatchScheduler:
 
     def _needs_whole_batches(self, request: Request) -> bool:
         texts_left = len(request.lengths) - request.scheduled
-        return _tokens_left(request) > self._brief_num_tokens or texts_left > self._max_batch_size
+        return _tokens_left(request) > self._capped_num_tokens or texts_left > self._max_batch_size
 
 
 def _tokens_left(request: Request) -> int:

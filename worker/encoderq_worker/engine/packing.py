@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.core.types import TokenIds
-from encoderq_worker.engine.micro_batch import Piece
+from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.request import WANTS_HEAD, WANTS_HIDDEN, WANTS_SPLITS
 
 _OTHER_ROWS = WANTS_HIDDEN | WANTS_HEAD
 
 
-def pack(pieces: list[Piece]) -> PackedBatch:
+def pack(slices: list[RequestSlice]) -> PackedBatch:
     texts: list[TokenIds] = []
     lengths = [0]
     normalize: list[bool] = []
     wants = 0
-    for request, first, end, _ in pieces:
+    for request, first, end, _ in slices:
         texts += request.tokens[first:end]
         lengths += request.lengths[first:end]
         normalize += [request.normalize] * (end - first)
@@ -31,35 +31,35 @@ def pack(pieces: list[Piece]) -> PackedBatch:
         normalize=np.array(normalize, np.int32),
         wants_hidden=bool(wants & WANTS_HIDDEN),
         wants_head=bool(wants & WANTS_HEAD),
-        splits=_splits(pieces) if wants & WANTS_SPLITS else None,
+        splits=_splits(slices) if wants & WANTS_SPLITS else None,
     )
 
 
 def unpack(
-    pieces: list[Piece], batch: PackedBatch, output: BatchOutput
-) -> Iterator[tuple[Piece, NDArray[Any], int | None]]:
+    slices: list[RequestSlice], batch: PackedBatch, output: BatchOutput
+) -> Iterator[tuple[RequestSlice, NDArray[Any], int | None]]:
     """Each piece, its rows, and the index in its request of a text whose rows are not finite."""
     finite = _finite(batch, output)
     all_finite = bool(finite.all())
 
     start = 0
-    for piece in pieces:
-        stop = start + piece.end - piece.first
-        if piece.request.wants & _OTHER_ROWS:
-            rows = _other_rows(piece.request.wants, batch, output, start, stop)
+    for part in slices:
+        stop = start + part.end - part.first
+        if part.request.wants & _OTHER_ROWS:
+            rows = _other_rows(part.request.wants, batch, output, start, stop)
         else:
             rows = output.pooled[start:stop]
         broken = None
         if not all_finite and not finite[start:stop].all():
-            broken = piece.first + int(finite[start:stop].argmin())
-            broken = piece.request.items[broken] if piece.request.items else broken
-        yield piece, rows, broken
+            broken = part.first + int(finite[start:stop].argmin())
+            broken = part.request.items[broken] if part.request.items else broken
+        yield part, rows, broken
         start = stop
 
 
-def _splits(pieces: list[Piece]) -> NDArray[np.int32]:
+def _splits(slices: list[RequestSlice]) -> NDArray[np.int32]:
     splits: list[int] = []
-    for request, first, end, _ in pieces:
+    for request, first, end, _ in slices:
         splits += request.splits[first:end] or [0] * (end - first)
     return np.array(splits, np.int32)
 

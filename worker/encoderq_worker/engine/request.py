@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq.keys import Lane
-from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.core.types import TokenIds
 
 if TYPE_CHECKING:
@@ -53,14 +53,14 @@ class Sequences:
     items: list[int] = field(default_factory=list)
 
 
-class Work(ABC):
+class TaskParams(ABC):
     """A task's checked fields. `tasks/` has one kind for each task."""
 
     #: Each is one sequence, unless there is a `tokenize` to make the sequences instead.
     texts: Sequence[str] = ()
     tokenize: "Callable[[Tokenizer], Iterator[Sequences]] | None" = None
     #: What the encoder hears for each sequence, if it takes audio.
-    sounds: list[NDArray[Any]] | None = None
+    audio_features: list[NDArray[Any]] | None = None
     #: Whether even a few bytes can keep `tokenize` busy for long.
     is_slow = False
     may_truncate: bool
@@ -82,7 +82,7 @@ class Work(ABC):
 class Request:
     """Its stages have one owner at a time: intake, a preparer, the executor, then the finisher."""
 
-    # What the door read. An empty id means that none could be read.
+    # What the protocol read. An empty id means that none could be read.
     origin: Origin
     model: str
     lane: Lane
@@ -97,9 +97,9 @@ class Request:
     traceparent: str | None = None
     #: Further (field, value) pairs of the cancels that cover it.
     labels: tuple[tuple[str, str], ...] = ()
-    #: What the door keeps in order to answer.
-    context: Any = None
-    work: Work | None = None
+    #: What the protocol keeps in order to answer.
+    envelope: Any = None
+    params: TaskParams | None = None
     #: On Redis's clock, which has the last word at commit.
     deadline_ms: float = math.inf
     #: The same moment on the executor's clock.
@@ -132,10 +132,10 @@ class Request:
     finished: int = 0
     #: Each finished piece's rows, by its first text.
     outputs: dict[int, NDArray[Any]] = field(default_factory=dict)
-    fault: Fault | None = None
+    failure: RequestFailure | None = None
     #: Why the entry is copied to the dead stream, if it is.
-    set_aside: str = ""
-    #: Whether its reply waits for room in Redis.
+    dead_letter: str = ""
+    #: Whether its reply waits for free memory in Redis.
     is_paused: bool = False
 
     def set_tokens(self, tokens: list[TokenIds], truncated: list[bool]) -> None:
@@ -151,25 +151,25 @@ class Request:
         self.set_tokens(joined("tokens"), joined("truncated"))
         self.splits, self.items = joined("splits"), joined("items")
 
-    def end(self, fault: Fault | None = None) -> None:
+    def end(self, failure: RequestFailure | None = None) -> None:
         self.stage = Stage.ENDED
         self.tokens = []
-        self.fault = fault
-        if fault:
+        self.failure = failure
+        if failure:
             self.outputs = {}
 
     @property
     def status(self) -> str:
         """Of a request that has ended."""
-        return self.fault.status if self.fault else "ok"
+        return self.failure.status if self.failure else "ok"
 
     def result(self) -> dict[str, Any]:
-        if self.work is None or self.fault:
+        if self.params is None or self.failure:
             raise RuntimeError("only a request that ran to its end has a result")
-        return self.work.result(self)
+        return self.params.result(self)
 
     def output(self, width: int) -> NDArray[Any]:
         if len(self.outputs) == 1:
             return self.outputs[0]
-        pieces = [self.outputs[first] for first in sorted(self.outputs)]
-        return np.concatenate(pieces) if pieces else np.empty((0, width), np.float32)
+        slices = [self.outputs[first] for first in sorted(self.outputs)]
+        return np.concatenate(slices) if slices else np.empty((0, width), np.float32)

@@ -14,16 +14,16 @@ import structlog
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.core.errors import cancelled, timed_out
 from encoderq_worker.engine.request import Request
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.base import Outcome
 
 log = structlog.get_logger()
 
-# As a multiple of maxmemory. Above 1, so that a Redis full of requests has room for first replies,
+# As a multiple of maxmemory. Above 1, so that a Redis full of requests has space for first replies,
 # and so that clients are refused, and read what they have left unread, before anything pauses.
 _PAUSE_AT = 1.1
 # Other workers write too, so each takes only a share of what is left, or of the limit, at a time.
-_SHARE_OF_ROOM, _SHARE_OF_LIMIT, _LEAST_BYTES = 1 / 8, 1 / 64, 1 << 16
+_SHARE_OF_FREE, _SHARE_OF_LIMIT, _LEAST_BYTES = 1 / 8, 1 / 64, 1 << 16
 _MEASURE_EVERY_S = 0.25
 _LOG_EVERY_S = 30.0
 RETRY_S = 0.03
@@ -35,13 +35,13 @@ class _Written(NamedTuple):
 
 
 class BulkPause:
-    """Holds one finisher's bulk replies. It lets through all that is live, failed, or frees memory.
+    """Holds one writer's bulk replies. It lets through all that is live, failed, or frees memory.
 
     Celery's results pass too: reading one does not delete it, so their pause would never end.
     """
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
         self._waiting: dict[Request, Outcome] = {}
         self._allowed_bytes = 0.0
         self._measure_at = self._look_for_ends_at = self._log_at = 0.0
@@ -53,9 +53,9 @@ class BulkPause:
     def admits(self, request: Request, outcome: Outcome) -> bool:
         """If not, the outcome is kept until `release` gives it."""
         size = len(outcome.body)
-        if request.lane != "bulk" or request.fault or size <= request.size:
+        if request.lane != "bulk" or request.failure or size <= request.size:
             return True
-        if outcome.kind != "reply" or not self._host.config.pause_bulk:
+        if outcome.kind != "reply" or not self._context.config.pause_bulk:
             return True
         if (
             not self._waiting
@@ -72,14 +72,18 @@ class BulkPause:
         """The oldest of the kept outcomes that may be written now."""
         if not self._waiting:
             return {}
-        memory = self._host.link.persist(lambda: self._host.link.redis.info("memory"))
+        memory = self._context.broker.retry_forever(
+            lambda: self._context.broker.redis.info("memory")
+        )
         limit = memory.get("maxmemory") or math.inf
         used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
-        room = _PAUSE_AT * limit - used
-        allowed = max(_SHARE_OF_ROOM * room, _SHARE_OF_LIMIT * limit, _LEAST_BYTES)
+        free_bytes = _PAUSE_AT * limit - used
+        allowed = max(_SHARE_OF_FREE * free_bytes, _SHARE_OF_LIMIT * limit, _LEAST_BYTES)
         # If our last replies have been read, the memory is taken by something else, and waiting
         # would free none. And a reader may be waiting for an older reply than those that it has.
-        self._last_written = self._host.link.persist(self._unread) if room <= 0 else []
+        self._last_written = (
+            self._context.broker.retry_forever(self._unread) if free_bytes <= 0 else []
+        )
         first_unread = min((each.place for each in self._last_written), default=(math.inf, 0))
 
         released: dict[Request, Outcome] = {}
@@ -91,7 +95,7 @@ class BulkPause:
             request.is_paused = False
             allowed -= size
             self._last_written.append(_Written(_place(request), outcome.key))
-        self._allowed_bytes = min(allowed, room)
+        self._allowed_bytes = min(allowed, free_bytes)
         self._measure_at = time.monotonic() + _MEASURE_EVERY_S
         if not released:
             self._note_pause(used, limit)
@@ -102,7 +106,7 @@ class BulkPause:
         if not self._waiting or (now := time.monotonic()) < self._look_for_ends_at:
             return []
         self._look_for_ends_at = now + _MEASURE_EVERY_S
-        covered = self._host.holdings.cancelled(list(self._waiting))
+        covered = self._context.in_flight.cancelled(list(self._waiting))
         ended = [each for each in self._waiting if each in covered or each.deadline <= now]
         for request in ended:
             del self._waiting[request]
@@ -111,7 +115,7 @@ class BulkPause:
         return ended
 
     def _unread(self) -> list[_Written]:
-        reads = self._host.link.redis.pipeline(transaction=False)
+        reads = self._context.broker.redis.pipeline(transaction=False)
         for each in self._last_written:
             reads.exists(each.key)
         return list(compress(self._last_written, reads.execute()))

@@ -7,11 +7,11 @@ from typing import Any
 import msgpack
 
 from encoderq import keys
-from encoderq_worker.broker.connection import Line, Link
+from encoderq_worker.broker.connection import Broker, DedicatedConnection
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.cancel_set import Cancel, CancelSet, cancels_in, digest
-from encoderq_worker.frontend.in_flight import Holdings
+from encoderq_worker.frontend.in_flight import InFlightRequests
 
 _BLOCK_MS = 500
 _AT_ONCE = 1500
@@ -21,23 +21,23 @@ _START = [b"0-0", []]
 class CancelFollower:
     def __init__(
         self,
-        link: Link,
-        holdings: Holdings,
+        broker: Broker,
+        in_flight: InFlightRequests,
         models: list[str],
         cancel: Callable[[list[Request]], None],
     ) -> None:
-        self._link = link
-        self._line = Line(link.redis)
-        self._holdings = holdings
+        self._broker = broker
+        self._connection = DedicatedConnection(broker.redis)
+        self._in_flight = in_flight
         self._cancel = cancel
-        self._heard = link.script("cancel_delayed")
+        self._cancel_delayed = broker.script("cancel_delayed")
         self._celery_keys = [
             key
             for model in models
             for lane in keys.LANES
             for key in (keys.envelopes(model, lane), *keys.celery_lists(model, lane))
         ]
-        # The last entry that was heard, and the opening of the line at which Redis still had it.
+        # The last entry that was heard, and the connection on which Redis still had it.
         self._last: list[Any] = _START
         self._opening = 0
         self._wants_replay = True
@@ -49,8 +49,8 @@ class CancelFollower:
         self.has_replayed = threading.Event()
 
     def run(self) -> None:
-        while not self._link.closed.is_set():
-            self._link.persist(self._follow)
+        while not self._broker.closed.is_set():
+            self._broker.retry_forever(self._follow)
 
     def replay_soon(self) -> None:
         """So that cancels which Redis no longer has are forgotten."""
@@ -71,27 +71,27 @@ class CancelFollower:
             self._moved.wait_for(lambda: has_passed() or self._ends_found >= enough)
 
     def _follow(self) -> None:
-        self._line.open()
-        if self._opening != self._line.openings:
+        self._connection.open()
+        if self._opening != self._connection.openings:
             # After a restart or a failover, new cancels can get ids below those that we have heard.
             entry_id = self._last[0]
-            if self._line.ask("XRANGE", keys.CANCELS, entry_id, entry_id) != [self._last]:
-                seconds, micros = map(int, self._line.ask("TIME"))
-                self._holdings.rewind_cancels(seconds * 1000 + micros // 1000)
+            if self._connection.execute("XRANGE", keys.CANCELS, entry_id, entry_id) != [self._last]:
+                seconds, micros = map(int, self._connection.execute("TIME"))
+                self._in_flight.rewind_cancels(seconds * 1000 + micros // 1000)
                 self._last = _START
-            self._opening = self._line.openings
+            self._opening = self._connection.openings
             self._announce(is_at_end=False)
         if self._wants_replay:
             self._replay()
         entries = self._read(self._last, "BLOCK", _BLOCK_MS)
-        if self._opening != self._line.openings:
+        if self._opening != self._connection.openings:
             return
         cancels = _cancels(entries)
-        if cancels and (covered := self._holdings.hear(cancels)):
+        if cancels and (covered := self._in_flight.record(cancels)):
             self._cancel(covered)
         self._last = entries[-1] if entries else self._last
         self._announce(is_at_end=len(entries) < _AT_ONCE)
-        self._link.persist(lambda: self._tell_celery(cancels))
+        self._broker.retry_forever(lambda: self._tell_celery(cancels))
 
     def _replay(self) -> None:
         """The cancels so far stay in force until the new set is whole."""
@@ -103,16 +103,16 @@ class CancelFollower:
             last = entries[-1] if entries else last
             if len(entries) < _AT_ONCE:
                 break
-        if self._opening != self._line.openings:
+        if self._opening != self._connection.openings:
             return
         self._last, self._wants_replay = last, False
-        if covered := self._holdings.replace_cancels(fresh):
+        if covered := self._in_flight.replace_cancels(fresh):
             self._cancel(covered)
         self._announce(is_at_end=False)
         self.has_replayed.set()
 
     def _read(self, after: list[Any], *blocking: str | int) -> list[Any]:
-        read = self._line.ask(
+        read = self._connection.execute(
             "XREAD", "COUNT", _AT_ONCE, *blocking, "STREAMS", keys.CANCELS, after[0]
         )
         return list(read[0][1]) if read else []
@@ -120,7 +120,7 @@ class CancelFollower:
     def _announce(self, *, is_at_end: bool) -> None:
         if not self._wants_replay:
             with self._moved:
-                self._position = self._line.server, self._last[0].decode()
+                self._position = self._connection.server, self._last[0].decode()
                 self._ends_found += is_at_end
                 self._moved.notify_all()
 
@@ -132,7 +132,9 @@ class CancelFollower:
                 for field, value, at_ms in cancels
                 if field != "id"
             ]
-            self._line.run(self._heard, self._celery_keys, [msgpack.packb([ids, shared])])
+            self._connection.run(
+                self._cancel_delayed, self._celery_keys, [msgpack.packb([ids, shared])]
+            )
 
 
 def _cancels(entries: list[Any]) -> list[Cancel]:

@@ -7,9 +7,9 @@ import msgpack
 import redis
 
 from encoderq import keys
-from encoderq_worker.broker.connection import Command, Line, Word
+from encoderq_worker.broker.connection import Command, DedicatedConnection, Word
 from encoderq_worker.engine.request import Request
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.base import Outcome
 
 # The verdicts.
@@ -22,17 +22,17 @@ _STAGED_FROM_BYTES = 16_384
 class Committer:
     """For one thread."""
 
-    def __init__(self, host: Host) -> None:
-        self._script = host.link.script("commit")
-        self._line = Line(host.link.redis)
-        self._staging = f"encoderq:staged:{host.consumer}:"
-        ttls_s = (host.config.result_ttl, host.config.result_expires)
+    def __init__(self, context: WorkerContext) -> None:
+        self._script = context.broker.script("commit")
+        self._connection = DedicatedConnection(context.broker.redis)
+        self._staging = f"encoderq:staged:{context.consumer_name}:"
+        ttls_s = (context.config.result_ttl, context.config.result_expires)
         self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
-        self._settings += [str(host.link.database), str(host.result_database)]
+        self._settings += [str(context.broker.database), str(context.result_database)]
 
     def commit(self, call: dict[Request, Outcome]) -> list[int | bytes]:
         """Gives a verdict for each. It is safe to repeat."""
-        self._line.open()
+        self._connection.open()
         large = [
             r for r, o in call.items() if len(o.body) >= _STAGED_FROM_BYTES and o.kind == "reply"
         ]
@@ -40,7 +40,7 @@ class Committer:
             # A full Redis refuses the lists, and still runs the script.
             with suppress(redis.ResponseError):
                 return self._commit_staged(call, large)
-        verdicts: list[int | bytes] = self._line.run(
+        verdicts: list[int | bytes] = self._connection.run(
             self._script, [keys.DEAD], self._arguments(call)
         )
         return verdicts
@@ -54,7 +54,7 @@ class Committer:
         for request, name in zip(large, names, strict=True):
             pushes.append(("RPUSH", name, call[request].body))
             staged[request] = call[request]._replace(kind="staged", body=name)
-        verdicts: list[int | bytes] = self._line.run_between(
+        verdicts: list[int | bytes] = self._connection.run_between(
             pushes, self._script, [keys.DEAD], self._arguments(staged), ("DEL", *names)
         )
         return verdicts
@@ -64,7 +64,7 @@ class Committer:
         heads: list[Any] = self._settings.copy()
         for request, (kind, key, deadline_ms, _) in call.items():
             stream, entry_id, digest = request.origin
-            to_check = "" if request.server == self._line.server else digest
-            heads += (stream, entry_id, to_check, kind, key, deadline_ms, request.set_aside)
+            to_check = "" if request.server == self._connection.server else digest
+            heads += (stream, entry_id, to_check, kind, key, deadline_ms, request.dead_letter)
         packed = msgpack.packb(heads, use_bin_type=False)
         return [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]

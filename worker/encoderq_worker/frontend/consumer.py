@@ -11,85 +11,87 @@ import structlog
 from encoderq.keys import Lane
 from encoderq_worker.broker.streams import (
     SUSPECT_DELIVERIES,
-    Allowance,
+    CeleryQueueWatcher,
     Claim,
-    Doorbell,
     Entry,
     Mode,
+    PrefetchBudget,
     Streams,
 )
-from encoderq_worker.core.errors import Fault, timed_out
+from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.request import Request
-from encoderq_worker.frontend.context import Host
-from encoderq_worker.frontend.in_flight import Room
+from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.leases import Leases
-from encoderq_worker.frontend.protocols.base import Door
+from encoderq_worker.frontend.protocols.base import RequestProtocol
 
 log = structlog.get_logger()
 
 # A suspect is tried alone this often before it is given up on.
 _TRIES_ALONE = 2
-_LOOK_FOR_LAPSED_S = 0.2
+_LOOK_FOR_EXPIRED_S = 0.2
 # Every worker has followed a failover by then.
 _LONGEST_SETTLING_S = 5.0
 # Suspects have the worker for about this long at a time, and then other requests have it as long.
 _SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
-_WHILE_PAUSED = Allowance(entries=64, bytes=1 << 18, heaviest=1 << 18)
+_BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, heaviest=1 << 18)
 
 
-class Intake:
+class Consumer:
     def __init__(
         self,
-        host: Host,
+        context: WorkerContext,
         model: str,
         lane: Lane,
-        doors: Mapping[str, Door],
-        room: Room,
+        protocols: Mapping[str, RequestProtocol],
+        limiter: PrefetchLimiter,
         stopping: threading.Event,
         accept: Callable[[list[Request], list[Request]], None],
     ) -> None:
-        """`doors` are by their streams. `accept` gets requests to run, and ended ones."""
-        self._host = host
+        """`protocols` are by their streams. `accept` gets requests to run, and ended ones."""
+        self._context = context
         self._model = model
         self._lane = lane
-        self._doors = doors
-        self._room = room
+        self._protocols = protocols
+        self._limiter = limiter
         self._accept = accept
         self._stopping = stopping
-        self._streams = Streams(host.link, model, lane, host.consumer, host.config.lease_s)
-        self._doorbell = Doorbell(host.link, model, lane, stopping)
-        self._leases = Leases(host)
+        self._streams = Streams(
+            context.broker, model, lane, context.consumer_name, context.config.lease_s
+        )
+        self._watcher = CeleryQueueWatcher(context.broker, model, lane, stopping)
+        self._leases = Leases(context)
         self._openings = 1
         self._reconnected_at = -math.inf
-        self._look_for_lapsed_at = 0.0
+        self._look_for_expired_at = 0.0
         self._try_suspects_at = 0.0
         self._drain_s = _SUSPECTS_TURN_S
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def run(self) -> None:
-        host = self._host
-        self._doorbell.start()
+        context = self._context
+        self._watcher.start()
         while not self._stopping.is_set():
-            if (allowance := self._room.wait(_PATIENCE_S)) is None:
+            if (budget := self._limiter.wait(_PATIENCE_S)) is None:
                 self._take_over_while_paused()
                 continue
-            mode: Mode = "lapsed" if time.monotonic() >= self._look_for_lapsed_at else "new"
+            mode: Mode = "expired" if time.monotonic() >= self._look_for_expired_at else "new"
             if self._streams.is_drained:
-                self._doorbell.arm()
-            with host.gate.passing():
-                claim = self._claim(allowance, mode)
-            if mode == "lapsed" and not any(entry.is_taken_over for entry in claim.entries):
-                self._look_for_lapsed_at = time.monotonic() + _LOOK_FOR_LAPSED_S
+                self._watcher.arm()
+            with context.isolation.shared():
+                claim = self._claim(budget, mode)
+            if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):
+                self._look_for_expired_at = time.monotonic() + _LOOK_FOR_EXPIRED_S
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
                 self._try_suspects()
 
     def _take_over_while_paused(self) -> None:
         """A reader may wait for a dead worker's request before it reads any reply of ours."""
-        host = self._host
-        if self._lane == "bulk" and any(each.is_paused for each in host.holdings.snapshot()):
-            with host.gate.passing():
-                claim = self._claim(_WHILE_PAUSED, "only lapsed")
+        context = self._context
+        if self._lane == "bulk" and any(each.is_paused for each in context.in_flight.snapshot()):
+            with context.isolation.shared():
+                claim = self._claim(_BUDGET_WHILE_PAUSED, "only expired")
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
                 self._try_suspects()
 
@@ -98,41 +100,45 @@ class Intake:
 
         One that outlasts its turn goes on beside other requests, but never beside another suspect.
         """
-        gate, holdings = self._host.gate, self._host.holdings
-        if gate.suspect not in holdings:
+        isolation, in_flight = self._context.isolation, self._context.in_flight
+        if isolation.suspect not in in_flight:
             log.warning("workers died holding a request; claims pause to try it alone")
-            with gate.shut():
+            with isolation.exclusive():
                 is_alone = self._wait_until_alone(time.monotonic() + self._drain_s)
                 # Else a suspect could wait for ever behind requests that each take longer.
                 self._drain_s = _SUSPECTS_TURN_S if is_alone else 2 * self._drain_s
                 turn_ends = time.monotonic() + _SUSPECTS_TURN_S
-                while is_alone and (entries := self._claim(Allowance(1, 1, 1), "suspect").entries):
-                    gate.suspect = entries[0].origin
+                while is_alone and (
+                    entries := self._claim(PrefetchBudget(1, 1, 1), "suspect").entries
+                ):
+                    isolation.suspect = entries[0].origin
                     is_alone = self._wait_until_alone(turn_ends)
         self._try_suspects_at = time.monotonic() + self._drain_s
 
     def _wait_until_alone(self, give_up: float) -> bool:
         while not self._stopping.is_set() and time.monotonic() < give_up:
-            if self._host.holdings.wait_until_idle(_PATIENCE_S):
+            if self._context.in_flight.wait_until_idle(_PATIENCE_S):
                 return True
         return False
 
-    def _claim(self, allowance: Allowance, mode: Mode) -> Claim:
-        host = self._host
-        claim = host.link.persist(lambda: self._try_to_claim(allowance, mode), self._stopping)
+    def _claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
+        context = self._context
+        claim = context.broker.retry_forever(
+            lambda: self._try_to_claim(budget, mode), self._stopping
+        )
         # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
         # The lesser of two readings keeps one delayed answer from making them much later.
         now = time.monotonic()
         self._clock_offsets_s.append(now - claim.now_ms / 1000)
         if claim.entries:
-            host.link.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
+            context.broker.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
             requests = [
                 self._read(entry, claim.server, now, clock_offset_s) for entry in claim.entries
             ]
-            host.cancels.catch_up(claim.server, claim.last_cancel)
-            to_run, ended = host.holdings.add(requests)
-            self._room.take(to_run + ended)
-            host.observers.resumed(
+            context.cancels.catch_up(claim.server, claim.last_cancel)
+            to_run, ended = context.in_flight.add(requests)
+            self._limiter.take(to_run + ended)
+            context.observers.resumed(
                 [
                     request
                     for request, entry in zip(requests, claim.entries, strict=True)
@@ -142,19 +148,19 @@ class Intake:
             self._accept(to_run, ended)
         return claim
 
-    def _try_to_claim(self, allowance: Allowance, mode: Mode) -> Claim:
-        host, line = self._host, self._streams.line
-        line.open()
-        if line.openings > self._openings:
+    def _try_to_claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
+        context, connection = self._context, self._streams.connection
+        connection.open()
+        if connection.openings > self._openings:
             self._reconnected_at = time.monotonic()
             self._clock_offsets_s.clear()  # it may be another server, with another clock
-            self._leases.hand_back_others(self._streams.names)
-            self._openings, self._streams.is_drained = line.openings, False
-            mode = "lapsed" if mode == "new" else mode
+            self._leases.requeue_others(self._streams.names)
+            self._openings, self._streams.is_drained = connection.openings, False
+            mode = "expired" if mode == "new" else mode
         # While Redis was away nobody could renew a lease, so their owners get time to do it now.
-        since_s = time.monotonic() - max(host.link.failed_at, self._reconnected_at)
-        is_settled = since_s > min(host.config.lease_s / 2, _LONGEST_SETTLING_S)
-        return self._streams.claim(allowance, mode, is_settled)
+        since_s = time.monotonic() - max(context.broker.failed_at, self._reconnected_at)
+        is_settled = since_s > min(context.config.lease_s / 2, _LONGEST_SETTLING_S)
+        return self._streams.claim(budget, mode, is_settled)
 
     def _read(self, entry: Entry, server: bytes, now: float, clock_offset_s: float) -> Request:
         origin, fields, deliveries, _ = entry
@@ -162,25 +168,25 @@ class Intake:
         size = sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms)
         request.server, request.claimed_at = server, now
-        door = self._doors[origin.stream]
+        protocol = self._protocols[origin.stream]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
-                door.identify(request, fields)
-                request.set_aside = (
+                protocol.identify(request, fields)
+                request.dead_letter = (
                     f"{deliveries - 1} workers were lost while they held the request"
                 )
-                raise Fault("worker_lost", request.set_aside)
-            door.read(request, fields)
+                raise RequestFailure("worker_lost", request.dead_letter)
+            protocol.read(request, fields)
             request.deadline = request.deadline_ms / 1000 + clock_offset_s
             if request.deadline <= now:
                 raise timed_out()
-        except Fault as fault:
+        except RequestFailure as failure:
             # A new one, since the traceback would keep the whole decoded request in memory.
-            request.end(Fault(fault.code, fault.message, fault.index))
+            request.end(RequestFailure(failure.code, failure.message, failure.index))
         except Exception as error:  # noqa: BLE001 (one request must not end the worker)
             # Only the type: the message could quote the text.
             log.error("a request could not be read", entry=origin[:2], error=type(error).__name__)
-            request.end(Fault("engine_error", "the worker failed to read the request"))
-        if request.fault and not request.id:
-            request.set_aside = f"it has no readable id: {request.fault.message}"
+            request.end(RequestFailure("engine_error", "the worker failed to read the request"))
+        if request.failure and not request.id:
+            request.dead_letter = f"it has no readable id: {request.failure.message}"
         return request

@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.cancel_follower import CancelFollower
-from encoderq_worker.frontend.in_flight import Gate, Holdings
+from encoderq_worker.frontend.in_flight import InFlightRequests, IsolationLock
 
 
 class Observer(Protocol):
@@ -32,21 +32,21 @@ class Observers(list[Observer]):
 
 
 @dataclass
-class Host:
+class WorkerContext:
     config: WorkerConfig
     #: The Celery node's name.
     name: str
-    link: Link
-    holdings: Holdings
+    broker: Broker
+    in_flight: InFlightRequests
     cancels: CancelFollower
     #: Where Celery's results go.
     result_database: int
-    gate: Gate = field(default_factory=Gate)
+    isolation: IsolationLock = field(default_factory=IsolationLock)
     observers: Observers = field(default_factory=Observers)
     # A worker that starts again under the same name must not pass for the owner of its old leases.
     _life: str = field(default_factory=lambda: os.urandom(4).hex())
 
     @property
-    def consumer(self) -> str:
+    def consumer_name(self) -> str:
         """Its form tells claim.lua that this worker shows whether it is alive."""
         return f"{self.name}:alive-{self._life}"

@@ -8,7 +8,7 @@ import structlog
 
 from encoderq import keys
 from encoderq_worker.core.errors import StartupError
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks import tasks_of
 
@@ -32,20 +32,20 @@ def describe(spec: ModelSpec, precision: str | None) -> dict[str, Any]:
 class Heartbeat:
     """Live workers never serve different weights under one name, since vectors would be mixed."""
 
-    def __init__(self, host: Host, specs: Sequence[ModelSpec]) -> None:
-        self._host = host
+    def __init__(self, context: WorkerContext, specs: Sequence[ModelSpec]) -> None:
+        self._context = context
         self._specs = {spec.name: spec for spec in specs}
-        self._script = host.link.script("heartbeat")
+        self._script = context.broker.script("heartbeat")
 
     def check_may_join(self) -> None:
         """So that nothing is built for a worker that `join` would refuse."""
-        if not self._host.config.replace:
-            self._refuse(self._host.link.persist(lambda: self._send("look", {})))
+        if not self._context.config.replace:
+            self._refuse(self._context.broker.retry_forever(lambda: self._send("look", {})))
 
     def join(self, reports: dict[str, Any]) -> None:
-        reads = self._host.link.redis.pipeline(transaction=False)
+        reads = self._context.broker.redis.pipeline(transaction=False)
         fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
-        self._refuse(self._send("replace" if self._host.config.replace else "join", reports))
+        self._refuse(self._send("replace" if self._context.config.replace else "join", reports))
         for name, spec in self._specs.items():
             if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
                 earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
@@ -66,12 +66,12 @@ class Heartbeat:
         return replaced
 
     def leave(self) -> None:
-        self._host.link.redis.hdel(keys.WORKERS, self._host.name)
+        self._context.broker.redis.hdel(keys.WORKERS, self._context.name)
 
     def _send(self, action: Action, reports: dict[str, Any]) -> dict[str, str]:
         models = {name: spec.fingerprint for name, spec in self._specs.items()}
-        arguments = [self._host.name, msgpack.packb({"models": models, "reports": reports})]
-        arguments += [self._host.config.lease_s * 1000, action]
+        arguments = [self._context.name, msgpack.packb({"models": models, "reports": reports})]
+        arguments += [self._context.config.lease_s * 1000, action]
         for name, spec in self._specs.items():
             arguments += [
                 name,

@@ -4,14 +4,14 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from encoderq_worker.broker.streams import Allowance
+from encoderq_worker.broker.streams import PrefetchBudget
 from encoderq_worker.core.errors import cancelled
 from encoderq_worker.engine.request import Origin, Request, Stage
 from encoderq_worker.frontend.cancel_set import Cancel, CancelSet
 from encoderq_worker.frontend.protocols.base import DELAYED
 
 
-class Holdings:
+class InFlightRequests:
     """One lock covers both, so that no cancel slips between a request's check and its arrival."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Holdings:
             for request in requests:
                 if self._requests.setdefault(request.origin, request) is not request:
                     continue
-                is_open = request.fault is None or request.fault.code == DELAYED
+                is_open = request.failure is None or request.failure.code == DELAYED
                 if is_open and request in covered:
                     request.end(cancelled())
                 (ended if request.stage is Stage.ENDED else to_run).append(request)
@@ -41,7 +41,7 @@ class Holdings:
             if not self._requests:
                 self._changed.notify_all()
 
-    def hear(self, cancels: list[Cancel]) -> list[Request]:
+    def record(self, cancels: list[Cancel]) -> list[Request]:
         """Gives the requests that must now be terminated."""
         with self._changed:
             self._cancels.add(cancels)
@@ -83,7 +83,7 @@ class Holdings:
             return list(self._requests.values())
 
     def wait_until_idle(self, timeout_s: float) -> bool:
-        """Until nothing is held but replies that wait for room in Redis."""
+        """Until nothing is held but replies that wait for free memory in Redis."""
         with self._changed:
             held = self._requests.values()
             return self._changed.wait_for(lambda: all(each.is_paused for each in held), timeout_s)
@@ -99,11 +99,11 @@ class Holdings:
 _BATCHES = 16
 # For each token.
 _TEXT_BYTES, _AUDIO_BYTES = 6, 640
-# A huge request counts as this share of the room, so that small ones still come in beside it.
+# A huge request counts as this share of the budget, so that small ones still come in beside it.
 _HEAVIEST_SHARE = 8
 
 
-class Room:
+class PrefetchLimiter:
     def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
         self._entries = 4 * max_batch_size
         self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
@@ -111,11 +111,13 @@ class Room:
         self._most_at_once = max_batch_size
         self._changed = threading.Condition()
 
-    def wait(self, timeout_s: float) -> Allowance | None:
+    def wait(self, timeout_s: float) -> PrefetchBudget | None:
         with self._changed:
             if not self._changed.wait_for(lambda: self._entries > 0 < self._bytes, timeout_s):
                 return None
-            return Allowance(min(self._entries, self._most_at_once), self._bytes, self._heaviest)
+            return PrefetchBudget(
+                min(self._entries, self._most_at_once), self._bytes, self._heaviest
+            )
 
     def take(self, requests: Sequence[Request]) -> None:
         self._change(requests, -1)
@@ -131,18 +133,18 @@ class Room:
             self._changed.notify()
 
 
-class Gate:
+class IsolationLock:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside = 0
-        self._is_shut = False
+        self._is_exclusive = False
         #: The last one that was tried.
         self.suspect: Origin | None = None
 
     @contextmanager
-    def passing(self) -> Iterator[None]:
+    def shared(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._is_shut)
+            self._changed.wait_for(lambda: not self._is_exclusive)
             self._inside += 1
         try:
             yield
@@ -152,14 +154,14 @@ class Gate:
                 self._changed.notify_all()
 
     @contextmanager
-    def shut(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._is_shut)
-            self._is_shut = True
+            self._changed.wait_for(lambda: not self._is_exclusive)
+            self._is_exclusive = True
             self._changed.wait_for(lambda: not self._inside)
         try:
             yield
         finally:
             with self._changed:
-                self._is_shut = False
+                self._is_exclusive = False
                 self._changed.notify_all()

@@ -8,10 +8,10 @@ import structlog
 
 from encoderq import keys, queues
 from encoderq.keys import Lane
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.frontend.cancel_set import CancelSet, Label, cancels_in
-from encoderq_worker.frontend.in_flight import Holdings
+from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.protocols.unpacking import salvage
 
 log = structlog.get_logger()
@@ -27,23 +27,23 @@ _MOST_AT_ONCE, _BYTES_AT_ONCE = 1024, 1 << 20
 _MOST_SPARE_CANCELS = 100_000
 
 
-class Janitor:
+class Maintenance:
     def __init__(
         self,
-        link: Link,
-        holdings: Holdings,
+        broker: Broker,
+        in_flight: InFlightRequests,
         models: list[str],
         envelope_labels: Callable[[bytes], Iterable[Label]],
         replay_cancels: Callable[[], None],
     ) -> None:
         """`envelope_labels` gives the labels by which a Celery message can be cancelled."""
-        self._redis = link.redis
-        self._holdings = holdings
+        self._redis = broker.redis
+        self._in_flight = in_flight
         self._envelope_labels = envelope_labels
         self._replay_cancels = replay_cancels
         self._streams = [s for m in models for lane in keys.LANES for s in keys.streams(m, lane)]
-        self._trim = link.script("trim")
-        self._consumers = link.script("consumers")
+        self._trim = broker.script("trim")
+        self._consumers = broker.script("consumers")
 
     def sweep(self, silent_s: float = SWEEP_EVERY_S) -> None:
         self._consumers(self._streams, [keys.GROUP, round(silent_s * 1000)])
@@ -51,7 +51,7 @@ class Janitor:
         if self._oldest_cancel_ms(now_ms) < (before_ms := now_ms - CANCELS_KEPT_MS):
             self._expire_cancels(before_ms, now_ms - _STALE_MS)
         oldest_ms = min(self._oldest_cancel_ms(now_ms), before_ms)
-        known = self._holdings.forget_cancels_before(oldest_ms)
+        known = self._in_flight.forget_cancels_before(oldest_ms)
         if known > self._redis.xlen(keys.CANCELS) + _MOST_SPARE_CANCELS:
             self._replay_cancels()
 

@@ -9,12 +9,12 @@ from typing import Protocol
 import structlog
 
 from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
-from encoderq_worker.core.errors import Fault, cancelled, timed_out
+from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend import bulk_pause
 from encoderq_worker.frontend.committer import LATE, LOST, WRITTEN, Committer
-from encoderq_worker.frontend.context import Host
-from encoderq_worker.frontend.protocols.base import Door, Outcome
+from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
 
 log = structlog.get_logger()
 
@@ -30,21 +30,21 @@ class Sequel(Protocol):
         """Do what comes after kept entries' results. A body is None if one was stored before."""
 
 
-class Finisher:
+class ResultWriter:
     def __init__(
         self,
-        host: Host,
-        doors: Mapping[str, Door],
+        context: WorkerContext,
+        protocols: Mapping[str, RequestProtocol],
         sequel: Sequel,
         release: Callable[[list[Request]], None],
     ) -> None:
         """`release` gets the requests that we are done with, whoever answered them."""
-        self._host = host
-        self._doors = doors
+        self._context = context
+        self._protocols = protocols
         self._sequel = sequel
         self._release = release
-        self._committer = Committer(host)
-        self._pause = bulk_pause.BulkPause(host)
+        self._committer = Committer(context)
+        self._pause = bulk_pause.BulkPause(context)
         self._bytes_a_call = _BYTES_A_CALL
         self._ended: SimpleQueue[list[Request]] = SimpleQueue()
 
@@ -53,8 +53,8 @@ class Finisher:
 
     def run(self) -> None:
         # So that the first reply does not wait for a connection, and for Redis to load the script.
-        self._host.link.persist(lambda: self._committer.commit({}))
-        while not self._host.link.closed.is_set():
+        self._context.broker.retry_forever(lambda: self._committer.commit({}))
+        while not self._context.broker.closed.is_set():
             self._commit_what_has_ended()
 
     def _commit_what_has_ended(self) -> None:
@@ -71,7 +71,7 @@ class Finisher:
     def _commit_all(self, outcomes: Iterable[tuple[Request, Outcome]]) -> None:
         for call in self._calls(outcomes):
             try:
-                verdicts = self._host.link.persist(partial(self._committer.commit, call))
+                verdicts = self._context.broker.retry_forever(partial(self._committer.commit, call))
             except CommandTooLarge as error:
                 self._commit_in_parts(call, error)
             else:
@@ -100,23 +100,27 @@ class Finisher:
         ((request, outcome),) = call.items()
         message = f"the reply has {len(outcome.body)} bytes, and {error}"
         log.warning(message, id=request.id)
-        request.end(Fault("too_large", f"{message}; send fewer texts at a time"))
+        request.end(RequestFailure("too_large", f"{message}; send fewer texts at a time"))
         self.put([request])
 
     def _outcome(self, request: Request) -> Outcome:
-        if request.set_aside:
-            log.warning("an entry is set aside", entry=request.origin[:2], why=request.set_aside)
+        if request.dead_letter:
+            log.warning(
+                "an entry goes to the dead-letter stream",
+                entry=request.origin[:2],
+                why=request.dead_letter,
+            )
         if not request.id:
             return Outcome("none")
-        door = self._doors[request.origin.stream]
+        protocol = self._protocols[request.origin.stream]
         try:
-            return door.outcome(request)
-        except Fault as fault:
-            request.end(fault.with_traceback(None))
+            return protocol.outcome(request)
+        except RequestFailure as failure:
+            request.end(failure.with_traceback(None))
         except Exception:
             log.exception("a result could not be encoded", id=request.id)
-            request.end(Fault("engine_error", "the worker failed to encode the result"))
-        return door.outcome(request)
+            request.end(RequestFailure("engine_error", "the worker failed to encode the result"))
+        return protocol.outcome(request)
 
     def _apply(self, call: dict[Request, Outcome], verdicts: list[int | bytes]) -> None:
         done, answered, late = [], [], []
@@ -130,7 +134,7 @@ class Finisher:
             if type(verdict) is bytes:
                 _adopt(request, verdict)
             if verdict != LOST and outcome.kind == "keep":
-                request.set_aside = ""
+                request.dead_letter = ""
                 kept[request] = outcome.body if verdict == WRITTEN else None
                 continue
             done.append(request)
@@ -139,7 +143,7 @@ class Finisher:
         if kept:
             self._sequel.follow(kept, self.put)
         # In this order, so that a drained worker has nothing left to tell.
-        self._host.observers.answered(answered)
+        self._context.observers.answered(answered)
         self._release(done)
         if late:
             self.put(late)
@@ -148,8 +152,10 @@ class Finisher:
 def _adopt(request: Request, stored_state: bytes) -> None:
     """The state that was stored first is the request's outcome, also for events and metrics."""
     if stored_state == b"SUCCESS":
-        request.fault = None
+        request.failure = None
     elif stored_state == b"REVOKED":
-        request.fault = cancelled()
+        request.failure = cancelled()
     else:
-        request.fault = request.fault or Fault("engine_error", "a failure was stored before")
+        request.failure = request.failure or RequestFailure(
+            "engine_error", "a failure was stored before"
+        )

@@ -70,19 +70,19 @@ class GatedGelu:
 
 
 @dataclass(frozen=True, eq=False)
-class Rotate:
-    """Rotary positions for queries and keys, as `twins.rotate`. May overwrite its input."""
+class RoPE:
+    """Rotary positions for queries and keys, as `reference.rotate`. May overwrite its input."""
 
     inputs: tuple[Value]
     out: Value
-    turns: Weight
+    cos_sin_cache: Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Attention:
     """Self-attention within each text, over rows that hold queries, keys and values in turn.
 
-    `twins.attention` defines `window` and `bias`. An op has at most one of them.
+    `reference.attention` defines `window` and `bias`. An op has at most one of them.
     """
 
     inputs: tuple[Value]
@@ -92,14 +92,14 @@ class Attention:
     bias: Weight | None = None
 
 
-Op = Linear | AddNorm | Add | Norm | Gelu | GatedGelu | Rotate | Attention
+Op = Linear | AddNorm | Add | Norm | Gelu | GatedGelu | RoPE | Attention
 
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
     """The layer norm of a word's row plus its position's."""
 
-    words: Weight
+    token_embeddings: Weight
     positions: Weight | None
     gain: Weight
     bias: Weight
@@ -121,13 +121,13 @@ class Network:
 
     @property
     def embedding_arguments(self) -> dict[str, Any]:
-        """As `twins.embed` names them."""
+        """As `reference.embed` names them."""
         more = {"padding_id": self.padding_id, "second_segment": self.second_segment}
         return vars(self.embeddings) | more
 
     @property
     def input(self) -> Value:
-        return Value(0, self.embeddings.words.shape[1])
+        return Value(0, self.embeddings.token_embeddings.shape[1])
 
     @property
     def output(self) -> Value:
@@ -151,8 +151,8 @@ class Network:
     def gated_gelu(self, x: Value) -> Value:
         return self._add(GatedGelu((x,), self._value(x.width // 2)))
 
-    def rotate(self, qkv: Value, turns: Weight) -> Value:
-        return self._add(Rotate((qkv,), self._value(qkv.width), turns))
+    def rotate(self, qkv: Value, cos_sin_cache: Weight) -> Value:
+        return self._add(RoPE((qkv,), self._value(qkv.width), cos_sin_cache))
 
     def attention(
         self, qkv: Value, heads: int, window: int | None = None, bias: Weight | None = None

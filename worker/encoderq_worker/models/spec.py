@@ -26,7 +26,7 @@ from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.heads import Layer, TokenHead
 from encoderq_worker.models.modules import has_weights, read_layers, read_modules
 from encoderq_worker.models.network import Network
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
 
 log = structlog.get_logger()
@@ -266,12 +266,12 @@ def load_network(spec: ModelSpec) -> Network:
         if "tag" in spec.tasks:
             network.token_head = TokenHead(architecture.token_classifier(len(spec.labels)))
         if "embed_sparse" in spec.tasks:
-            layers = architecture.masked_lm(network.embeddings.words)
+            layers = architecture.masked_lm(network.embeddings.token_embeddings)
             network.token_head = TokenHead(layers, spec.sparse_pooling)
     return network
 
 
-def load_stacks(spec: ModelSpec) -> tuple[Stacks, Search]:
+def load_stacks(spec: ModelSpec) -> tuple[Stacks, GenerationConfig]:
     """Of a model that has a decoder."""
     architecture = cast(architectures.EncoderDecoder, spec.architecture)
     with _reading(spec.folder):

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from encoderq_worker.models.weights import Weight
 
 
-class Linear(NamedTuple):
+class LinearWeights(NamedTuple):
     weight: Weight
     bias: Weight | None = None
 
 
-class Norm(NamedTuple):
+class NormWeights(NamedTuple):
     """A layer norm, or with no bias a root-mean-square norm."""
 
     gain: Weight
@@ -22,30 +22,30 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Part(NamedTuple):
+class Sublayer(NamedTuple):
     """Adds `out(f(into(norm(x))))` to `x`, where `f` is attention or an activation."""
 
-    norm: Norm
-    into: Linear
-    out: Linear
+    norm: NormWeights
+    into: LinearWeights
+    out: LinearWeights
 
 
 class Block(NamedTuple):
     #: `into` gives queries, keys and values. Scores are divided by the root of a head's size.
-    attention: Part
-    feed_forward: Part
+    attention: Sublayer
+    feed_forward: Sublayer
     #: In a decoder. `into` gives the queries, and `memory` the keys and values.
-    cross_attention: Part | None = None
-    memory: Linear | None = None
+    cross_attention: Sublayer | None = None
+    memory: LinearWeights | None = None
 
 
 class Stack(NamedTuple):
     blocks: tuple[Block, ...]
-    norm: Norm
+    norm: NormWeights
     heads: int
     #: Added to the inputs, by position.
     positions: Weight | None = None
-    #: Added to the scores, by distance: as `twins.attention` or `attend_self` has it.
+    #: Added to the scores, by distance: as `reference.attention` or `attend_self` has it.
     bias: Weight | None = None
 
     @property
@@ -54,28 +54,28 @@ class Stack(NamedTuple):
         return int(self.blocks[0].attention.out.weight.shape[1])
 
 
-class Hearing(NamedTuple):
+class AudioFrontend(NamedTuple):
     """From samples to the encoder's input: mel filters, then two convolutions as products."""
 
     filters: Weight
-    first: Linear
-    second: Linear
+    first: LinearWeights
+    second: LinearWeights
 
 
 class Stacks(NamedTuple):
-    words: Weight
+    token_embeddings: Weight
     encoder: Stack
     decoder: Stack
-    #: From the decoder's state to logits. None if `words` does that too.
+    #: From the decoder's state to logits. None if `token_embeddings` does that too.
     head: Weight | None
     activation: Literal["relu", "gelu", "gated-gelu"]
     #: The feed-forward's inner values are held divided by this, so that they fit FP16.
     headroom: float = 1.0
-    hearing: Hearing | None = None
+    audio_frontend: AudioFrontend | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Search:
+class GenerationConfig:
     """What greedy search starts from, may choose, and ends at."""
 
     start_id: int

@@ -4,33 +4,39 @@ import time
 from collections.abc import Mapping
 
 from encoderq_worker.app.pipeline import Pipeline
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.monitoring.stats import Stats
 
 _REDIS_SETTLES_S = 1.0
 
 
 class Health:
-    def __init__(self, host: Host, stats: Stats, pipelines: Mapping[str, Pipeline]) -> None:
-        self._host = host
+    def __init__(
+        self, context: WorkerContext, stats: Stats, pipelines: Mapping[str, Pipeline]
+    ) -> None:
+        self._context = context
         self._stats = stats
         self._pipelines = pipelines
         self.phase = "loading its models"
 
     def hung_engine(self, longer_than_s: float) -> str | None:
         for name, pipeline in list(self._pipelines.items()):
-            if self.phase == "serving" and _since(pipeline.executor.turned_at) > longer_than_s:
+            if self.phase == "serving" and _since(pipeline.executor.stepped_at) > longer_than_s:
                 return f"the engine of {name} has hung"
         return None
 
     def why_not_alive(self) -> str | None:
-        """A restart would not mend Redis, so waiting for it, or for room in it, counts as alive."""
-        patience_s = self._host.config.engine_timeout_s / 2
+        """A restart would not mend Redis, so waiting for it, or for free memory in it, counts as alive."""
+        patience_s = self._context.config.engine_timeout_s / 2
         if hung := self.hung_engine(patience_s):
             return hung
-        if held := [each for each in self._host.holdings.snapshot() if not each.is_paused]:
+        if held := [each for each in self._context.in_flight.snapshot() if not each.is_paused]:
             progress = [each.executor.iterations.ended_at for each in self._pipelines.values()]
-            progress += [held[0].claimed_at, self._stats.answered_at, self._host.link.failed_at]
+            progress += [
+                held[0].claimed_at,
+                self._stats.answered_at,
+                self._context.broker.failed_at,
+            ]
             if _since(max(progress)) > patience_s:
                 return f"{len(held)} requests are held, and none has moved for {patience_s:g} s"
         return None
@@ -38,10 +44,10 @@ class Health:
     def why_not_ready(self) -> str | None:
         if self.phase != "serving":
             return f"the worker is {self.phase}"
-        if _since(self._host.link.failed_at) < _REDIS_SETTLES_S:
+        if _since(self._context.broker.failed_at) < _REDIS_SETTLES_S:
             return "Redis does not answer"
-        if _since(self._host.link.refused_at) < _REDIS_SETTLES_S:
-            return f"Redis refuses a command: {self._host.link.refusal}"
+        if _since(self._context.broker.refused_at) < _REDIS_SETTLES_S:
+            return f"Redis refuses a command: {self._context.broker.refusal}"
         return self.why_not_alive()
 
 

@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from encoderq import queues
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.monitoring.stats import BOUNDS_S, Ending, Stats
 
 Reports = dict[str, dict[str, Any]]
@@ -26,7 +26,12 @@ _OF_A_MODEL: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str,
     (CounterMetricFamily, "batch_tokens", "tokens", "Tokens in those batches."),
     (CounterMetricFamily, "engine_busy_seconds", "busy_s", "Time with a batch in flight."),
     (GaugeMetricFamily, "batch_max_tokens", "max_num_tokens", "Tokens in a full batch."),
-    (GaugeMetricFamily, "paused_requests", "paused", "Bulk replies that wait for room in Redis."),
+    (
+        GaugeMetricFamily,
+        "paused_requests",
+        "paused",
+        "Bulk replies that wait for free memory in Redis.",
+    ),
     (GaugeMetricFamily, "memory_bytes", "memory_bytes", "Memory in use on the device."),
     (GaugeMetricFamily, "gpu_idle_ratio", "gpu_idle_share", "Recent time with no kernel running."),
 ]
@@ -34,8 +39,8 @@ _LANE = ["model", "lane"]
 
 
 class Metrics(Collector):
-    def __init__(self, link: Link, stats: Stats, reports: Callable[[], Reports]) -> None:
-        self._link = link
+    def __init__(self, broker: Broker, stats: Stats, reports: Callable[[], Reports]) -> None:
+        self._broker = broker
         self._stats = stats
         self._reports = reports
 
@@ -45,7 +50,7 @@ class Metrics(Collector):
         yield from self._requests()
         # The rest is still worth having while Redis is away.
         with suppress(redis.RedisError):
-            yield from _queues(queues.depths(self._link.redis, list(reports)))
+            yield from _queues(queues.depths(self._broker.redis, list(reports)))
 
     def _requests(self) -> Iterator[Metric]:
         ended = CounterMetricFamily(

@@ -13,7 +13,7 @@ import pynvml
 
 from encoderq.presence import STAGES
 from encoderq_worker.app.pipeline import Pipeline
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.engine.request import Request, Stage
 from encoderq_worker.frontend.protocols.base import DELAYED
 
@@ -51,8 +51,8 @@ def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float,
 
 
 class Stats:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
         self._lock = threading.Lock()
         self._endings: Counter[Ending] = Counter()
         self._times: defaultdict[tuple[str, str], Times] = defaultdict(Times)
@@ -65,8 +65,8 @@ class Stats:
 
     def answered(self, requests: list[Request]) -> None:
         now = self.answered_at = monotonic()
-        model, lane, offset_s = requests[0].model, requests[0].lane, self._link.clock_offset_s
-        rows = [moments(request, offset_s, now) for request in requests if not request.fault]
+        model, lane, offset_s = requests[0].model, requests[0].lane, self._broker.clock_offset_s
+        rows = [moments(request, offset_s, now) for request in requests if not request.failure]
         with self._lock:
             self._endings.update(dict(_endings(requests)))
             times = self._times[model, lane]
@@ -92,7 +92,7 @@ class Stats:
 
 
 def _endings(requests: list[Request]) -> Iterator[tuple[Ending, int]]:
-    kinds = Counter([(r.task, r.status, r.fault.code if r.fault else "") for r in requests])
+    kinds = Counter([(r.task, r.status, r.failure.code if r.failure else "") for r in requests])
     for (task, status, code), count in kinds.items():
         if code != DELAYED:
             yield (

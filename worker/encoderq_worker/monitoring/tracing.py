@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from encoderq.presence import STAGES
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.base import DELAYED
 from encoderq_worker.monitoring.stats import moments
@@ -57,9 +57,9 @@ def find_provider() -> TracerProvider | None:
 class Tracing:
     """Spans are made afterwards, from a request's recorded moments, and off its path."""
 
-    def __init__(self, provider: TracerProvider, link: Link) -> None:
+    def __init__(self, provider: TracerProvider, broker: Broker) -> None:
         self._tracer = provider.get_tracer("encoderq")
-        self._link = link
+        self._broker = broker
         self._records: deque[_Record] = deque(maxlen=_MOST_A_FLUSH)
 
     def resumed(self, requests: list[Request]) -> None:
@@ -80,10 +80,10 @@ class Tracing:
                 "encoderq.texts": len(request.lengths),
                 "encoderq.tokens": sum(request.lengths),
             }
-            if request.fault:
-                attributes["error.type"] = request.fault.code
+            if request.failure:
+                attributes["error.type"] = request.failure.code
             if attributes.get("error.type") != DELAYED:
-                times = moments(request, self._link.clock_offset_s, time.monotonic())
+                times = moments(request, self._broker.clock_offset_s, time.monotonic())
                 self._records.append(_Record(parent, request.task, attributes, times))
 
     def flush(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 
-from encoderq_worker.engine.request import Work
+from encoderq_worker.engine.request import TaskParams
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
@@ -15,7 +15,7 @@ from encoderq_worker.tasks.rerank import Rerank
 from encoderq_worker.tasks.tag import Tag
 from encoderq_worker.tasks.transcribe import Transcribe
 
-Tasks = Mapping[str, Callable[[Fields], Work]]
+Tasks = Mapping[str, Callable[[Fields], TaskParams]]
 
 TASKS: Tasks = {
     "embed": Embed,

@@ -4,14 +4,14 @@ from functools import partial
 from typing import Any
 
 from encoderq_kernels.reference import Activation
-from encoderq_worker.engine.request import WANTS_SPLITS, Request, Work
+from encoderq_worker.engine.request import WANTS_SPLITS, Request, TaskParams
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.base import best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import of_pairs
 
 
-class Classify(Work):
+class Classify(TaskParams):
     def __init__(self, fields: Fields) -> None:
         self._spec = fields.spec
         firsts, seconds = fields.texts_or_pairs("texts")

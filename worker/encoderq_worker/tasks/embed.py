@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from encoderq_kernels.reference import unit_length
 from encoderq_worker.core.errors import invalid
-from encoderq_worker.engine.request import WANTS_SPLITS, Request, Work
+from encoderq_worker.engine.request import WANTS_SPLITS, Request, TaskParams
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import after_prompt, of_windows
 
@@ -17,7 +17,7 @@ from encoderq_worker.tasks.sequences import after_prompt, of_windows
 INT8_SCALE = 127
 
 
-class Embed(Work):
+class Embed(TaskParams):
     def __init__(self, fields: Fields) -> None:
         spec, prompt = fields.spec, fields.prompt()
         self._width = spec.pooled_width

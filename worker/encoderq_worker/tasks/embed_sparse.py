@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.engine.request import WANTS_HEAD, Request, Work
+from encoderq_worker.engine.request import WANTS_HEAD, Request, TaskParams
 from encoderq_worker.tasks.fields import Fields
 
 
-class EmbedSparse(Work):
+class EmbedSparse(TaskParams):
     wants = WANTS_HEAD
 
     def __init__(self, fields: Fields) -> None:

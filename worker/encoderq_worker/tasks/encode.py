@@ -7,16 +7,16 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
-from encoderq_worker.engine.request import WANTS_HIDDEN, Request, Sequences, Work
+from encoderq_worker.engine.request import WANTS_HIDDEN, Request, Sequences, TaskParams
 from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.fields import Fields, as_text
 from encoderq_worker.tasks.sequences import of_ids
 
 
-class Encode(Work):
+class Encode(TaskParams):
     wants = WANTS_HIDDEN
 
     def __init__(self, fields: Fields) -> None:
@@ -27,7 +27,9 @@ class Encode(Work):
 
     def _read_items(self, fields: Fields) -> None:
         if fields.has("input_features"):
-            raise Fault("unsupported", "this model takes texts or input_ids, not input_features")
+            raise RequestFailure(
+                "unsupported", "this model takes texts or input_ids, not input_features"
+            )
         if fields.has("texts") == fields.has("input_ids"):
             raise invalid("encode needs either texts or input_ids")
         if fields.has("texts"):
@@ -49,7 +51,9 @@ _TYPES = {"float16": "<f2", "float32": "<f4", "float64": "<f8"}
 class EncodeAudio(Encode):
     def _read_items(self, fields: Fields) -> None:
         if fields.has("texts") or fields.has("input_ids"):
-            raise Fault("unsupported", "this model takes input_features, not texts or input_ids")
+            raise RequestFailure(
+                "unsupported", "this model takes input_features, not texts or input_ids"
+            )
         model = cast(Whisper, fields.spec.architecture)
         self._positions = np.arange(model.positions)
         features = _array(fields.take("input_features"))
@@ -59,10 +63,10 @@ class EncodeAudio(Encode):
         for index, item in enumerate(features):
             if not abs(item).max() < np.finfo(np.float16).max:
                 raise invalid(f"input_features[{index}] holds NaN, or a value beyond FP16", index)
-        self.sounds = list(features.astype(np.float32).transpose(0, 2, 1))
+        self.audio_features = list(features.astype(np.float32).transpose(0, 2, 1))
 
     def tokenize(self, _tokenizer: Tokenizer) -> Iterator[Sequences]:
-        count = len(self.sounds or ())
+        count = len(self.audio_features or ())
         yield Sequences([self._positions] * count, [False] * count)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from encoderq_kernels.decoder_reference import MAX_FED
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import Lookahead, TokenIds
 from encoderq_worker.models.spec import ModelSpec
 
@@ -39,7 +39,7 @@ def as_text(value: object, name: str, index: int | None = None) -> str:
     where = name if index is None else f"{name}[{index}]"
     try:
         if isinstance(value, str):
-            value.encode()  # the doors turn bytes that are not UTF-8 into lone surrogates
+            value.encode()  # the protocols turn bytes that are not UTF-8 into lone surrogates
             return value
         if isinstance(value, bytes):
             return value.decode()
@@ -153,7 +153,9 @@ class Fields:
         if not prefix:
             return texts
         if len(prefix) * len(texts) > self.config.max_request_bytes:
-            raise Fault("too_large", "the prompt, once for each text, passes --max-request-bytes")
+            raise RequestFailure(
+                "too_large", "the prompt, once for each text, passes --max-request-bytes"
+            )
         return [prefix + text for text in texts]
 
     def texts_or_pairs(self, name: str) -> tuple[list[str], list[str | None]]:
@@ -199,14 +201,14 @@ class Fields:
             raise invalid(f"{name} must be a list, not {kind_of(value)}")
         if len(value) > (most := self.config.max_texts):
             message = f"{name} has {len(value)} items, and the limit is {most} (--max-texts)"
-            raise Fault("too_large", message)
+            raise RequestFailure("too_large", message)
         return value
 
     def _within_limit(self, text: str, name: str, index: int | None) -> str:
         if len(text) > (most := self.config.max_text_chars):
             where = name if index is None else f"{name}[{index}]"
             message = f"{where} is longer than {most} characters (--max-text-chars)"
-            raise Fault("too_large", message, index)
+            raise RequestFailure("too_large", message, index)
         return text
 
 

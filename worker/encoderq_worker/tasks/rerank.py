@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 from encoderq_worker.core.errors import invalid
-from encoderq_worker.engine.request import WANTS_SPLITS, Request, Work
+from encoderq_worker.engine.request import WANTS_SPLITS, Request, TaskParams
 from encoderq_worker.tasks.base import best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import of_pairs
 
 
-class Rerank(Work):
+class Rerank(TaskParams):
     wants = WANTS_SPLITS
 
     def __init__(self, fields: Fields) -> None:

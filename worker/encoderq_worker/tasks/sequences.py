@@ -71,10 +71,10 @@ def _windows(ids: TokenIds, prompt_ids: TokenIds, tokenizer: Tokenizer) -> list[
     # The end of a prompt may have merged with the start of its text: "query: " ends in a space.
     shared = int(np.cumprod(body[: len(prompt_ids)] == prompt_ids).sum())
     opening = ids[: len(template.opening) + shared]
-    room = tokenizer.limit - len(opening) - len(template.closing)
+    budget = tokenizer.limit - len(opening) - len(template.closing)
     return [
-        np.concatenate([opening, body[start : start + room], template.closing], dtype=np.int32)
-        for start in range(shared, len(body), room)
+        np.concatenate([opening, body[start : start + budget], template.closing], dtype=np.int32)
+        for start in range(shared, len(body), budget)
     ]
 
 
@@ -107,22 +107,22 @@ def of_pairs(
                 a, b = tokenizer.template.body(ids), tokenizer.template.body(known[second][0])
                 # A text that was cut is longer than it looks.
                 lengths = len(a) + truncated, len(b) + known[second][1]
-                room = tokenizer.limit - tokenizer.template.pair_tokens
-                if truncated and known[second][1] and room % 2:
+                budget = tokenizer.limit - tokenizer.template.pair_tokens
+                if truncated and known[second][1] and budget % 2:
                     lengths = _far_enough(first, second, tokenizer.limit, count)
-                keep_a, keep_b = longest_first(*lengths, room)
+                keep_a, keep_b = longest_first(*lengths, budget)
                 ids, split = tokenizer.template.join(a[:keep_a], b[:keep_b])
-                truncated = sum(lengths) > room
+                truncated = sum(lengths) > budget
             part.tokens.append(ids)
             part.truncated.append(truncated)
             part.splits.append(split)
         yield part
 
 
-def longest_first(a: int, b: int, room: int) -> tuple[int, int]:
+def longest_first(a: int, b: int, budget: int) -> tuple[int, int]:
     """How many tokens of each text are kept. An odd one goes to the longer, or else the second."""
-    shorter = min(a, b, room // 2)
-    longer = min(max(a, b), room - shorter)
+    shorter = min(a, b, budget // 2)
+    longer = min(max(a, b), budget - shorter)
     return (longer, shorter) if a > b else (shorter, longer)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq_worker.core.types import TokenIds
-from encoderq_worker.engine.request import WANTS_HEAD, Request, Sequences, Work
+from encoderq_worker.engine.request import WANTS_HEAD, Request, Sequences, TaskParams
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import scores_of
 from encoderq_worker.tasks.fields import Fields
@@ -18,7 +18,7 @@ from encoderq_worker.tasks.sequences import of_texts
 _OUTSIDE = "O"
 
 
-class Tag(Work):
+class Tag(TaskParams):
     wants = WANTS_HEAD
 
     def __init__(self, fields: Fields) -> None:

@@ -47,7 +47,7 @@ class Transcribe(Decoding):
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
         from encoderq_worker.tasks.audio import decode, windows
 
-        self._decode, self.sounds = tokenizer.decode, []
+        self._decode, self.audio_features = tokenizer.decode, []
         file, self._file = self._file, b""
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
         parts = decode.decode(file, SAMPLE_RATE, self._most_s)
@@ -55,12 +55,12 @@ class Transcribe(Decoding):
             if window is None or windows.is_silent(window):
                 yield nothing
                 continue
-            while len(self.sounds) == 1 and len(_windows_held) >= _MOST_WINDOWS:
+            while len(self.audio_features) == 1 and len(_windows_held) >= _MOST_WINDOWS:
                 time.sleep(_WAIT_S)
                 yield nothing
-            if self.sounds:
+            if self.audio_features:
                 _windows_held[id(window)] = window
-            self.sounds.append(window)
+            self.audio_features.append(window)
             yield Sequences([positions], [False], items=[0])
 
     def may_start(self, index: int) -> bool:

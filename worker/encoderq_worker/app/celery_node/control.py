@@ -6,8 +6,8 @@ from celery.utils.functional import maybe_list
 from celery.worker.control import control_command, nok, ok
 
 from encoderq import cancels
-from encoderq.retries import ride_out
-from encoderq_worker.broker.connection import Link
+from encoderq.retries import retry_outages
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
 
 _PATIENCE_S = 15
@@ -24,7 +24,7 @@ _NOT_FOR_US = (
 )
 
 
-def install_control(link: Link) -> None:
+def install_control(broker: Broker) -> None:
     """Stock Celery keeps revokes in memory, and forgets them when it restarts. Ours are cancels.
 
     There is no process to signal, so `terminate` and `revoke` are the same. A broadcast also brings
@@ -35,7 +35,7 @@ def install_control(link: Link) -> None:
         texts = [value for value in values if isinstance(value, str) and value]
         encoded = [text.encode(errors="replace") for text in texts]
         if encoded:
-            ride_out(lambda: cancels.store(link.redis, field, encoded), _PATIENCE_S)
+            retry_outages(lambda: cancels.store(broker.redis, field, encoded), _PATIENCE_S)
         return texts
 
     def revoke(_state: Any, task_id: Any, **_options: Any) -> Any:
@@ -47,7 +47,7 @@ def install_control(link: Link) -> None:
         )
         for header, values in stamps:
             store("stamp", stamp_labels(header, values))
-            # The plain door has no stamps, but it has this.
+            # The native protocol has no stamps, but it has this.
             if header == "job":
                 store("job", maybe_list(values) or [])
         return ok(f"headers {headers} flagged as revoked")

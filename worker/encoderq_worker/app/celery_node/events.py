@@ -16,10 +16,10 @@ from kombu.exceptions import OperationalError
 
 from encoderq import keys
 from encoderq_worker.engine.request import Request, Stage
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.base import DELAYED
 from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
-from encoderq_worker.frontend.protocols.celery.states import failure, has_expired
+from encoderq_worker.frontend.protocols.celery.states import celery_failure, has_expired
 
 Event = dict[str, Any]
 
@@ -44,10 +44,10 @@ def sizes(request: Request) -> dict[str, Any]:
 
 
 class Events:
-    def __init__(self, host: Host, app: Celery) -> None:
-        self._host = host
+    def __init__(self, context: WorkerContext, app: Celery) -> None:
+        self._context = context
         self._app = app
-        self._rate = host.config.event_rate
+        self._rate = context.config.event_rate
         #: Replaced by the node, which hears `enable_events` and `disable_events`.
         self.is_enabled: Callable[[], bool] = lambda: True
         self._lock = threading.Lock()
@@ -66,13 +66,13 @@ class Events:
         with self._lock:
             for request in requests:
                 is_slow = request.ended_at - request.claimed_at > _ALWAYS_AFTER_S
-                if request.reported or request.fault or is_slow or self._is_sampled():
+                if request.reported or request.failure or is_slow or self._is_sampled():
                     self._unsent += self._news(request)
                     self._unsent += self._ending(request)
                 request.reported = _ENDED
 
     def run(self) -> None:
-        while not self._host.link.closed.wait(_SEND_EVERY_S):
+        while not self._context.broker.closed.wait(_SEND_EVERY_S):
             self._report_held()
             self.send()
 
@@ -92,7 +92,7 @@ class Events:
 
     def _report_held(self) -> None:
         slow_before = time.monotonic() - _ALWAYS_AFTER_S
-        held = self._host.holdings.snapshot()
+        held = self._context.in_flight.snapshot()
         with self._lock:
             self._allowed = min(self._allowed + self._rate * _SEND_EVERY_S, self._rate)
             for request in held:
@@ -110,7 +110,7 @@ class Events:
     def _news(self, request: Request) -> Iterator[Event]:
         if request.id and request.reported == _NOTHING:
             request.reported = _RECEIVED
-            envelope = request.context
+            envelope = request.envelope
             yield _event(
                 "received",
                 request,
@@ -129,22 +129,22 @@ class Events:
 
     def _ending(self, request: Request) -> Iterator[Event]:
         now = time.monotonic()
-        if request.fault is None:
+        if request.failure is None:
             runtime = request.ended_at - (request.started_at or request.ended_at)
             result = {"texts": len(request.lengths), "tokens": sum(request.lengths)}
             yield _event("succeeded", request, now, runtime=runtime, result=repr(result))
-        elif request.id and request.fault.code != DELAYED:
-            state, error = failure(request)
+        elif request.id and request.failure.code != DELAYED:
+            state, error = celery_failure(request)
             if state == "REVOKED":
                 ran, expired = bool(request.started_at), has_expired(request)
                 yield _event("revoked", request, now, terminated=ran, signum=None, expired=expired)
             else:
                 # Not the message, which can quote the name of a field.
-                exception = f"{type(error).__name__}({request.fault.code!r})"
+                exception = f"{type(error).__name__}({request.failure.code!r})"
                 yield _event("failed", request, now, exception=exception, traceback=None)
 
     def _publish(self, events: list[Event]) -> None:
-        to_wall_clock, name = time.time() - time.monotonic(), self._host.name
+        to_wall_clock, name = time.time() - time.monotonic(), self._context.name
         origin = {"hostname": name, "pid": os.getpid(), "utcoffset": utcoffset()}
         for event in events:
             event.update(origin, clock=self._app.clock.forward())

@@ -11,7 +11,7 @@ from kombu import Exchange, Queue
 from encoderq import keys
 from encoderq.redis_url import without_secrets
 from encoderq_worker.app.celery_node.events import sizes, task_name
-from encoderq_worker.app.worker import Service
+from encoderq_worker.app.worker import Worker
 from encoderq_worker.engine.request import Request, Stage
 from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
 from encoderq_worker.tasks import tasks_of
@@ -20,9 +20,9 @@ _MOST_REVOKED = 10_000
 
 
 class Inspection:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._holdings = service.host.holdings
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._in_flight = worker.context.in_flight
 
     def install(self) -> None:
         for name in ("active_queues", "query_task", "registered", "revoked", "stats"):
@@ -32,40 +32,40 @@ class Inspection:
 
     def active_queues(self, _state: Any) -> list[dict[str, Any]]:
         """Never a stream: Flower calls LLEN on each, and one failure blanks its page."""
-        names = map(keys.celery_queue, self._service.pipelines)
+        names = map(keys.celery_queue, self._worker.pipelines)
         return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
 
     def query_task(self, _state: Any, ids: Any, **_options: Any) -> dict[str, Any]:
         wanted = set(maybe_list(ids))
         return {
             request.id: (_standing(request), self._info(request))
-            for request in self._holdings.snapshot()
+            for request in self._in_flight.snapshot()
             if request.id in wanted
         }
 
     def registered(self, _state: Any, **_options: Any) -> list[str]:
-        pipelines = self._service.pipelines.values()
+        pipelines = self._worker.pipelines.values()
         return sorted({TASK_PREFIX + task for each in pipelines for task in tasks_of(each.spec)})
 
     def revoked(self, _state: Any, **_options: Any) -> list[str]:
-        newest = self._service.host.link.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
+        newest = self._worker.context.broker.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
         ids = (fields[b"id"].decode(errors="replace") for _, fields in newest if b"id" in fields)
         return list(dict.fromkeys(ids))
 
     def stats(self, state: Any, **_options: Any) -> dict[str, Any]:
-        total = self._service.stats.by_task()
+        total = self._worker.stats.by_task()
         stock = state.consumer.controller.stats()
         # For a unix socket this is the whole URL, with its password.
-        if "://" in (host := stock["broker"].get("hostname") or ""):
-            stock["broker"]["hostname"] = without_secrets(host)
+        if "://" in (address := stock["broker"].get("hostname") or ""):
+            stock["broker"]["hostname"] = without_secrets(address)
         return {
             **stock,
             "total": {TASK_PREFIX + task: count for task, count in total.items()},
-            "encoderq": self._service.reports(iterations=True),
+            "encoderq": self._worker.reports(iterations=True),
         }
 
     def _held(self, standing: str) -> list[dict[str, Any]]:
-        held = self._holdings.snapshot()
+        held = self._in_flight.snapshot()
         return [self._info(request) for request in held if _standing(request) == standing]
 
     def _info(self, request: Request) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Inspection:
             "type": task_name(request),
             "args": [],
             "kwargs": sizes(request),
-            "hostname": self._service.host.name,
+            "hostname": self._worker.context.name,
             "time_start": started_at or None,
             "acknowledged": False,
             "delivery_info": {"exchange": "", "routing_key": queue},

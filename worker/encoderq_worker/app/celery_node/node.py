@@ -17,7 +17,7 @@ from encoderq.retries import moment
 from encoderq_worker.app.celery_node.control import install_control
 from encoderq_worker.app.celery_node.events import Events
 from encoderq_worker.app.celery_node.inspection import Inspection
-from encoderq_worker.app.worker import LAST_WORDS_S, Service
+from encoderq_worker.app.worker import LAST_WORDS_S, Worker
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.engine.request import Stage
@@ -26,7 +26,7 @@ _LOOK_FOR_SIGNAL_S = 0.25
 _CELERYS_TURN_S = 2.5
 
 
-class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
+class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     """A step of the consumer, so the service starts only when control commands are heard.
 
     Such steps stop and start on every reconnect, which the service must not follow.
@@ -34,9 +34,9 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.control:Control",)
 
-    def __init__(self, consumer: Any, *, service: Service, events: Events, **options: Any) -> None:
+    def __init__(self, consumer: Any, *, worker: Worker, events: Events, **options: Any) -> None:
         super().__init__(consumer, **options)
-        self._service = service
+        self._worker = worker
         self._events = events
         self._has_started = False
 
@@ -45,12 +45,12 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         def after_first_tick() -> None:
             hub.on_tick.discard(after_first_tick)
-            hub.call_soon(self._start_service, consumer)
+            hub.call_soon(self._start_worker, consumer)
 
         # kombu subscribes to control commands in the event loop's first tick.
         hub.on_tick.add(after_first_tick)
 
-    def _start_service(self, consumer: Any) -> None:
+    def _start_worker(self, consumer: Any) -> None:
         if self._has_started:
             return
         self._has_started = True
@@ -61,7 +61,7 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
         )
         start_thread("events", self._events.run)
         try:
-            self._service.start(on_idle=_shut_down)
+            self._worker.start(on_idle=_shut_down)
         except StartupError as error:
             raise SystemExit(f"Error: {error}") from None
 
@@ -69,20 +69,22 @@ class _ServiceStep(bootsteps.StartStopStep):  # type: ignore[misc]
 class _Running:
     """Stands in for the set whose size Celery's own heartbeat reports as `active`."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
 
     def __len__(self) -> int:
         # The heartbeat reads this next, as `processed`.
-        state.all_total_count[0] = sum(self._service.stats.by_task().values())
-        return sum(each.stage is Stage.RUNNING for each in self._service.host.holdings.snapshot())
+        state.all_total_count[0] = sum(self._worker.stats.by_task().values())
+        return sum(
+            each.stage is Stage.RUNNING for each in self._worker.context.in_flight.snapshot()
+        )
 
 
 class _Shutdown:
     """Stops the service once. Celery's thread may be stuck on a Redis that is away or silent."""
 
-    def __init__(self, service: Service, events: Events) -> None:
-        self._service = service
+    def __init__(self, worker: Worker, events: Events) -> None:
+        self._worker = worker
         self._events = events
         self._once = threading.Lock()
         self._has_begun = threading.Event()
@@ -91,7 +93,7 @@ class _Shutdown:
         with self._once:
             if not self._has_begun.is_set():
                 self._has_begun.set()
-                self._service.stop(drain=state.should_terminate is None)
+                self._worker.stop(drain=state.should_terminate is None)
                 with deadline(moment(LAST_WORDS_S)):
                     self._events.send()
 
@@ -106,12 +108,12 @@ class _Shutdown:
             os._exit(int(state.should_terminate or 0))
 
 
-def run_node(service: Service) -> int:
+def run_node(worker: Worker) -> int:
     """Runs until a signal or `celery control shutdown`, and gives the exit status."""
-    host = service.host
+    context = worker.context
     app = App(
-        host.link.target,
-        host.link.target,
+        context.broker.target,
+        context.broker.target,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         worker_cancel_long_running_tasks_on_connection_loss=True,
@@ -120,20 +122,20 @@ def run_node(service: Service) -> int:
     # kombu gets no task message: a malformed one can end a stock worker. With no queue it also
     # leaves alone the `unacked` keys that it shares with other apps.
     app.amqp.TaskConsumer = lambda channel, **options: app.amqp.Consumer(channel, [], **options)
-    app.steps["consumer"].add(_ServiceStep)
-    install_control(host.link)
-    Inspection(service).install()
-    heartbeat.active_requests = _Running(service)
-    events = Events(host, app)
-    host.observers.append(events)
+    app.steps["consumer"].add(_WorkerStep)
+    install_control(context.broker)
+    Inspection(worker).install()
+    heartbeat.active_requests = _Running(worker)
+    events = Events(context, app)
+    context.observers.append(events)
     # Its advice is for tasks that run code, and names a flag that we do not have.
     warnings.simplefilter("ignore", SecurityWarning)
     signals.setup_logging.connect(_keep_our_logging)
     # Celery would print lines that are not JSON, and on SIGHUP would start the program again.
     program.safe_say = program.install_worker_restart_handler = lambda *_, **__: None
 
-    worker = app.Worker(
-        hostname=host.name,
+    celery_worker = app.Worker(
+        hostname=context.name,
         # CUDA does not survive a fork.
         pool_cls="solo",
         concurrency=1,
@@ -141,17 +143,17 @@ def run_node(service: Service) -> int:
         redirect_stdouts=False,
         without_mingle=True,
         without_gossip=True,
-        service=service,
+        worker=worker,
         events=events,
         task_events=False,
     )
-    shutdown = _Shutdown(service, events)
+    shutdown = _Shutdown(worker, events)
     start_thread("shutdown", shutdown.watch)
     try:
-        worker.start()
+        celery_worker.start()
     finally:
         shutdown.run()
-    return int(worker.exitcode or 0)
+    return int(celery_worker.exitcode or 0)
 
 
 def _shut_down() -> None:

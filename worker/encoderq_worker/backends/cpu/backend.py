@@ -1,4 +1,4 @@
-"""The CPU path, in FP32: ONNX Runtime, between the NumPy twins of the first and last kernels."""
+"""The CPU path, in FP32: ONNX Runtime, between the NumPy reference ops of the first and last kernels."""
 
 import time
 from collections.abc import Callable
@@ -81,7 +81,7 @@ class CpuBackend:
     name = "cpu"
     device = "CPU"
     precision = "fp32"
-    express_num_tokens = 0
+    priority_num_tokens = 0
 
     def __init__(
         self, spec: ModelSpec, network: Network, max_batch_size: int, max_num_tokens: int | None
@@ -90,10 +90,10 @@ class CpuBackend:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.cpu")
         self._running: dict[int, Future[BatchOutput]] = {}
         least = min(spec.max_tokens, _LEAST_TOKENS)
-        brief = min(max(self._tokens_within(_BATCH_SECONDS, spec), least), _MOST_TOKENS)
+        capped = min(max(self._tokens_within(_BATCH_SECONDS, spec), least), _MOST_TOKENS)
         self.max_batch_size = max_batch_size
-        self.max_num_tokens = max_num_tokens or brief
-        self.brief_num_tokens = min(brief, self.max_num_tokens)
+        self.max_num_tokens = max_num_tokens or capped
+        self.capped_num_tokens = min(capped, self.max_num_tokens)
         self.buckets: list[int] = []
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:

@@ -20,7 +20,7 @@ from encoderq_worker.models.network import (
     Network,
     Norm,
     Op,
-    Rotate,
+    RoPE,
 )
 from encoderq_worker.models.weights import Weight
 
@@ -73,7 +73,7 @@ class _Writer:
             case GatedGelu():
                 values, gates = graph.several(2, "Split", x, axis=2, num_outputs=2)
                 return graph.node("Mul", graph.node("Gelu", values, domain=MICROSOFT), gates)
-            case Rotate():
+            case RoPE():
                 return self._rotate(x, op)
             case Attention():
                 if op.window is not None:
@@ -88,17 +88,19 @@ class _Writer:
             ]
         return self._tables[id(bias)][0]
 
-    def _rotate(self, qkv: str, op: Rotate) -> str:
+    def _rotate(self, qkv: str, op: RoPE) -> str:
         """Each token goes as a batch of its own, since ONNX Runtime limits a sequence's length."""
         graph, third = self.graph, op.out.width // 3
-        if id(op.turns) not in self._tables:
-            self._tables[id(op.turns)] = [graph.constant(op.turns[:, part]) for part in (0, 1)]
+        if id(op.cos_sin_cache) not in self._tables:
+            self._tables[id(op.cos_sin_cache)] = [
+                graph.constant(op.cos_sin_cache[:, part]) for part in (0, 1)
+            ]
         turning, values = graph.several(2, "Split", qkv, graph.ints(2 * third, third), axis=2)
         turned = graph.node(
             "RotaryEmbedding",
             graph.node("Reshape", turning, graph.ints(-1, 1, 2 * third)),
             graph.input("places", TensorProto.INT64, rank=2),
-            *self._tables[id(op.turns)],
+            *self._tables[id(op.cos_sin_cache)],
             domain=MICROSOFT,
         )
         turned = graph.node("Reshape", turned, graph.ints(1, -1, 2 * third))

@@ -9,7 +9,7 @@ import cupy
 from cupy.cuda import runtime
 
 from encoderq_kernels import launch
-from encoderq_worker.backends.base import EXPRESS_SLOT, SLOTS, BatchOutput, PackedBatch
+from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.cuda.calls import (
     Watcher,
     call,
@@ -21,7 +21,7 @@ from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.heads import GpuTokenHead, TextHead, open_token_head
 from encoderq_worker.backends.cuda.slot import Buffers, Slot, launch_kernel
 from encoderq_worker.backends.cuda.steps import Kernel, Step, assign_buffers
-from encoderq_worker.backends.cuda.weights import Weights
+from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
@@ -65,15 +65,15 @@ class GpuBackend:
         self.max_batch_size = config.max_batch_size
         usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)
         self.max_num_tokens = config.max_num_tokens or usual
-        self.brief_num_tokens = self.max_num_tokens
+        self.capped_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
-        self.express_num_tokens = min(_EXPRESS_NUM_TOKENS, self.max_num_tokens)
-        self._slot_tokens = [*[self.max_num_tokens] * SLOTS, self.express_num_tokens]
+        self.priority_num_tokens = min(_EXPRESS_NUM_TOKENS, self.max_num_tokens)
+        self._slot_tokens = [*[self.max_num_tokens] * SLOTS, self.priority_num_tokens]
 
         self._model = spec.name
         self._input, self._output = network.input, network.output
         self.library = self._open_library(spec, network, config)
-        self.weights = Weights(network, self.library.steps, config.gpu_weights_percent)
+        self.weights = DeviceWeights(network, self.library.steps, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
         self._watcher = Watcher(f"{spec.name}.watcher")
@@ -83,7 +83,7 @@ class GpuBackend:
                 number,
                 max_texts=self.max_batch_size,
                 max_tokens=most,
-                overtakes=number == EXPRESS_SLOT,
+                overtakes=number == PRIORITY_SLOT,
                 owners=assign_buffers(network.input, self.library.steps),
                 output=network.output,
                 pooled_width=spec.pooled_width,
@@ -156,8 +156,12 @@ class GpuBackend:
         """It is opened at first use: a masked-language head is large, and many never ask for it."""
         head, sizes, words = network.token_head, self._slot_tokens, None
         # The head reads all of the table for every few tokens, and the host is too far for that.
-        if head and head.ends_in(network.embeddings.words) and not self.weights.words_on_host:
-            words = self.weights.embeddings["words"]
+        if (
+            head
+            and head.ends_in(network.embeddings.token_embeddings)
+            and not self.weights.embeddings_on_host
+        ):
+            words = self.weights.embeddings["token_embeddings"]
 
         @cache
         def opened() -> GpuTokenHead:

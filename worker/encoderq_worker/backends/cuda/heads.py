@@ -24,7 +24,7 @@ from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.weights import Weight
 
 #: For each layer: its output and, if it has a shortcut, that one's.
-Room = list[list[cupy.ndarray]]
+LayerOutputs = list[list[cupy.ndarray]]
 
 
 class Layers:
@@ -35,19 +35,19 @@ class Layers:
         self._exact_end = exact_end
         self._weights = [upload(_weights_of(layer)) for layer in layers]
 
-    def allocate(self, rows: int) -> Room:
-        room = []
+    def allocate(self, rows: int) -> LayerOutputs:
+        outputs = []
         for layer in self._layers:
             shape, is_dense = (rows, _padded_width(layer.width)), isinstance(layer, Dense)
             is_exact = self._exact_end and is_dense and layer is self._layers[-1]
-            room.append([cupy.empty(shape, np.float32 if is_exact else np.float16)])
+            outputs.append([cupy.empty(shape, np.float32 if is_exact else np.float16)])
             if isinstance(layer, Dense) and layer.shortcut is not None:
-                room[-1].append(cupy.empty(shape, np.float16))
-        return room
+                outputs[-1].append(cupy.empty(shape, np.float16))
+        return outputs
 
-    def launch(self, x: cupy.ndarray, room: Room) -> cupy.ndarray:
-        """Enqueue on the current stream. The result lies in `room`, and may have spare columns."""
-        for layer, weights, arrays in zip(self._layers, self._weights, room, strict=True):
+    def launch(self, x: cupy.ndarray, outputs: LayerOutputs) -> cupy.ndarray:
+        """Enqueue on the current stream. The result lies in `outputs`, and may have spare columns."""
+        for layer, weights, arrays in zip(self._layers, self._weights, outputs, strict=True):
             out, *spare = (array[: len(x)] for array in arrays)
             if isinstance(layer, Dense):
                 weight, bias, *shortcut = weights
@@ -87,7 +87,7 @@ class TextHead:
         self._skips_prompt = not spec.include_prompt
         self._is_plain = len(self._modes) == 1 and not network.text_layers
         self._layers = Layers(network.text_layers, exact_end=True)
-        self._room = [self._layers.allocate(max_texts) for _ in range(ALL_SLOTS)]
+        self._outputs = [self._layers.allocate(max_texts) for _ in range(ALL_SLOTS)]
         shape = (
             ALL_SLOTS,
             0 if self._is_plain else max_texts,
@@ -107,7 +107,7 @@ class TextHead:
         for number, mode in enumerate(self._modes):
             part = joined[:, number * width : (number + 1) * width]
             launch.pool(texts, None, hidden, part, mode, skips)
-        rows = self._layers.launch(joined, self._room[buffers.slot])
+        rows = self._layers.launch(joined, self._outputs[buffers.slot])
         launch.normalize_rows(texts, buffers.normalize, rows, out)
 
 
@@ -142,7 +142,7 @@ class _Logits:
     def __init__(self, layers: list[Layer], slot_tokens: list[int]) -> None:
         self._labels = layers[-1].width
         self._layers = Layers(layers, exact_end=True)
-        self._room = [self._layers.allocate(tokens) for tokens in slot_tokens]
+        self._outputs = [self._layers.allocate(tokens) for tokens in slot_tokens]
         self._logits: dict[int, cupy.ndarray] = {}
         runtime.deviceSynchronize()
 
@@ -150,7 +150,7 @@ class _Logits:
         """It has had its memory from the start."""
 
     def launch(self, slot: int, texts: launch.Texts, hidden: cupy.ndarray) -> None:  # noqa: ARG002
-        self._logits[slot] = self._layers.launch(hidden, self._room[slot])
+        self._logits[slot] = self._layers.launch(hidden, self._outputs[slot])
 
     def collect(self, slot: int, batch: PackedBatch, output: BatchOutput) -> BatchOutput:  # noqa: ARG002
         return replace(output, logits=self._logits.pop(slot).get()[:, : self._labels])
@@ -166,7 +166,7 @@ class _Terms:
         slot_tokens: list[int],
     ) -> None:
         self._transform = Layers(transform, exact_end=False)
-        self._room = [self._transform.allocate(tokens) for tokens in slot_tokens]
+        self._outputs = [self._transform.allocate(tokens) for tokens in slot_tokens]
         self._decoder = matrix, bias
         self._pooling = pooling
         self._lists: dict[int, tuple[cupy.ndarray, ...]] = {}
@@ -189,7 +189,7 @@ class _Terms:
     def launch(self, slot: int, texts: launch.Texts, hidden: cupy.ndarray) -> None:
         weights, spans, terms = self._lists[slot]
         weights = weights[: self._texts[slot]]
-        x = self._transform.launch(hidden, self._room[slot])
+        x = self._transform.launch(hidden, self._outputs[slot])
         launch.pool_sparse(texts, x, weights, *self._decoder, self._pooling)
         launch.list_terms(weights, spans, terms)
 

@@ -13,7 +13,7 @@ from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.graphs import Graphs
 from encoderq_worker.backends.cuda.steps import Fp8, Kernel, Tensor
-from encoderq_worker.models.network import AddNorm, Attention, GatedGelu, Gelu, Norm, Rotate, Value
+from encoderq_worker.models.network import AddNorm, Attention, GatedGelu, Gelu, Norm, RoPE, Value
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def launch_kernel(step: Kernel, buffers: Buffers, weights: Sequence[cupy.ndarray
             launch.gelu(x)
         case GatedGelu():
             launch.gated_gelu(x, out)
-        case Rotate():
+        case RoPE():
             launch.rotate(buffers.texts, x, *weights)
         case Attention(heads=heads, window=window):
             bias = next(iter(weights), None)

@@ -18,7 +18,7 @@ from encoderq_worker.models.network import (
     Network,
     Norm,
     Op,
-    Rotate,
+    RoPE,
     Value,
 )
 
@@ -62,8 +62,8 @@ def kernel_of(op: Op) -> Kernel:
         case Attention(window=window, bias=bias):
             name = "attention" if window is None else "attention in a window"
             return step(name=name, tables=() if bias is None else (bias,))
-        case Rotate():
-            return step(name="rotate", tables=(op.turns,), overwrites=op.inputs[0])
+        case RoPE():
+            return step(name="rotate", tables=(op.cos_sin_cache,), overwrites=op.inputs[0])
         case GatedGelu():
             return step(name="gated gelu")
         case Norm():
@@ -96,7 +96,7 @@ def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Product(Step):
+class Gemm(Step):
     """`factor * x @ weight.T + bias`, plus the second input if there is one, then perhaps GELU."""
 
     #: cuBLASLt's GELU is the tanh form, which is within 0.0005 of the exact one.
@@ -108,10 +108,10 @@ def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
     readers = Counter(value for op in network.ops for value in op.inputs)
     steps: list[Step] = []
 
-    def open_product(value: Value) -> Product | None:
+    def open_product(value: Value) -> Gemm | None:
         """The last step, if it is a bare product whose result only one op reads."""
         last = steps[-1] if steps else None
-        if not isinstance(last, Product) or last.gelu or len(last.inputs) > 1:
+        if not isinstance(last, Gemm) or last.gelu or len(last.inputs) > 1:
             return None
         return last if last.outputs == (value,) and readers[value] == 1 else None
 
@@ -121,9 +121,7 @@ def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
             case Linear():
                 name = f"linear {op.inputs[0].width}x{op.out.width}"
                 weights = (op.weight, op.bias)
-                steps.append(
-                    Product(name=name, inputs=op.inputs, outputs=(op.out,), weights=weights)
-                )
+                steps.append(Gemm(name=name, inputs=op.inputs, outputs=(op.out,), weights=weights))
             case Gelu() if product and fuse_gelu:
                 name = f"{product.name} + gelu"
                 steps[-1] = replace(product, name=name, outputs=(op.out,), gelu=True)
@@ -139,7 +137,7 @@ def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
     return steps
 
 
-def _with_residual(product: Product, residual: Value) -> Product:
+def _with_residual(product: Gemm, residual: Value) -> Gemm:
     """The product is bound by arithmetic, so it has time to read the residual."""
     name, inputs = f"{product.name} + residual", (*product.inputs, residual)
     return replace(product, name=name, inputs=inputs, overwrites=residual)

@@ -24,7 +24,9 @@ def device_bytes(*weights: NDArray[Any]) -> int:
     return sum(weight.size * device_type(weight).itemsize for weight in weights)
 
 
-def place(steps: Sequence[Step], words: NDArray[Any], percent: float) -> tuple[bool, list[Step]]:
+def place(
+    steps: Sequence[Step], token_embeddings: NDArray[Any], percent: float
+) -> tuple[bool, list[Step]]:
     """Whether the table of words stays on the host, and the steps whose weights do.
 
     The table goes first, because a batch reads only its own rows of it. The steps that follow it
@@ -39,7 +41,7 @@ def place(steps: Sequence[Step], words: NDArray[Any], percent: float) -> tuple[b
         if any(weight.ndim > 1 for weight in step.weights)
     }
     total = sum(sizes.values())
-    allowed = (total + device_bytes(words)) * percent / 100
+    allowed = (total + device_bytes(token_embeddings)) * percent / 100
     streamed, credit = [], 0.0
     for step, size in sizes.items():
         credit += size * allowed / total
@@ -55,15 +57,15 @@ _STEPS_AHEAD = 4
 _ALIGNMENT = 256
 
 
-class Weights:
+class DeviceWeights:
     def __init__(self, network: Network, steps: Sequence[Step], percent: float) -> None:
-        words_on_host, streamed = place(steps, network.embeddings.words, percent)
+        embeddings_on_host, streamed = place(steps, network.embeddings.token_embeddings, percent)
         self._steps = steps
-        self.words_on_host = words_on_host
+        self.embeddings_on_host = embeddings_on_host
         #: The arguments of the embedding kernel.
         self.embeddings = network.embedding_arguments
         for name, part in network.embedding_arguments.items():
-            if name == "words" and words_on_host:
+            if name == "token_embeddings" and embeddings_on_host:
                 table = pinned.empty(part.shape, device_type(part))
                 table[:] = part
                 self.embeddings[name] = pinned.seen_from_device(table)

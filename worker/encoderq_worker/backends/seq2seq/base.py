@@ -9,24 +9,24 @@ from numpy.typing import NDArray
 
 from encoderq_kernels.decoder_reference import Rows
 from encoderq_worker.core.types import Lookahead, TokenIds
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 
 
-class Source(NamedTuple):
+class EncoderInput(NamedTuple):
     """What the encoder takes for one sequence."""
 
     #: For audio, the positions of a window.
     ids: TokenIds
     #: For audio: int16 samples, or float32 features, `[frames, mels]`.
-    sound: NDArray[Any] | None = None
+    audio_features: NDArray[Any] | None = None
     #: Where its states stay for the decoder. With None they come back instead.
     slot: int | None = None
 
 
-class Step(NamedTuple):
+class DecoderStep(NamedTuple):
     """A source's first rows come in a later step, so no choice waits for this step's encoder."""
 
-    sources: list[Source]
+    sources: list[EncoderInput]
     rows: Rows
 
 
@@ -39,7 +39,7 @@ class StepOutput(NamedTuple):
 
 def lookahead_for(model: Stacks) -> Lookahead:
     """A text's own n-grams are the best guesses, and long ones hold. Audio has only the window."""
-    return Lookahead(4, 3, 4) if model.hearing else Lookahead(1, 9, 3)
+    return Lookahead(4, 3, 4) if model.audio_frontend else Lookahead(1, 9, 3)
 
 
 class DecoderBackend(ABC):
@@ -48,7 +48,7 @@ class DecoderBackend(ABC):
     name: str
     device: str
     precision: str
-    search: Search
+    search: GenerationConfig
     #: The slots of its caches.
     max_batch_size: int
     #: For the encoder, in one step.
@@ -64,7 +64,7 @@ class DecoderBackend(ABC):
     give_way: Callable[[], None] = staticmethod(lambda: None)
 
     @abstractmethod
-    def forward_async(self, step: Step) -> None:
+    def forward_async(self, step: DecoderStep) -> None:
         """Start a step, and return at once."""
 
     @abstractmethod
@@ -80,7 +80,7 @@ class DecoderBackend(ABC):
         """Memory in use on the device."""
 
 
-def places_of(sources: list[Source], slot_tokens: int) -> NDArray[np.int32]:
+def places_of(sources: list[EncoderInput], slot_tokens: int) -> NDArray[np.int32]:
     """For each of the sources' tokens, its place among those of all slots, or a negative number."""
     lengths = [len(source.ids) for source in sources]
     firsts = [slot_tokens * (-1 if each.slot is None else each.slot) for each in sources]

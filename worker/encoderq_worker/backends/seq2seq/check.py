@@ -6,7 +6,7 @@ from encoderq_kernels import sources
 from encoderq_kernels.decoder_reference import HOP_SAMPLES, ROW, pack_masks
 from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.check import MIN_COSINE, cosines
-from encoderq_worker.backends.seq2seq.base import DecoderBackend, Source, Step
+from encoderq_worker.backends.seq2seq.base import DecoderBackend, DecoderStep, EncoderInput
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.types import TokenIds
 from encoderq_worker.models.stacks import Stacks
@@ -16,7 +16,10 @@ _ROWS = (4, 80)
 
 
 def obstacle(model: Stacks) -> str | None:
-    widths = [model.words.shape[1], *(model.hearing.filters.shape[1:] if model.hearing else ())]
+    widths = [
+        model.token_embeddings.shape[1],
+        *(model.audio_frontend.filters.shape[1:] if model.audio_frontend else ()),
+    ]
     for stack in (model.encoder, model.decoder):
         if (size := stack.inner_width // stack.heads) not in sources.HEAD_SIZES:
             return f"the model's head size is {size}, and the kernels have {sources.HEAD_SIZES}"
@@ -28,12 +31,12 @@ def obstacle(model: Stacks) -> str | None:
 
 def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
     """The logits for `text` as the decoder's context. The encoder gets it too, or a rising tone."""
-    source = Source(text, slot=0)
+    source = EncoderInput(text, slot=0)
     if model.encoder.positions is not None:
         places = np.arange(len(model.encoder.positions))
         times = np.arange(len(places) * HOP_SAMPLES)
-        source = Source(places, np.asarray(8000 * np.sin(times**2 / 1e6), np.int16), slot=0)
-    backend.forward_async(Step([source], np.zeros(0, ROW)))
+        source = EncoderInput(places, np.asarray(8000 * np.sin(times**2 / 1e6), np.int16), slot=0)
+    backend.forward_async(DecoderStep([source], np.zeros(0, ROW)))
     backend.forward_sync()
     found, past = [], 0
     for count in _ROWS:
@@ -42,7 +45,7 @@ def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
         rows["past"], rows["encoded"] = past, len(source.ids)
         rows["position"] = np.minimum(past + rows["number"], backend.search.positions - 1)
         rows["id"] = np.append(backend.search.start_id, text).take(rows["position"], mode="wrap")
-        backend.forward_async(Step([], rows))
+        backend.forward_async(DecoderStep([], rows))
         backend.forward_sync()
         found.append(backend.logits(count))
         past += count

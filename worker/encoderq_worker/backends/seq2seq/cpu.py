@@ -1,4 +1,4 @@
-"""An encoder-decoder on the CPU, in FP32, by the kernels' NumPy twins."""
+"""An encoder-decoder on the CPU, in FP32, by the kernels' NumPy reference ops."""
 
 import os
 from collections.abc import Callable
@@ -15,15 +15,15 @@ from encoderq_kernels import decoder_reference
 from encoderq_kernels.reference import Floats, Ints
 from encoderq_worker.backends.seq2seq.base import (
     DecoderBackend,
-    Source,
-    Step,
+    DecoderStep,
+    EncoderInput,
     StepOutput,
     lookahead_for,
     places_of,
 )
 from encoderq_worker.backends.seq2seq.passes import DecoderPass, EncoderPass, slot_values
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 
 _MOST_SLOTS = 32
 _CACHE_BYTES = 1 << 30
@@ -40,16 +40,16 @@ class CpuDecoder(DecoderBackend):
     steps_live_alone = True
 
     def __init__(
-        self, model: Stacks, search: Search, slot_tokens: int, config: WorkerConfig
+        self, model: Stacks, search: GenerationConfig, slot_tokens: int, config: WorkerConfig
     ) -> None:
         fitting = _CACHE_BYTES // (4 * slot_values(model, search, slot_tokens))
         self.search, self.lookahead = search, lookahead_for(model)
         self.max_batch_size = config.decoder_slots or min(max(fitting, 1), _MOST_SLOTS)
         self.max_num_tokens = config.max_num_tokens or slot_tokens
         self.max_rows = self.max_batch_size + decoder_reference.MAX_FED
-        self._hearing = model.hearing
+        self._hearing = model.audio_frontend
         self._slot_tokens = slot_tokens
-        common = (ThreadedTwins(lambda: self.give_way()), model, np.empty, np.float32)  # noqa: PLW0108
+        common = (ThreadedReference(lambda: self.give_way()), model, np.empty, np.float32)  # noqa: PLW0108
         self._encoder = EncoderPass(*common, self.max_num_tokens)
         self._decoder = DecoderPass(
             *common,
@@ -58,9 +58,9 @@ class CpuDecoder(DecoderBackend):
             slots=self.max_batch_size,
             slot_tokens=slot_tokens,
         )
-        self._steps: list[Step] = []
+        self._steps: list[DecoderStep] = []
 
-    def forward_async(self, step: Step) -> None:
+    def forward_async(self, step: DecoderStep) -> None:
         self._steps.append(step)
 
     def forward_sync(self) -> StepOutput:
@@ -77,14 +77,14 @@ class CpuDecoder(DecoderBackend):
     def memory_bytes(self) -> int:
         return int(psutil.Process().memory_info().rss)
 
-    def _encode(self, sources: list[Source]) -> list[Floats]:
-        for number, (_, sound, _) in enumerate(sources):
-            if self._hearing and sound is not None and sound.ndim == 1:
+    def _encode(self, sources: list[EncoderInput]) -> list[Floats]:
+        for number, (_, audio_features, _) in enumerate(sources):
+            if self._hearing and audio_features is not None and audio_features.ndim == 1:
                 decoder_reference.log_mel(
-                    sound, self._hearing.filters, self._encoder.features[number]
+                    audio_features, self._hearing.filters, self._encoder.features[number]
                 )
-            elif sound is not None:
-                self._encoder.features[number] = sound
+            elif audio_features is not None:
+                self._encoder.features[number] = audio_features
         ids = np.concatenate([source.ids for source in sources])
         offsets = np.array([0, *accumulate(len(source.ids) for source in sources)], np.int32)
         places = places_of(sources, self._slot_tokens)
@@ -97,7 +97,7 @@ class CpuDecoder(DecoderBackend):
 _LEAST_SHARE = 2_000_000
 
 
-class ThreadedTwins:
+class ThreadedReference:
     """BLAS's own threads spin, which made a step 20 times slower where the cores were shared."""
 
     def __init__(self, give_way: Callable[[], None]) -> None:

@@ -12,11 +12,16 @@ from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.calls import call, used_memory_bytes
 from encoderq_worker.backends.cuda.graphs import Graphs, token_buckets
-from encoderq_worker.backends.seq2seq.base import DecoderBackend, Step, StepOutput, lookahead_for
+from encoderq_worker.backends.seq2seq.base import (
+    DecoderBackend,
+    DecoderStep,
+    StepOutput,
+    lookahead_for,
+)
 from encoderq_worker.backends.seq2seq.gpu_encoder import GpuEncoder, Staged, allocate, upload
 from encoderq_worker.backends.seq2seq.passes import DecoderPass, slot_values
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 
 _MOST_SLOTS = 2048
 # Of the memory that is free at the start.
@@ -34,23 +39,25 @@ class GpuDecoder(DecoderBackend):
     steps_live_alone = False
 
     def __init__(
-        self, model: Stacks, search: Search, slot_tokens: int, config: WorkerConfig
+        self, model: Stacks, search: GenerationConfig, slot_tokens: int, config: WorkerConfig
     ) -> None:
         self.device = runtime.getDeviceProperties(0)["name"].decode()
         self.search, self.lookahead = search, lookahead_for(model)
-        room = _CACHE_SHARE * runtime.memGetInfo()[0]
-        fitting = int(room / (2 * slot_values(model, search, slot_tokens)))
+        cache_bytes = _CACHE_SHARE * runtime.memGetInfo()[0]
+        fitting = int(cache_bytes / (2 * slot_values(model, search, slot_tokens)))
         self.max_batch_size = slots = config.decoder_slots or min(max(fitting, 1), _MOST_SLOTS)
         self.max_num_tokens = config.max_num_tokens or max(_NUM_TOKENS, slot_tokens)
         self.max_rows = slots + _ROWS_FOR_LOOKAHEAD
-        self._steps: list[Step] = []
+        self._steps: list[DecoderStep] = []
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._chosen = cupy.cuda.Event(disable_timing=True)
         with self._stream:
             uploaded = upload(model)
-            if model.hearing:
-                filters = cupy.asarray(model.hearing.filters)
-                uploaded = uploaded._replace(hearing=uploaded.hearing._replace(filters=filters))
+            if model.audio_frontend:
+                filters = cupy.asarray(model.audio_frontend.filters)
+                uploaded = uploaded._replace(
+                    audio_frontend=uploaded.audio_frontend._replace(filters=filters)
+                )
             self._decoder = DecoderPass(
                 decoder_launch,
                 uploaded,
@@ -69,7 +76,7 @@ class GpuDecoder(DecoderBackend):
             sizes = [16, *token_buckets(self.max_rows, fine=True)]
             self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
-    def forward_async(self, step: Step) -> None:
+    def forward_async(self, step: DecoderStep) -> None:
         with call("decoder forward_async"):
             if len(step.rows):
                 self._start(step.rows)

@@ -11,9 +11,9 @@ from encoderq_kernels.decoder_reference import HOP_SAMPLES
 from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.graphs import Graphs, token_buckets
-from encoderq_worker.backends.seq2seq.base import Source, places_of
+from encoderq_worker.backends.seq2seq.base import EncoderInput, places_of
 from encoderq_worker.backends.seq2seq.passes import EncoderPass
-from encoderq_worker.models.stacks import Hearing, Stacks
+from encoderq_worker.models.stacks import AudioFrontend, Stacks
 
 
 class Staged:
@@ -52,7 +52,7 @@ class GpuEncoder:
     def __init__(
         self, model: Stacks, memory: cupy.ndarray, most_tokens: int, stream: cupy.cuda.Stream
     ) -> None:
-        self._hearing, self._memory, self._stream = model.hearing, memory, stream
+        self._hearing, self._memory, self._stream = model.audio_frontend, memory, stream
         self._done = cupy.cuda.Event(disable_timing=True)
         _, slots, self._slot_tokens, _ = memory.shape
         self._pass = EncoderPass(decoder_launch, model, allocate, np.float16, most_tokens)
@@ -61,7 +61,7 @@ class GpuEncoder:
         # How many sources there are, and their offsets.
         self._texts = Staged((2 + slots,), np.int32)
         self._tiles = launch.allocate_tiles(most_tokens, slots)
-        self._hidden = pinned.empty((most_tokens, model.words.shape[1]), np.float16)
+        self._hidden = pinned.empty((most_tokens, model.token_embeddings.shape[1]), np.float16)
         self._wanted: list[slice] = []
         sizes = token_buckets(most_tokens, fine=True)
         if self._hearing:
@@ -71,7 +71,7 @@ class GpuEncoder:
             sizes = [self._slot_tokens * count for count in range(1, 1 + windows)]
         self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
-    def start(self, sources: list[Source]) -> None:
+    def start(self, sources: list[EncoderInput]) -> None:
         offsets = [0, *accumulate(len(source.ids) for source in sources)]
         tokens = offsets[-1]
         # The last pass may not have read its input yet.
@@ -101,14 +101,16 @@ class GpuEncoder:
         ids, places = self._ids.send(tokens), self._places.send(tokens)
         self._states = self._pass.run(ids, self._tiles, places, self._memory)
 
-    def _hear(self, sources: list[Source], hearing: Hearing) -> None:
-        for number, (_, sound, _) in enumerate(sources):
+    def _hear(self, sources: list[EncoderInput], audio_frontend: AudioFrontend) -> None:
+        for number, (_, audio_features, _) in enumerate(sources):
             features = self._pass.features[number]
-            if sound is not None and sound.ndim == 1:
+            if audio_features is not None and audio_features.ndim == 1:
                 staged, samples = self._samples.host[number], self._samples.device[number]
-                staged[: len(sound)] = sound
-                pinned.copy(samples.data.ptr, staged[: len(sound)], self._stream, up=True)
-                decoder_launch.log_mel(samples[: len(sound)], hearing.filters, features)
+                staged[: len(audio_features)] = audio_features
+                pinned.copy(samples.data.ptr, staged[: len(audio_features)], self._stream, up=True)
+                decoder_launch.log_mel(
+                    samples[: len(audio_features)], audio_frontend.filters, features
+                )
             else:
-                self._features[number] = sound
+                self._features[number] = audio_features
                 pinned.copy(features.data.ptr, self._features[number], self._stream, up=True)

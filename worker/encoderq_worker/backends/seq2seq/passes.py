@@ -1,4 +1,4 @@
-"""The encoder's pass and the decoder's step, written once for the kernels and for their twins.
+"""The encoder's pass and the decoder's step, written once for the kernels and for their reference ops.
 
 The sum that runs through the blocks is always FP32, since T5's passes FP16's range. What the
 products read may be FP16. No method allocates, so each can be captured as a CUDA graph.
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from encoderq_kernels.decoder_reference import CHOICE, MAX_FED
-from encoderq_worker.models.stacks import Part, Search, Stack, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stack, Stacks, Sublayer
 
 #: NumPy's or CuPy's.
 Array = Any
@@ -18,7 +18,7 @@ Array = Any
 Allocate = Callable[[tuple[int, ...], Any], Array]
 
 
-def slot_values(model: Stacks, search: Search, slot_tokens: int) -> int:
+def slot_values(model: Stacks, search: GenerationConfig, slot_tokens: int) -> int:
     """How many numbers one slot holds in both caches."""
     places = search.positions + MAX_FED + slot_tokens
     return len(model.decoder.blocks) * places * 2 * model.decoder.inner_width
@@ -28,10 +28,10 @@ class _Pass:
     def __init__(
         self, ops: Any, model: Stacks, stack: Stack, allocate: Allocate, narrow: Any, rows: int
     ) -> None:
-        """`ops` is `decoder_twins` or `decoder_launch`, and products read `narrow` values."""
+        """`ops` is `decoder_reference` or `decoder_launch`, and products read `narrow` values."""
         self._ops, self._model, self._stack = ops, model, stack
         self._few_rows = stack is model.decoder
-        width, inner = model.words.shape[1], stack.inner_width
+        width, inner = model.token_embeddings.shape[1], stack.inner_width
         feed_forward = stack.blocks[0].feed_forward
         self._sum = allocate((rows, width), np.float32)
         self._normed = allocate((rows, width), narrow)
@@ -41,20 +41,20 @@ class _Pass:
         if model.activation == "gated-gelu":
             self._halves = allocate((rows, len(feed_forward.into.weight)), narrow)
 
-    def _enter(self, part: Part, out: Array, **options: Any) -> Array:
+    def _enter(self, part: Sublayer, out: Array, **options: Any) -> Array:
         rows = len(out)
         self._ops.pre_norm(self._sum[:rows], *part.norm, self._normed[:rows])
         self._ops.project(self._normed[:rows], *part.into, out, few_rows=self._few_rows, **options)
         return out
 
-    def _leave(self, part: Part, x: Array, scale: float = 1.0) -> None:
+    def _leave(self, part: Sublayer, x: Array, scale: float = 1.0) -> None:
         total = self._sum[: len(x)]
         self._ops.project(x, *part.out, total, scale=scale, add=True, few_rows=self._few_rows)
 
-    def _feed_forward(self, part: Part, rows: int) -> None:
+    def _feed_forward(self, part: Sublayer, rows: int) -> None:
         inner, headroom = self._inner[:rows], self._model.headroom
         if self._model.activation == "gated-gelu":
-            self._ops.gate(self._enter(part, self._halves[:rows]), 1 / headroom, inner)
+            self._ops.gated_activation(self._enter(part, self._halves[:rows]), 1 / headroom, inner)
         else:
             self._enter(part, inner, activation=self._model.activation, scale=1 / headroom)
         self._leave(part, inner, headroom)
@@ -67,8 +67,8 @@ class _Pass:
 class EncoderPass(_Pass):
     def __init__(self, ops: Any, model: Stacks, allocate: Allocate, narrow: Any, rows: int) -> None:
         super().__init__(ops, model, model.encoder, allocate, narrow, rows)
-        if hearing := model.hearing:
-            mels, width = hearing.filters.shape[1], model.words.shape[1]
+        if audio_frontend := model.audio_frontend:
+            mels, width = audio_frontend.filters.shape[1], model.token_embeddings.shape[1]
             self._frames = 2 * len(model.encoder.positions)  # type: ignore[arg-type]
             #: To be filled before `run`, a window at a time.
             self.features = allocate((2 * rows // self._frames, self._frames, mels), np.float32)
@@ -93,18 +93,22 @@ class EncoderPass(_Pass):
         return hidden
 
     def _embed(self, ids: Array) -> None:
-        ops, hearing, rows = self._ops, self._model.hearing, len(ids)
-        if hearing is None:
-            ops.look_up(ids, self._model.words, self._sum[:rows])
+        ops, audio_frontend, rows = self._ops, self._model.audio_frontend, len(ids)
+        if audio_frontend is None:
+            ops.look_up(ids, self._model.token_embeddings, self._sum[:rows])
             return
         features = self.features.reshape(-1, self.features.shape[2])[: 2 * rows]
         unfolded, convolved = self._unfolded[: 2 * rows], self._convolved[: 2 * rows]
         ops.unfold(features, self._frames, unfolded)
-        ops.project(unfolded, *hearing.first, convolved, activation="gelu")
+        ops.project(unfolded, *audio_frontend.first, convolved, activation="gelu")
         ops.unfold(convolved, self._frames, self._halved[:rows])
         ops.look_up(ids, self._stack.positions, self._sum[:rows])
         ops.project(
-            self._halved[:rows], *hearing.second, self._sum[:rows], activation="gelu", add=True
+            self._halved[:rows],
+            *audio_frontend.second,
+            self._sum[:rows],
+            activation="gelu",
+            add=True,
         )
 
 
@@ -119,7 +123,7 @@ class DecoderPass(_Pass):
         narrow: Any,
         rows: int,
         *,
-        search: Search,
+        search: GenerationConfig,
         slots: int,
         slot_tokens: int,
     ) -> None:
@@ -130,7 +134,7 @@ class DecoderPass(_Pass):
         self._queries = allocate((rows, stack.inner_width), narrow)
         self._cache = allocate((layers, slots, search.positions + MAX_FED, pair), narrow)
         self.memory = allocate((layers, slots, slot_tokens, pair), narrow)
-        self.logits = allocate((rows, len(model.words)), np.float32)
+        self.logits = allocate((rows, len(model.token_embeddings)), np.float32)
         self.choices = allocate((rows,), CHOICE)
 
     def run(self, rows: Array) -> Array:
@@ -138,7 +142,7 @@ class DecoderPass(_Pass):
         ops, model, stack, count = self._ops, self._model, self._stack, len(rows)
         attended = self._attended[:count]
         ops.keep_accepted(rows, self._cache)
-        ops.embed_rows(rows, model.words, stack.positions, self._sum[:count])
+        ops.embed_rows(rows, model.token_embeddings, stack.positions, self._sum[:count])
         for block, cache, memory in zip(stack.blocks, self._cache, self.memory, strict=True):
             qkv = self._enter(block.attention, self._qkv[:count])
             ops.attend_self(rows, qkv, cache, stack.heads, stack.bias, attended)
@@ -149,7 +153,7 @@ class DecoderPass(_Pass):
                 self._leave(cross, attended)
             self._feed_forward(block.feed_forward, count)
         logits, choices = self.logits[:count], self.choices[:count]
-        head = model.words if model.head is None else model.head
+        head = model.token_embeddings if model.head is None else model.head
         ops.project(self._end(count), head, None, logits, few_rows=True)
-        ops.choose(rows, logits, self._search.allowed, self._search.watched_id, choices)
+        ops.argmax(rows, logits, self._search.allowed, self._search.watched_id, choices)
         return choices

@@ -1,4 +1,4 @@
--- Claims one lane's entries for one consumer, as many as it has room for.
+-- Claims one lane's entries for one consumer, within its prefetch budget.
 --
 -- KEYS[1]     encoderq:requests:<model>:<lane>   in both streams, a pending entry is a lease, and
 -- KEYS[2]     encoderq:envelopes:<model>:<lane>  its idle time is the lease's age
@@ -10,15 +10,15 @@
 -- include envelopes
 local group, consumer = ARGV[1], ARGV[2]
 local count, bytes, heaviest = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
--- 'new', 'lapsed' (lapsed leases, then new entries), 'only lapsed', or 'suspect' (one of those)
+-- 'new', 'expired' (expired leases, then new entries), 'only expired', or 'suspect' (one of those)
 local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
 -- Whether every live worker has had time to show it, since Redis was last away.
 local is_settled = ARGV[9] == '1'
-local PLAIN, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
+local NATIVE, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
 
 local claimed, suspect_waits = {}, 0
 
-local function has_room()
+local function has_budget()
     return count > 0 and bytes > 0
 end
 
@@ -34,7 +34,7 @@ local function take_over(key, leases)
         local id, deliveries = lease[1], lease[4]
         local is_suspect = deliveries >= suspect_deliveries
         if is_suspect then suspect_waits = 1 end
-        if is_suspect == (mode == 'suspect') and has_room() then
+        if is_suspect == (mode == 'suspect') and has_budget() then
             -- Gives nothing, and drops the lease, if the entry has been deleted.
             local entry = redis.call('XCLAIM', KEYS[key], group, consumer, 0, id)[1]
             if entry then take(key, entry, -(deliveries + 1)) end
@@ -49,8 +49,8 @@ local function is_dead(name)
     return redis.call('EXISTS', sign) == 0 and redis.pcall('PUBSUB', 'NUMSUB', sign)[2] == 0
 end
 
-local function take_lapsed(key)
-    -- A lease that was handed back is decades old.
+local function take_expired(key)
+    -- A lease that was requeued is decades old.
     local idle_ms = is_settled and lease_ms or '1000000000000'
     take_over(key, redis.call('XPENDING', KEYS[key], group, 'IDLE', idle_ms, '-', '+', 8192))
     for _, owner in ipairs(is_settled and redis.call('XPENDING', KEYS[key], group)[4] or {}) do
@@ -64,7 +64,7 @@ local is_read_out = {}
 
 -- A few entries at a time, because their sizes are known only once they are claimed.
 local function take_new(key, step)
-    if is_read_out[key] and (key == PLAIN or move_envelopes(KEYS[key], LISTS, step) == 0) then
+    if is_read_out[key] and (key == NATIVE or move_envelopes(KEYS[key], LISTS, step) == 0) then
         return false
     end
     local read = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', KEYS[key], '>')
@@ -75,17 +75,17 @@ local function take_new(key, step)
 end
 
 if mode ~= 'new' then
-    take_lapsed(PLAIN)
-    take_lapsed(CELERY)
+    take_expired(NATIVE)
+    take_expired(CELERY)
 end
-if mode == 'new' or mode == 'lapsed' then
+if mode == 'new' or mode == 'expired' then
     local step, is_open = 1, {true, true}
-    while (is_open[PLAIN] or is_open[CELERY]) and has_room() do
-        for key = PLAIN, CELERY do
-            if is_open[key] and has_room() then is_open[key] = take_new(key, math.min(step, count)) end
+    while (is_open[NATIVE] or is_open[CELERY]) and has_budget() do
+        for key = NATIVE, CELERY do
+            if is_open[key] and has_budget() then is_open[key] = take_new(key, math.min(step, count)) end
         end
         step = math.min(2 * step, 8)
     end
 end
 
-return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, has_room() and 0 or 1, claimed}
+return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, has_budget() and 0 or 1, claimed}

@@ -3,7 +3,7 @@
 --
 -- Lua has no rollback, so whatever could fail is looked at before the entry is deleted.
 --
--- KEYS[1]  encoderq:dead  capped stream of entries that were set aside: `whole` (1 or 0), `why`,
+-- KEYS[1]  encoderq:dead  capped stream of dead letters: `whole` (1 or 0), `why`,
 --          `stream`, `entry`, a stored result's `result` and `database`, and `field:<name>` for each
 --          of the entry's own
 -- ARGV[1]  the group
@@ -43,7 +43,7 @@ local function can_be(key, wanted)
 end
 
 -- An entry that could not even be answered is not worth replaying, so only its start is kept.
-local function set_aside(entry, stream, why, kind, key)
+local function dead_letter(entry, stream, why, kind, key)
     if not can_be(KEYS[1], 'stream') then return end
     local fields = {'whole', #entry[2] <= 16 and 1 or 0, 'why', why, 'stream', stream, 'entry', entry[1]}
     if kind == 'result' or kind == 'keep' then
@@ -84,7 +84,7 @@ local function commit(body, stream, id, digest, kind, key, deadline, why)
         kind, why = 'none', 'its reply key holds something other than a list'
     end
     local entry = (why ~= '' or kind == 'keep' or kind == 'delay') and redis.call('XRANGE', stream, id, id)[1]
-    if entry and why ~= '' then set_aside(entry, stream, why, kind, key) end
+    if entry and why ~= '' then dead_letter(entry, stream, why, kind, key) end
     if entry and kind == 'keep' then return store(key, body) end
     if entry and kind == 'delay' then delay(stream, key, entry[2][2], string.match(body, '(%d+) (%d+) (%x*)')) end
 

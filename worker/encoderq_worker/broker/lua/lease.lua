@@ -1,7 +1,7 @@
 -- Renews a consumer's leases, or gives them up.
 --
 -- KEYS[1]     a request stream
--- ARGV[3]     'renew' or 'hand_back' the held entries, or 'hand_back_others' that the consumer has
+-- ARGV[3]     'renew' or 'requeue' the held entries, or 'requeue_others' that the consumer has
 --             a lease on: those whose claim's answer, or whose commit, was lost
 -- ARGV[4...]  the entries that the worker holds
 local group, consumer, action = ARGV[1], ARGV[2], ARGV[3]
@@ -15,8 +15,8 @@ for _, lease in ipairs(leases) do
     local id, deliveries = lease[1], lease[4]
     if held[id] and action == 'renew' then
         redis.call('XCLAIM', KEYS[1], group, consumer, 0, id, 'JUSTID')
-    elseif action == (held[id] and 'hand_back' or 'hand_back_others') then
-        -- As if it had lapsed long ago, and without counting against the request.
+    elseif action == (held[id] and 'requeue' or 'requeue_others') then
+        -- As if it had expired long ago, and without counting against the request.
         redis.call('XCLAIM', KEYS[1], group, consumer, 0, id, 'TIME', 1,
             'RETRYCOUNT', math.max(deliveries - 1, 0), 'JUSTID')
     end

@@ -15,7 +15,7 @@ end
 local function is_stale(plain, envelopes, ...)
     local first = redis.pcall('XRANGE', plain, '-', '+', 'COUNT', 1)[1]
     local found = is_old(first and string.match(first[1], '%d+'))
-    -- This stream holds only what workers have had room for.
+    -- This stream holds only what workers have claimed.
     for _, entry in ipairs(redis.pcall('XRANGE', envelopes, '-', '+')) do
         found = found or is_old(entry[2][4] or string.match(entry[1], '%d+'))
     end

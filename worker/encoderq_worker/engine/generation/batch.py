@@ -9,10 +9,10 @@ from encoderq_kernels.decoder_reference import MASK_WORDS, MAX_FED, ROW, Rows, p
 from encoderq_kernels.reference import Ints
 from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.core.types import Lookahead
-from encoderq_worker.engine.generation.lookahead import Guesser, Layout
+from encoderq_worker.engine.generation.lookahead import MaskLayout, NgramProposer
 from encoderq_worker.engine.generation.sequence import Sequence
 
-CAUSAL = Layout(np.arange(MAX_FED, dtype=np.int32), pack_masks(np.tri(MAX_FED, dtype=np.bool_)))
+CAUSAL = MaskLayout(np.arange(MAX_FED, dtype=np.int32), pack_masks(np.tri(MAX_FED, dtype=np.bool_)))
 
 
 class DecodingBuffers:
@@ -34,7 +34,7 @@ class DecodingBuffers:
         self.generation_lengths[slots] = 1
         self.tokens[slots, 0] = tokens
 
-    def feed(self, slot: int, tokens: Ints | list[int], layout: Layout) -> None:
+    def feed(self, slot: int, tokens: Ints | list[int], layout: MaskLayout) -> None:
         count = self.generation_lengths[slot] = len(tokens)
         self.tokens[slot, :count] = tokens
         self.position_offsets[slot, :count] = layout.offsets[:count]
@@ -60,7 +60,7 @@ class DecodingBuffers:
         return rows, firsts
 
 
-class InFlightBatch:
+class DecodeBatch:
     """Between `next_rows` and `accept`, nothing may join or leave."""
 
     def __init__(self, backend: DecoderBackend) -> None:
@@ -76,7 +76,7 @@ class InFlightBatch:
         self._slots = np.empty(0, np.int32)
         self._reading: dict[int, Sequence] = {}
         self._first_rows = np.zeros(slots, np.int32)
-        self._guessing: list[tuple[int, Guesser]] = []
+        self._guessing: list[tuple[int, NgramProposer]] = []
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -84,11 +84,11 @@ class InFlightBatch:
     def join(self, sequence: Sequence) -> None:
         slot, buffers, search = sequence.slot, self._buffers, self._search
         self._sequences[slot] = self._in_context[slot] = sequence
-        if sequence.work.lookahead:
+        if sequence.params.lookahead:
             self._asking_for_lookahead[slot] = sequence
         self._known[slot] = 0
         self._append(slot, [search.start_id, *sequence.tokens])
-        self._limit[slot] = 1 + (sequence.work.max_new_tokens or search.positions - 1)
+        self._limit[slot] = 1 + (sequence.params.max_new_tokens or search.positions - 1)
         self._steps[slot] = sequence.steps
         buffers.past[slot] = buffers.moved[slot] = 0
         buffers.encoded[slot] = sequence.length
@@ -122,7 +122,7 @@ class InFlightBatch:
         self._guessing = []
         is_small = len(slots) <= backend.lookahead_batch_size
         for slot, sequence in (stepping if is_small else asking).items():
-            wish = sequence.work.lookahead
+            wish = sequence.params.lookahead
             shape = wish if isinstance(wish, Lookahead) else backend.lookahead
             if wish is not False and slot not in self._in_context and shape.most_fed <= 1 + spare:
                 spare -= self._look_ahead(sequence, shape) - 1
@@ -134,9 +134,9 @@ class InFlightBatch:
         buffers, slots, chosen = self._buffers, self._slots, choices["id"]
         self._steps[slots] += 1
         is_plain = np.ones(len(self._known), np.bool_)
-        for slot, guesser in self._guessing:
+        for slot, proposer in self._guessing:
             is_plain[slot] = False
-            self._verify(slot, guesser, chosen)
+            self._verify(slot, proposer, chosen)
         for slot, sequence in self._reading.items():
             is_plain[slot] = False
             self._read_context(sequence, choices)
@@ -151,19 +151,19 @@ class InFlightBatch:
         return [self._sequences[slot] for slot in slots[is_over].tolist()]
 
     def _look_ahead(self, sequence: Sequence, shape: Lookahead) -> int:
-        if sequence.guesser is None:
-            is_text = sequence.work.sounds is None
+        if sequence.proposer is None:
+            is_text = sequence.params.audio_features is None
             seed = sequence.request.tokens[sequence.index].tolist() if is_text else []
-            sequence.guesser = Guesser(shape, seed)
-        slot, guesser = sequence.slot, sequence.guesser
-        tokens = guesser.feed(self._history[slot, : self._known[slot]][-3:].tolist())
-        self._buffers.feed(slot, tokens, guesser.layout)
-        self._guessing.append((slot, guesser))
+            sequence.proposer = NgramProposer(shape, seed)
+        slot, proposer = sequence.slot, sequence.proposer
+        tokens = proposer.feed(self._history[slot, : self._known[slot]][-3:].tolist())
+        self._buffers.feed(slot, tokens, proposer.layout)
+        self._guessing.append((slot, proposer))
         return len(tokens)
 
-    def _verify(self, slot: int, guesser: Guesser, chosen: NDArray[np.int32]) -> None:
+    def _verify(self, slot: int, proposer: NgramProposer, chosen: NDArray[np.int32]) -> None:
         buffers, first = self._buffers, self._first_rows[slot]
-        tokens, row = guesser.accept(
+        tokens, row = proposer.accept(
             chosen[first : first + buffers.generation_lengths[slot]].tolist()
         )
         del tokens[self._limit[slot] - self._known[slot] :]
@@ -181,7 +181,7 @@ class InFlightBatch:
             return
         chosen, watched = choices[self._first_rows[slot] + fed - 1].item()
         is_first = self._known[slot] == 1 and chosen >= 0
-        tokens = sequence.work.opening(sequence.index, chosen, watched) if is_first else [chosen]
+        tokens = sequence.params.opening(sequence.index, chosen, watched) if is_first else [chosen]
         self._append(slot, tokens)
         if len(tokens) == 1:
             del self._in_context[slot]

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from encoderq.keys import LANES
 from encoderq_worker.backends.base import EngineLost
-from encoderq_worker.backends.seq2seq.base import DecoderBackend, Source, Step
-from encoderq_worker.core.errors import Fault, failed_twice, not_finite
+from encoderq_worker.backends.seq2seq.base import DecoderBackend, DecoderStep, EncoderInput
+from encoderq_worker.core.errors import RequestFailure, failed_twice, not_finite
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
-from encoderq_worker.engine.generation.batch import InFlightBatch
+from encoderq_worker.engine.generation.batch import DecodeBatch
 from encoderq_worker.engine.generation.sequence import Decoding, Sequence
 from encoderq_worker.engine.generation.slots import SlotScheduler
 from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
@@ -27,7 +27,7 @@ log = structlog.get_logger()
 _YIELD_S = 0.002
 
 
-class Flight(NamedTuple):
+class InFlightStep(NamedTuple):
     started: list[Sequence]
     tokens: int
     launched_at: float
@@ -46,10 +46,10 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         traffic: Traffic | None = None,
     ) -> None:
         self._backend = backend
-        self._batch = InFlightBatch(backend)
+        self._batch = DecodeBatch(backend)
         scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
         super().__init__(scheduler, capacity, deliver, clock, traffic or Traffic())
-        self._flight: Flight | None = None
+        self._flight: InFlightStep | None = None
         self._bulk_resumes_at = -math.inf
         self._is_yielding = False
         # Within a step: when it last went on, and how long it has waited for other models.
@@ -60,8 +60,8 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
     def free_slots(self) -> int:
         return len(self._scheduler.free)
 
-    def turn(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
-        self.turned_at = self._clock()
+    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
+        self.stepped_at = self._clock()
         if flight := self._flight:
             self._flight = None
             self._forward_sync(flight)
@@ -69,7 +69,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._sleep(sleep_s)
         elif self._is_yielding:
             self._sleep(min(sleep_s, _YIELD_S))
-        self._apply_news()
+        self._read_inbox()
         self._scheduler.release_ended()
         self._admit()
         lanes = [lane for lane in LANES if self._capacity.admitted[lane]]
@@ -107,21 +107,24 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         bulk = [each.length for each in started if each.request.lane == "bulk"]
         self._traffic.note_bulk_tokens(bulk_rows + sum(bulk))
         try:
-            self._backend.forward_async(Step(sources, rows))
+            self._backend.forward_async(DecoderStep(sources, rows))
         except Exception as error:  # noqa: BLE001 (the step may be at fault, and not the worker)
             self._fail(error)
         else:
             tokens = len(rows) + sum(each.length for each in started)
-            self._flight = Flight(started, tokens, now, has_bulk=bulk_rows > 0)
+            self._flight = InFlightStep(started, tokens, now, has_bulk=bulk_rows > 0)
 
-    def _begin(self, sequence: Sequence, now: float) -> Source:
-        request, sounds = sequence.request, sequence.work.sounds
+    def _begin(self, sequence: Sequence, now: float) -> EncoderInput:
+        request, audio_features = sequence.request, sequence.params.audio_features
         if request.stage is not Stage.RUNNING:
             request.stage, request.started_at = Stage.RUNNING, now
-        source = request.tokens[sequence.index], sounds[sequence.index] if sounds else None
-        return Source(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
+        source = (
+            request.tokens[sequence.index],
+            audio_features[sequence.index] if audio_features else None,
+        )
+        return EncoderInput(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
 
-    def _forward_sync(self, flight: Flight) -> None:
+    def _forward_sync(self, flight: InFlightStep) -> None:
         start = self._went_on_at = self._clock()
         self._gave_way_s = 0.0
         try:
@@ -134,7 +137,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
         self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
         # What came while we waited applies to this step too.
-        self._apply_news()
+        self._read_inbox()
         for sequence in self._batch.accept(choices):
             self._finish(sequence, None)
         encoded = []
@@ -156,7 +159,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self.terminate_request_sync(request, not_finite(item))
             return
         if states is None:
-            sequence.work.generated[index] = sequence.tokens, sequence.steps
+            sequence.params.generated[index] = sequence.tokens, sequence.steps
         else:
             request.outputs[index] = states
         request.finished += 1
@@ -175,7 +178,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             else:
                 self._scheduler.retry(sequence)
 
-    def terminate_request_sync(self, request: Request, reason: Fault | None) -> None:
-        if reason and request.stage is not Stage.ENDED and isinstance(request.work, Decoding):
-            request.work.generated.clear()
+    def terminate_request_sync(self, request: Request, reason: RequestFailure | None) -> None:
+        if reason and request.stage is not Stage.ENDED and isinstance(request.params, Decoding):
+            request.params.generated.clear()
         super().terminate_request_sync(request, reason)

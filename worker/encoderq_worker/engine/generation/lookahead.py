@@ -18,7 +18,7 @@ from encoderq_worker.core.types import Lookahead
 Gram = tuple[int, ...]
 
 
-class Layout(NamedTuple):
+class MaskLayout(NamedTuple):
     """Each row's position, counted from the first, and what it sees. Any prefix is a layout too."""
 
     offsets: Ints
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def layout_of(shape: Lookahead) -> Layout:
+def layout_of(shape: Lookahead) -> MaskLayout:
     width, depth = shape.window, shape.ngram - 1
     # A row sees itself, and all that the row before it in its run of text sees.
     before = [*range(-1, width - 1), *range(width * (depth - 1))]
@@ -35,10 +35,10 @@ def layout_of(shape: Lookahead) -> Layout:
     visible = np.eye(len(before), dtype=np.bool_)
     for row in range(1, len(before)):
         visible[row] |= visible[before[row]]
-    return Layout(visible.sum(axis=1, dtype=np.int32) - 1, pack_masks(visible))
+    return MaskLayout(visible.sum(axis=1, dtype=np.int32) - 1, pack_masks(visible))
 
 
-class Guesser:
+class NgramProposer:
     """One sequence's window and pool of n-grams. `seed` is its input, which it may well quote."""
 
     def __init__(self, shape: Lookahead, seed: list[int]) -> None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from encoderq_worker.core.types import Lookahead
-from encoderq_worker.engine.generation.lookahead import Guesser
-from encoderq_worker.engine.request import Request, Work
+from encoderq_worker.engine.generation.lookahead import NgramProposer
+from encoderq_worker.engine.request import Request, TaskParams
 
 
-class Decoding(Work):
+class Decoding(TaskParams):
     """Work for which the decoder runs."""
 
     #: None leaves it to the load, and True the shape to the back end.
@@ -32,13 +32,13 @@ class Sequence:
     tokens: list[int] = field(default_factory=list)
     steps: int = 0
     slot: int = -1
-    guesser: Guesser | None = None
+    proposer: NgramProposer | None = None
     #: It was in a step that failed.
     is_suspect: bool = False
 
     @property
-    def work(self) -> Decoding:
-        return cast(Decoding, self.request.work)
+    def params(self) -> Decoding:
+        return cast(Decoding, self.request.params)
 
     @property
     def length(self) -> int:

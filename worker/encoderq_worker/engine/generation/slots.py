@@ -111,7 +111,7 @@ class SlotScheduler:
 
     def _could_start(self, lane: Lane) -> Request | None:
         waiting = self._waiting[lane]
-        return next((x for x in waiting if x.work and x.work.may_start(x.scheduled)), None)
+        return next((x for x in waiting if x.params and x.params.may_start(x.scheduled)), None)
 
     def _next(self, lane: Lane, tokens: int) -> Sequence | None:
         if lane == "bulk" and (paused := _first_alive(self._paused)):

@@ -1,4 +1,4 @@
-"""What the plain door and the Celery door have in common."""
+"""What the native protocol and Celery's have in common."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.engine.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks import refusal, tasks_of
@@ -30,31 +30,31 @@ class Outcome(NamedTuple):
     body: bytes = b""
 
 
-class Door(Protocol):
+class RequestProtocol(Protocol):
     def stream(self, lane: Lane) -> str: ...
 
     def identify(self, request: Request, entry: EntryFields) -> None:
         """Read only as much as it takes to answer. This is safe for an entry that kills workers."""
 
     def read(self, request: Request, entry: EntryFields) -> None:
-        """Fill the request in, or raise `Fault`; by then its id is set, if it has one."""
+        """Fill the request in, or raise `RequestFailure`; by then its id is set, if it has one."""
 
     def outcome(self, request: Request) -> Outcome:
-        """May raise `Fault`, if the result cannot be given."""
+        """May raise `RequestFailure`, if the result cannot be given."""
 
 
 def commit_deadline_ms(request: Request) -> float:
     """No result is written after this, but an error is. 0 is no deadline."""
-    return 0 if request.fault or request.deadline_ms == math.inf else request.deadline_ms
+    return 0 if request.failure or request.deadline_ms == math.inf else request.deadline_ms
 
 
-def read_work(
+def read_params(
     request: Request, values: dict[Any, Any], spec: ModelSpec, config: WorkerConfig
 ) -> None:
-    """Check the fields that are the same at both doors."""
+    """Check the fields that are the same in both protocols."""
     fields = Fields(values, spec, config)
     if "v" in values and fields.whole("v", 1 << 31) not in (None, PROTOCOL_VERSION):
-        raise Fault("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
+        raise RequestFailure("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
     if "job" in values:
         request.job = fields.label("job")
     if "traceparent" in values:
@@ -63,7 +63,7 @@ def read_work(
         message = (
             f"this worker serves {spec.name} at revision {spec.revision}, not the one asked for"
         )
-        raise Fault("wrong_revision", message)
+        raise RequestFailure("wrong_revision", message)
     if "allotted_ms" in values and (allotted_ms := fields.positive("allotted_ms")):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 
@@ -71,11 +71,11 @@ def read_work(
     if task is None:
         raise invalid(f"task is required; {spec.name} can do {', '.join(tasks)}")
     if task not in tasks:
-        raise Fault("unsupported", refusal(spec, task))
+        raise RequestFailure("unsupported", refusal(spec, task))
     request.task = task
-    work = tasks[task](fields)
+    params = tasks[task](fields)
     fields.refuse_the_rest(task)
-    request.work = work
+    request.params = params
 
 
 def check_size(payload: bytes, config: WorkerConfig) -> None:
@@ -83,4 +83,4 @@ def check_size(payload: bytes, config: WorkerConfig) -> None:
         message = (
             f"the request has {len(payload)} bytes, and the limit is {most} (--max-request-bytes)"
         )
-        raise Fault("too_large", message)
+        raise RequestFailure("too_large", message)

@@ -1,4 +1,4 @@
-"""The plain door: a msgpack map in a stream, and a msgpack map back in a list."""
+"""The native protocol: a msgpack map in a stream, and a msgpack map back in a list."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,7 +8,7 @@ import msgpack
 from encoderq import keys, wire
 from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.base import (
@@ -16,7 +16,7 @@ from encoderq_worker.frontend.protocols.base import (
     Outcome,
     check_size,
     commit_deadline_ms,
-    read_work,
+    read_params,
 )
 from encoderq_worker.frontend.protocols.unpacking import salvage, unpack
 from encoderq_worker.models.spec import ModelSpec
@@ -26,19 +26,19 @@ from encoderq_worker.tasks.fields import as_label, kind_of
 _SMALL_BYTES = 1 << 20
 
 
-class PlainDoor:
+class NativeProtocol:
     def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
         self._spec = spec
         self._precision = precision
         self._config = config
-        # Making one costs more than packing a small reply. Only the lane's finisher uses it.
+        # Making one costs more than packing a small reply. Only the lane's writer uses it.
         self._pack = msgpack.Packer(default=wire.tensor).pack
 
     def stream(self, lane: Lane) -> str:
         return keys.requests(self._spec.name, lane)
 
     def identify(self, request: Request, entry: EntryFields) -> None:
-        with suppress(Fault):
+        with suppress(RequestFailure):
             _address(request, salvage(entry.get(b"request", b""), "id", "reply_to"))
 
     def read(self, request: Request, entry: EntryFields) -> None:
@@ -47,14 +47,14 @@ class PlainDoor:
         try:
             check_size(payload, self._config)
             values = unpack(payload, self._config.max_texts)
-        except Fault:
+        except RequestFailure:
             self.identify(request, entry)
             raise
         if not isinstance(values, dict):
             raise invalid(f"the request must be a map, not {kind_of(values)}")
         values = with_text_keys(values)
         _address(request, values)
-        read_work(request, values, self._spec, self._config)
+        read_params(request, values, self._spec, self._config)
 
     def outcome(self, request: Request) -> Outcome:
         reply: dict[str, Any] = {
@@ -64,10 +64,10 @@ class PlainDoor:
             "revision": self._spec.revision,
             "precision": self._precision,
         }
-        if fault := request.fault:
-            reply["error"] = {"code": fault.code, "message": fault.message}
-            if fault.index is not None:
-                reply["error"]["index"] = fault.index
+        if failure := request.failure:
+            reply["error"] = {"code": failure.code, "message": failure.message}
+            if failure.index is not None:
+                reply["error"]["index"] = failure.index
         else:
             reply["result"] = request.result()
         key = keys.REPLIES + (request.reply_to or request.id)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import msgpack
 
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 
 # One byte of msgpack can become 64 of Python, so the values in a request are counted too.
 MAX_VALUES = 1_000_000
@@ -25,7 +25,7 @@ class Budget:
     def __call__(self, container: Any) -> Any:
         self._left -= len(container) + _CONTAINER_COST
         if self._left < 0:
-            raise Fault("too_large", f"the request holds more than {MAX_VALUES} values")
+            raise RequestFailure("too_large", f"the request holds more than {MAX_VALUES} values")
         return container
 
 
@@ -44,11 +44,11 @@ def unpack(payload: bytes, max_texts: int) -> Any:
             ext_hook=_refuse_extension,
         )
     except msgpack.StackError:
-        raise Fault("too_large", "the request is nested too deeply") from None
+        raise RequestFailure("too_large", "the request is nested too deeply") from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         if f"exceeds max_array_len({longest})" in str(error):
             message = f"a list has too many items; the limit on texts is {max_texts} (--max-texts)"
-            raise Fault("too_large", message) from None
+            raise RequestFailure("too_large", message) from None
         raise invalid("the request is not one whole msgpack map with text keys") from None
 
 

@@ -11,7 +11,7 @@ from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.files import read_json
 from encoderq_worker.models.heads import Dense, Layer
 from encoderq_worker.models.network import Network
-from encoderq_worker.models.stacks import Search, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.weights import Weight, Weights
 
 
@@ -67,14 +67,14 @@ class Architecture(ABC):
         return [Dense(*self.weights.affine("classifier", labels, self.width))]
 
     @abstractmethod
-    def masked_lm(self, words: Weight) -> list[Layer]:
-        """From a token's state to a logit for each word. `words` are the input embeddings."""
+    def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
+        """From a token's state to a logit for each word. `token_embeddings` are the input embeddings."""
 
-    def decoder(self, name: str, words: Weight) -> Weight:
+    def decoder(self, name: str, token_embeddings: Weight) -> Weight:
         """A masked-language head's last matrix, which is mostly not stored a second time."""
         if self.config.get("tie_word_embeddings", True) and not self.weights.has(name):
-            return words
-        return self.weights.get(name, *words.shape)
+            return token_embeddings
+        return self.weights.get(name, *token_embeddings.shape)
 
 
 class EncoderDecoder(Architecture):
@@ -91,7 +91,7 @@ class EncoderDecoder(Architecture):
 
     @property
     @abstractmethod
-    def search(self) -> Search: ...
+    def search(self) -> GenerationConfig: ...
 
     @abstractmethod
     def stacks(self) -> Stacks: ...

@@ -90,20 +90,22 @@ class Bert(Architecture):
             Dense(*self.weights.affine(last, labels, self.width)),
         ]
 
-    def masked_lm(self, words: Weight) -> list[Layer]:
+    def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
         weights, own_bias = self.weights, f"{self.masked_lm_decoder}.bias"
-        bias = weights.get(own_bias if weights.has(own_bias) else self.masked_lm_bias, len(words))
+        bias = weights.get(
+            own_bias if weights.has(own_bias) else self.masked_lm_bias, len(token_embeddings)
+        )
         return [
             Dense(*weights.affine(self.masked_lm_dense, self.width, self.width), "gelu"),
             LayerNorm(*weights.affine(self.masked_lm_norm, self.width), self.eps),
-            Dense(self.decoder(f"{self.masked_lm_decoder}.weight", words), bias),
+            Dense(self.decoder(f"{self.masked_lm_decoder}.weight", token_embeddings), bias),
         ]
 
     def _embedded(self, pairs: bool) -> Network:
         def table(name: str, rows: int) -> Weight:
             return self.weights.get(f"embeddings.{name}_embeddings.weight", rows, self.width)
 
-        words = table("word", self.config["vocab_size"])
+        token_embeddings = table("word", self.config["vocab_size"])
         positions = table("position", self.config["max_position_embeddings"])[self.padding_id :]
         second_segment = None
         if self.has_segments:
@@ -113,5 +115,5 @@ class Bert(Architecture):
             if pairs and len(segments) > 1:
                 second_segment = segments[1] - segments[0]
         norm = self.weights.affine("embeddings.LayerNorm", self.width)
-        embeddings = Embeddings(words, positions, *norm, self.eps)
+        embeddings = Embeddings(token_embeddings, positions, *norm, self.eps)
         return Network(embeddings, padding_id=self.padding_id, second_segment=second_segment)

@@ -42,11 +42,16 @@ class ModernBert(Architecture):
         kinds = config.get("layer_types") or [
             _SLIDING if n % every else _FULL for n in range(layers)
         ]
-        turns = {kind: self._turns(one_of(_THETAS, kind, "a layer's type")) for kind in set(kinds)}
+        cos_sin_cache = {
+            kind: self._cos_sin_cache(one_of(_THETAS, kind, "a layer's type"))
+            for kind in set(kinds)
+        }
 
-        words = self.weights.get("embeddings.tok_embeddings.weight", config["vocab_size"], width)
+        token_embeddings = self.weights.get(
+            "embeddings.tok_embeddings.weight", config["vocab_size"], width
+        )
         gain, bias, eps = self._norm("embeddings.norm")
-        net = Network(Embeddings(words, None, gain / _SHRINK, bias / _SHRINK, eps))
+        net = Network(Embeddings(token_embeddings, None, gain / _SHRINK, bias / _SHRINK, eps))
         x = normed = net.input
         for number in range(layers):
             layer, kind = f"layers.{number}", kinds[number]
@@ -54,7 +59,7 @@ class ModernBert(Architecture):
             weight, bias = self._affine(f"{layer}.attn.Wqkv", "attention", 3 * width, width)
             # The first layer has no norm, so it reads the shrunk sum itself.
             y = net.linear(normed, weight if number else weight * _SHRINK, bias)
-            y = net.attention(net.rotate(y, turns[kind]), heads, window=window)
+            y = net.attention(net.rotate(y, cos_sin_cache[kind]), heads, window=window)
             x = net.add(net.linear(y, *self._into_sum(f"{layer}.attn.Wo", "attention", width)), x)
             y = net.norm(x, *self._norm_of_sum(f"{layer}.mlp_norm"))
             y = net.linear(y, *self._affine(f"{layer}.mlp.Wi", "mlp", 2 * inner, width))
@@ -70,9 +75,11 @@ class ModernBert(Architecture):
     def token_classifier(self, labels: int) -> list[Layer]:
         return [*self._transform(), *super().token_classifier(labels)]
 
-    def masked_lm(self, words: Weight) -> list[Layer]:
-        bias = self.weights.bias("decoder", len(words), self.config.get("decoder_bias", True))
-        return [*self._transform(), Dense(self.decoder("decoder.weight", words), bias)]
+    def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
+        bias = self.weights.bias(
+            "decoder", len(token_embeddings), self.config.get("decoder_bias", True)
+        )
+        return [*self._transform(), Dense(self.decoder("decoder.weight", token_embeddings), bias)]
 
     def _transform(self) -> list[Layer]:
         named = self.config.get("classifier_activation", "gelu")
@@ -94,7 +101,7 @@ class ModernBert(Architecture):
         gain, bias, eps = self._norm(name)
         return gain, bias, eps / float(_SHRINK) ** 2
 
-    def _turns(self, kind: str) -> Weight:
+    def _cos_sin_cache(self, kind: str) -> Weight:
         """The angles are rounded to FP32 step by step, as they were in training."""
         by_kind = self.config.get("rope_parameters") or {}
         rope = by_kind.get(kind) or {}

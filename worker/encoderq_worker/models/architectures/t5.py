@@ -7,7 +7,15 @@ import numpy as np
 
 from encoderq_worker.core.errors import ModelError, one_of
 from encoderq_worker.models.architectures.base import EncoderDecoder
-from encoderq_worker.models.stacks import Block, Linear, Norm, Part, Search, Stack, Stacks
+from encoderq_worker.models.stacks import (
+    Block,
+    GenerationConfig,
+    LinearWeights,
+    NormWeights,
+    Stack,
+    Stacks,
+    Sublayer,
+)
 from encoderq_worker.models.weights import Weight
 
 # Its positions are relative, so this is only what it was trained with, and what a slot holds.
@@ -27,8 +35,8 @@ class T5(EncoderDecoder):
         return int(self.config.get("n_positions", _TOKENS))
 
     @cached_property
-    def search(self) -> Search:
-        return Search(
+    def search(self) -> GenerationConfig:
+        return GenerationConfig(
             start_id=int(self.generation.get("decoder_start_token_id", 0)),
             end_id=int(self.generation.get("eos_token_id", 1)),
             allowed=np.ones((1, self.config["vocab_size"]), np.bool_),
@@ -42,7 +50,7 @@ class T5(EncoderDecoder):
         # A tied head's input is scaled too, which changes no choice.
         has_head = self.weights.has("lm_head.weight")
         return Stacks(
-            words=self.weights.get("shared.weight", *shape),
+            token_embeddings=self.weights.get("shared.weight", *shape),
             encoder=self._stack("encoder", layers),
             decoder=self._stack("decoder", self.config.get("num_decoder_layers") or layers),
             head=self.weights.get("lm_head.weight", *shape) if has_head else None,
@@ -62,12 +70,16 @@ class T5(EncoderDecoder):
 
     def _block(self, name: str, side: str) -> Block:
         q, k, v, out = self._attention(f"{name}.0.SelfAttention")
-        own = Part(self._norm(f"{name}.0.layer_norm"), Linear(np.vstack([q, k, v])), Linear(out))
+        own = Sublayer(
+            self._norm(f"{name}.0.layer_norm"),
+            LinearWeights(np.vstack([q, k, v])),
+            LinearWeights(out),
+        )
         if side == "encoder":
             return Block(own, self._feed_forward(f"{name}.1"))
         q, k, v, out = self._attention(f"{name}.1.EncDecAttention")
-        cross = Part(self._norm(f"{name}.1.layer_norm"), Linear(q), Linear(out))
-        return Block(own, self._feed_forward(f"{name}.2"), cross, Linear(np.vstack([k, v])))
+        cross = Sublayer(self._norm(f"{name}.1.layer_norm"), LinearWeights(q), LinearWeights(out))
+        return Block(own, self._feed_forward(f"{name}.2"), cross, LinearWeights(np.vstack([k, v])))
 
     def _attention(self, name: str) -> list[Weight]:
         size = self.config["d_kv"]
@@ -76,16 +88,18 @@ class T5(EncoderDecoder):
         # T5 does not scale its scores, and the kernels do.
         return [q * math.sqrt(size), k, v, self.weights.get(f"{name}.o.weight", self.width, inner)]
 
-    def _feed_forward(self, name: str) -> Part:
+    def _feed_forward(self, name: str) -> Sublayer:
         inner, dense = self.config["d_ff"], f"{name}.DenseReluDense"
         halves = ("wi_0", "wi_1") if self._is_gated else ("wi",)
         into = [self.weights.get(f"{dense}.{half}.weight", inner, self.width) for half in halves]
         out = self.weights.get(f"{dense}.wo.weight", self.width, inner)
-        return Part(self._norm(f"{name}.layer_norm"), Linear(np.vstack(into)), Linear(out))
+        return Sublayer(
+            self._norm(f"{name}.layer_norm"), LinearWeights(np.vstack(into)), LinearWeights(out)
+        )
 
-    def _norm(self, name: str) -> Norm:
+    def _norm(self, name: str) -> NormWeights:
         eps = self.config.get("layer_norm_epsilon", 1e-6)
-        return Norm(self.weights.get(f"{name}.weight", self.width), None, eps)
+        return NormWeights(self.weights.get(f"{name}.weight", self.width), None, eps)
 
     def _bias(self, side: str) -> Weight:
         count = self.config.get("relative_attention_num_buckets", 32)

@@ -7,7 +7,16 @@ import numpy as np
 from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES
 from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.architectures.base import EncoderDecoder
-from encoderq_worker.models.stacks import Block, Hearing, Linear, Norm, Part, Search, Stack, Stacks
+from encoderq_worker.models.stacks import (
+    AudioFrontend,
+    Block,
+    GenerationConfig,
+    LinearWeights,
+    NormWeights,
+    Stack,
+    Stacks,
+    Sublayer,
+)
 from encoderq_worker.models.weights import Weight
 
 SAMPLE_RATE = 16_000
@@ -54,7 +63,7 @@ class Whisper(EncoderDecoder):
         return [self.languages[language], self.generation["task_to_id"]["transcribe"], last]
 
     @cached_property
-    def search(self) -> Search:
+    def search(self) -> GenerationConfig:
         settings = self.generation
         allowed = np.ones((3, self.config["vocab_size"]), np.bool_)
         allowed[:, settings.get("suppress_tokens") or []] = False
@@ -65,7 +74,7 @@ class Whisper(EncoderDecoder):
             allowed[_LANGUAGE] = False
             allowed[_LANGUAGE, list(self.languages.values())] = True
             rules[0] = _LANGUAGE
-        return Search(
+        return GenerationConfig(
             start_id=int(settings["decoder_start_token_id"]),
             end_id=int(settings["eos_token_id"]),
             allowed=allowed,
@@ -78,12 +87,12 @@ class Whisper(EncoderDecoder):
         shape, mels = (self.config["vocab_size"], self.width), self.feature_shape[0]
         is_tied = self.config.get("tie_word_embeddings", True)
         return Stacks(
-            words=self.weights.get("decoder.embed_tokens.weight", *shape),
+            token_embeddings=self.weights.get("decoder.embed_tokens.weight", *shape),
             encoder=self._stack("encoder", self.positions),
             decoder=self._stack("decoder", self.search.positions),
             head=None if is_tied else self.weights.get("proj_out.weight", *shape),
             activation="gelu",
-            hearing=Hearing(
+            audio_frontend=AudioFrontend(
                 _mel_filters(mels),
                 self._convolution("encoder.conv1", mels),
                 self._convolution("encoder.conv2", self.width),
@@ -101,10 +110,10 @@ class Whisper(EncoderDecoder):
 
     def _block(self, name: str, side: str) -> Block:
         inner = self.config[f"{side}_ffn_dim"]
-        feed_forward = Part(
+        feed_forward = Sublayer(
             self._norm(f"{name}.final_layer_norm"),
-            Linear(*self.weights.affine(f"{name}.fc1", inner, self.width)),
-            Linear(*self.weights.affine(f"{name}.fc2", self.width, inner)),
+            LinearWeights(*self.weights.affine(f"{name}.fc1", inner, self.width)),
+            LinearWeights(*self.weights.affine(f"{name}.fc2", self.width, inner)),
         )
         own = self._attention(f"{name}.self_attn", "qkv")
         if side == "encoder":
@@ -112,21 +121,21 @@ class Whisper(EncoderDecoder):
         cross = f"{name}.encoder_attn"
         return Block(own, feed_forward, self._attention(cross, "q"), self._joined(cross, "kv"))
 
-    def _attention(self, name: str, parts: str) -> Part:
+    def _attention(self, name: str, parts: str) -> Sublayer:
         norm = self._norm(f"{name}_layer_norm")
-        return Part(norm, self._joined(name, parts), self._joined(name, ["out"]))
+        return Sublayer(norm, self._joined(name, parts), self._joined(name, ["out"]))
 
-    def _joined(self, name: str, parts: str | list[str]) -> Linear:
+    def _joined(self, name: str, parts: str | list[str]) -> LinearWeights:
         shape = self.width, self.width
         pairs = [self.weights.affine(f"{name}.{x}_proj", *shape, bias=x != "k") for x in parts]
-        return Linear(*map(np.concatenate, zip(*pairs, strict=True)))
+        return LinearWeights(*map(np.concatenate, zip(*pairs, strict=True)))
 
-    def _norm(self, name: str) -> Norm:
-        return Norm(*self.weights.affine(name, self.width), _EPS)
+    def _norm(self, name: str) -> NormWeights:
+        return NormWeights(*self.weights.affine(name, self.width), _EPS)
 
-    def _convolution(self, name: str, channels: int) -> Linear:
+    def _convolution(self, name: str, channels: int) -> LinearWeights:
         weight, bias = self.weights.affine(name, self.width, channels, 3)
-        return Linear(weight.transpose(0, 2, 1).reshape(self.width, -1), bias)
+        return LinearWeights(weight.transpose(0, 2, 1).reshape(self.width, -1), bias)
 
 
 def _mel_filters(mels: int) -> Weight:

@@ -13,7 +13,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.tasks.audio.parts import after_id3, split
 
 #: Full scale is 1, which a file of floats may pass.
@@ -61,10 +61,10 @@ def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
         yield from _decode_part(part, rate, limit)
     try:
         yield from _decode_part(last, rate, limit)
-    except Fault as fault:
+    except RequestFailure as failure:
         # A recording of a stream can stop within the next track's headers.
         is_headers = parts and len(last) - after_id3(last) < _MOST_HEADER_BYTES
-        if not is_headers or fault.code != "invalid_request":
+        if not is_headers or failure.code != "invalid_request":
             raise
 
 
@@ -75,10 +75,12 @@ def _decode_part(file: bytes, rate: int, limit: "_Limit") -> Iterator[Wave]:
         context = container.streams.audio[0].codec_context
         if context is None or context.name not in _CODECS:
             codec = "unknown" if context is None else context.name
-            raise Fault("unsupported", f"audio cannot be decoded: its codec is {codec}")
+            raise RequestFailure("unsupported", f"audio cannot be decoded: its codec is {codec}")
         # FFmpeg takes its bytes in the wrong order, which gives noise.
         if file.startswith(b"RIFX") and context.name.endswith("le"):
-            raise Fault("unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)")
+            raise RequestFailure(
+                "unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)"
+            )
         try:
             for frame in _resampled(map(limit.count, _frames(container)), rate):
                 yield _mono(frame) if _is_deep(context) else rounded(_mono(frame))
@@ -155,17 +157,17 @@ class _Limit:
         most_s = self._most_s
         if frame.sample_rate not in _RATES:
             message = f"audio has {frame.sample_rate} samples a second; 1,000 to 768,000 are read"
-            raise Fault("unsupported", message)
+            raise RequestFailure("unsupported", message)
         if (channels := frame.layout.nb_channels) > _MOST_CHANNELS:
             message = f"audio has {channels} channels; up to {_MOST_CHANNELS} are read"
-            raise Fault("unsupported", message)
+            raise RequestFailure("unsupported", message)
         self._seconds += frame.samples / frame.sample_rate
         self._values += frame.samples * channels
         if round(self._seconds, 6) > most_s:
-            raise Fault("too_large", f"audio is longer than {most_s:g} s (--max-audio-s)")
+            raise RequestFailure("too_large", f"audio is longer than {most_s:g} s (--max-audio-s)")
         if self._values > most_s * _MOST_VALUES_A_SECOND:
             message = f"audio has more samples than 8 channels at 96 kHz have in {most_s:g} s"
-            raise Fault("too_large", f"{message} (--max-audio-s)")
+            raise RequestFailure("too_large", f"{message} (--max-audio-s)")
         return frame
 
 

@@ -5,7 +5,7 @@ FFmpeg would stop in silence after the first of some kinds, and take the others 
 
 import re
 
-from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.errors import RequestFailure
 
 _MOST_PARTS = 1000
 _MOST_BOXES = 100_000
@@ -26,7 +26,7 @@ def split(file: bytes) -> list[bytes]:
     parts, start = list[bytes](), 0
     while not parts or start < len(file):
         if len(parts) == _MOST_PARTS:
-            raise Fault("too_large", f"audio is more than {_MOST_PARTS} files joined")
+            raise RequestFailure("too_large", f"audio is more than {_MOST_PARTS} files joined")
         end = _end_of_part(file, after_id3(file, start))
         parts.append(file[start:end])
         start = end

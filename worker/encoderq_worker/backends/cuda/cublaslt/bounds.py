@@ -17,7 +17,7 @@ from encoderq_worker.models.network import (
     Linear,
     Network,
     Norm,
-    Rotate,
+    RoPE,
     Value,
 )
 
@@ -42,7 +42,7 @@ def bounds(network: Network) -> dict[Value, float]:
                 columns[op.out] = lengths + np.abs(op.weight) @ np.abs(norms[x].bias) + abs(op.bias)
             case Gelu() if x in columns:
                 columns[op.out] = np.maximum(columns[x], _GELU_DIP)
-            case Rotate() if x in columns:
+            case RoPE() if x in columns:
                 # Queries and keys mix two columns each, and values stay as they are.
                 turned, values = np.split(columns[x], [x.width // 3 * 2])
                 columns[op.out] = np.append(

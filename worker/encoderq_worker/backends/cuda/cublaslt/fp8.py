@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from encoderq_kernels import reference
-from encoderq_worker.backends.cuda.steps import Fp8, Kernel, Product, Step, Tensor
+from encoderq_worker.backends.cuda.steps import Fp8, Gemm, Kernel, Step, Tensor
 from encoderq_worker.models.network import AddNorm, Attention, Norm, Value
 
 # Rounding makes each factor of a product up to a sixteenth larger than its bound assumed.
@@ -24,7 +24,7 @@ def narrow(steps: list[Step], bounds: dict[Value, float]) -> list[Step]:
         is_aligned = x.width % _WIDTH_MULTIPLE == out.width % _WIDTH_MULTIPLE == 0
         return is_aligned and isinstance(x, Value) and 0 < bounds.get(x, 0) <= _LARGEST_BOUND
 
-    products = [step for step in steps if isinstance(step, Product) and fits(step)]
+    products = [step for step in steps if isinstance(step, Gemm) and fits(step)]
     copies: dict[Tensor, Fp8] = {
         value: Fp8(value.number, value.width, reference.LARGEST / (_HEADROOM * bound))
         for value, bound in bounds.items()
@@ -44,7 +44,7 @@ def narrow(steps: list[Step], bounds: dict[Value, float]) -> list[Step]:
     return result
 
 
-def _narrow(step: Product, x: Fp8) -> Product:
+def _narrow(step: Gemm, x: Fp8) -> Gemm:
     weight, bias = step.weights
     # A little under the largest, so that rounding cannot pass it.
     scale = 0.999 * reference.LARGEST / (float(np.abs(weight).max()) or 1.0)
@@ -62,7 +62,7 @@ def _also_write(step: Step, copy: Fp8, keep_fp16: bool) -> list[Step]:
     match step:
         case Kernel(op=AddNorm() | Norm()):
             return [replace(step, outputs=(*step.outputs, copy))]
-        case Kernel(op=Attention()) | Product(inputs=(Fp8(),)) if not keep_fp16:
+        case Kernel(op=Attention()) | Gemm(inputs=(Fp8(),)) if not keep_fp16:
             return [replace(step, outputs=(copy,))]
     return [step, _copy(step.outputs[0], copy)]
 

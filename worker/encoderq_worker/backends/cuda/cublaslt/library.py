@@ -33,7 +33,7 @@ class CublasLt:
         self._out_scales = {
             step: cupy.asarray([step.outputs[0].scale], np.float32)
             for step in self.steps
-            if isinstance(step, steps.Product) and isinstance(step.outputs[0], Fp8)
+            if isinstance(step, steps.Gemm) and isinstance(step.outputs[0], Fp8)
         }
         handle = cublasLt.create()
         weakref.finalize(self, cublasLt.destroy, handle).atexit = False
@@ -45,9 +45,7 @@ class CublasLt:
 
         self._matmul = matmul
 
-    def launch(
-        self, step: steps.Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
-    ) -> None:
+    def launch(self, step: steps.Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
         x, *residual = (buffers.values[tensor] for tensor in step.inputs)
         out = buffers.values[step.outputs[0]]
         weight, bias = weights
@@ -77,7 +75,7 @@ class CublasLt:
             ) from error
 
     def profile(
-        self, step: steps.Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
+        self, step: steps.Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]
     ) -> dict[str, float]:
         self.launch(step, buffers, weights)
         return {}

@@ -103,7 +103,7 @@ class Matmul:
                 usable.append(offer)
         if not usable:
             raise lt.cuBLASLtError(_NOT_SUPPORTED)
-        return usable[fastest([partial(run, offer) for offer in usable])]
+        return usable[autotune([partial(run, offer) for offer in usable])]
 
     def _offers(self, layouts: tuple[int, ...], most: int) -> list[lt.MatmulHeuristicResult]:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
@@ -160,7 +160,7 @@ _LAUNCHES = 4
 _ROUNDS = 3
 
 
-def fastest(launches: Sequence[Callable[[], None]]) -> int:
+def autotune(launches: Sequence[Callable[[], None]]) -> int:
     """Its index. Each runs in a graph on the current stream, so that Python's time is left out."""
     if len(launches) == 1:
         return 0

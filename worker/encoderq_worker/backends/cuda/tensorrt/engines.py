@@ -15,7 +15,7 @@ import structlog
 
 from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.cuda.slot import Buffers
-from encoderq_worker.backends.cuda.steps import Product
+from encoderq_worker.backends.cuda.steps import Gemm
 from encoderq_worker.backends.cuda.tensorrt import builder, library
 from encoderq_worker.backends.cuda.tensorrt.segments import Shape, shape_of, split_for_tensorrt
 from encoderq_worker.core.errors import StartupError
@@ -34,7 +34,7 @@ class Engine:
         self.scratch_bytes: int = self.loader.engine.device_memory_size_v2
         self._contexts = [self.loader.new_context() for _ in range(ALL_SLOTS)]
 
-    def launch(self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+    def launch(self, step: Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
         _run(self._contexts[buffers.slot], step, buffers, weights)
 
 
@@ -43,15 +43,15 @@ class Engines:
 
     def __init__(self, network: Network, buckets: list[int], folder: Path, device: str) -> None:
         self.steps = split_for_tensorrt(network)
-        shapes = {shape_of(step) for step in self.steps if isinstance(step, Product)}
+        shapes = {shape_of(step) for step in self.steps if isinstance(step, Gemm)}
         self._engines = load_engines(product(shapes, buckets), folder, device)
         self.scratch_bytes = max((each.scratch_bytes for each in self._engines.values()), default=0)
 
-    def launch(self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+    def launch(self, step: Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
         self._engines[shape_of(step), buffers.tokens].launch(step, buffers, weights)
 
     def profile(
-        self, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]
+        self, step: Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]
     ) -> dict[str, float]:
         # A profiler cannot be taken off again, so it gets a context of its own.
         context = self._engines[shape_of(step), buffers.tokens].loader.new_context()
@@ -63,7 +63,7 @@ class Engines:
         return profiler.microseconds
 
 
-def _run(context: Any, step: Product, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+def _run(context: Any, step: Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
     context.set_device_memory(buffers.scratch.data.ptr, buffers.scratch.nbytes)
     x, y = ([buffers.values[tensor] for tensor in side] for side in (step.inputs, step.outputs))
     for prefix, arrays in (("x", x), ("w", weights), ("y", y)):

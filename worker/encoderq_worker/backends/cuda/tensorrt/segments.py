@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from encoderq_worker.backends.cuda.steps import Product, Step, split
+from encoderq_worker.backends.cuda.steps import Gemm, Step, split
 from encoderq_worker.models.network import Network
 
 
@@ -15,7 +15,7 @@ class Shape(NamedTuple):
     residual: bool
 
 
-def shape_of(step: Product) -> Shape:
+def shape_of(step: Gemm) -> Shape:
     return Shape(step.inputs[0].width, step.outputs[0].width, len(step.inputs) > 1)
 
 
@@ -23,4 +23,4 @@ def split_for_tensorrt(network: Network) -> list[Step]:
     # TensorRT has a GELU, but the products that it fuses it into are slower than the two apart.
     steps = split(network, fuse_gelu=False)
     # An engine's output may not share memory with an input.
-    return [replace(x, overwrites=None) if isinstance(x, Product) else x for x in steps]
+    return [replace(x, overwrites=None) if isinstance(x, Gemm) else x for x in steps]

@@ -21,15 +21,15 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
-from encoderq.celery.connections import App, Backend, Channel
+from encoderq.celery.connections import App, Channel, ResultBackend
 from encoderq.connection import lua
-from encoderq_worker.broker.connection import Link
-from encoderq_worker.frontend.context import Host
+from encoderq_worker.broker.connection import Broker
+from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.celery.outbox import KeyRefused, Message, Outbox
 
 T = TypeVar("T")
 
-# A chord's last member holds a claim for twice this, and a dead worker's must lapse soon.
+# A chord's last member holds a claim for twice this, and a dead worker's must expire soon.
 CLAIM_S = 3
 _IGNORE_MEMORY_LIMIT = lua("encoderq", "common") + "ignore_memory_limit()\n"
 
@@ -46,7 +46,7 @@ class _Channel(Channel):
         return 0
 
 
-class _Backend(SyncBackendMixin, Backend):  # type: ignore[misc]
+class _Backend(SyncBackendMixin, ResultBackend):  # type: ignore[misc]
     """It subscribes to nothing, runs no task here, and overwrites no final state."""
 
     @cached_property
@@ -79,28 +79,28 @@ class _Backend(SyncBackendMixin, Backend):  # type: ignore[misc]
 
 
 class _ThroughOutages(Retry):
-    """Has redis-py repeat a command as `Link.persist` does."""
+    """Has redis-py repeat a command as `Broker.retry_forever` does."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, broker: Broker) -> None:
         super().__init__(NoBackoff(), 0)
-        self._link = link
+        self._broker = broker
 
     def __deepcopy__(self, _memo: Any) -> Self:
         return self
 
     def call_with_retry(self, do: Callable[[], T], *_arguments: Any, **_options: Any) -> T:
-        return self._link.persist(do, final=(redis.ResponseError,))
+        return self._broker.retry_forever(do, final=(redis.ResponseError,))
 
 
 class CanvasApp(App):
     channel_class = _Channel
     backend_class = _Backend
 
-    def __init__(self, host: Host) -> None:
-        config, link = host.config, host.link
+    def __init__(self, context: WorkerContext) -> None:
+        config, broker = context.config, context.broker
         super().__init__(
-            link.target,
-            link.target.with_database(host.result_database),
+            broker.target,
+            broker.target.with_database(context.result_database),
             result_serializer=config.result_serializer,
             result_expires=max(round(config.result_expires), 1),
             result_chord_join_timeout=CLAIM_S,
@@ -108,10 +108,10 @@ class CanvasApp(App):
             task_default_queue=config.default_queue,
             task_publish_retry=False,
         )
-        self.outbox = Outbox(link)
-        self.results_redis = self.results.client(retry=_ThroughOutages(link))
-        self.store_once = link.script("result")
-        self.amqp.send_task_message = _persistent(self.amqp.send_task_message, link)
+        self.outbox = Outbox(broker)
+        self.results_redis = self.results.client(retry=_ThroughOutages(broker))
+        self.store_once = broker.script("result")
+        self.amqp.send_task_message = _retrying(self.amqp.send_task_message, broker)
         # It would log the exceptions of chord members, which can quote users' texts.
         for name in ("celery.backends.base", "celery.backends.redis"):
             logging.getLogger(name).disabled = True
@@ -119,15 +119,15 @@ class CanvasApp(App):
     def connect(self) -> None:
         """Opens what the first step would have to wait for, if Redis is there."""
         with suppress(OperationalError, redis.RedisError), self.producer_or_acquire() as producer:
-            with producer.channel.conn_or_acquire() as broker:
-                broker.ping()
+            with producer.channel.conn_or_acquire() as connection:
+                connection.ping()
             self.results_redis.ping()
 
     def _get_backend(self) -> Any:
         return _Backend(app=self)
 
 
-def _persistent(send: Callable[..., Any], link: Link) -> Callable[..., Any]:
+def _retrying(send: Callable[..., Any], broker: Broker) -> Callable[..., Any]:
     def send_once(producer: Any, *args: Any, **options: Any) -> Any:
         if options.get("serializer") != "msgpack":
             options["serializer"] = "json"
@@ -136,11 +136,11 @@ def _persistent(send: Callable[..., Any], link: Link) -> Callable[..., Any]:
         except OperationalError as error:
             raise redis.ConnectionError(str(error)) from error
 
-    return lambda *args, **options: unless_refused(link, lambda: send_once(*args, **options))
+    return lambda *args, **options: unless_refused(broker, lambda: send_once(*args, **options))
 
 
-def unless_refused(link: Link, call: Callable[[], T]) -> T:
-    """As `Link.persist`, but a workflow names keys of its own, which Redis may always refuse."""
+def unless_refused(broker: Broker, call: Callable[[], T]) -> T:
+    """As `Broker.retry_forever`, but a workflow names keys of its own, which Redis may always refuse."""
 
     def once() -> T:
         try:
@@ -150,4 +150,4 @@ def unless_refused(link: Link, call: Callable[[], T]) -> T:
                 raise KeyRefused from None
             raise
 
-    return link.persist(once)
+    return broker.retry_forever(once)

@@ -9,7 +9,7 @@ from celery.app.task import Context
 from celery.backends.redis import CHORD_CLEANUP_LUA, CHORD_PART_RETURN_LUA
 
 from encoderq.connection import lua
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.frontend.protocols.celery.canvas_app import CLAIM_S, CanvasApp
 from encoderq_worker.frontend.protocols.celery.outbox import in_batches
 
@@ -22,7 +22,7 @@ _DONE_S = 300
 COUNTED, FOR_CELERY = 0, 1
 
 
-class Part(NamedTuple):
+class ChordPart(NamedTuple):
     """A task of a chord's header, with its state and its value or exception."""
 
     context: Context
@@ -31,12 +31,12 @@ class Part(NamedTuple):
 
 
 class Chords:
-    def __init__(self, app: CanvasApp, link: Link) -> None:
+    def __init__(self, app: CanvasApp, broker: Broker) -> None:
         self._app = app
-        self._link = link
+        self._broker = broker
         self._token = os.urandom(16).hex()
 
-    def row(self, part: Part) -> list[Any]:
+    def row(self, part: ChordPart) -> list[Any]:
         """A part as `count` takes it."""
         backend, (context, state, value) = self._app.backend, part
         encoded = backend.encode([1, context.id, state, backend.encode_result(value, state)])
@@ -47,7 +47,7 @@ class Chords:
 
     def count(self, rows: Sequence[list[Any]]) -> list[int | list[bytes]]:
         """For each: `COUNTED`, `FOR_CELERY`, or all the parts of a chord that we have claimed."""
-        verdicts = in_batches(self._link, partial(self._app.results_redis.eval, _COUNT, 0), rows)
+        verdicts = in_batches(self._broker, partial(self._app.results_redis.eval, _COUNT, 0), rows)
         return [FOR_CELERY if isinstance(each, Exception) else each for each in verdicts]
 
     def values(self, parts: list[bytes]) -> list[Any]:

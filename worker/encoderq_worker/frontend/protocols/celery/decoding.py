@@ -11,7 +11,7 @@ import orjson
 from kombu.utils.json import object_hook
 
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.frontend.protocols.base import check_size
 from encoderq_worker.frontend.protocols.unpacking import MAX_VALUES, UNCOUNTED_BYTES, unpack
 from encoderq_worker.tasks.fields import quoted
@@ -27,7 +27,7 @@ _WORKFLOW_TRIES = 4
 
 def read_json(text: bytes, what: str) -> Any:
     if len(text) > UNCOUNTED_BYTES and _has_too_many_values(text):
-        raise Fault("too_large", f"{what} holds more than {MAX_VALUES} values")
+        raise RequestFailure("too_large", f"{what} holds more than {MAX_VALUES} values")
     if b'"__type__"' not in text:
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(text)
@@ -35,7 +35,7 @@ def read_json(text: bytes, what: str) -> Any:
     try:
         return json.loads(text.decode(errors="surrogateescape"), object_hook=object_hook)
     except RecursionError:
-        raise Fault("too_large", f"{what} is nested too deeply") from None
+        raise RequestFailure("too_large", f"{what} is nested too deeply") from None
     except (ValueError, TypeError, ArithmeticError, AttributeError, KeyError):
         raise invalid(f"{what} is not valid JSON") from None
 
@@ -43,7 +43,7 @@ def read_json(text: bytes, what: str) -> Any:
 def read_body(message: dict[str, Any], headers: dict[str, Any], config: WorkerConfig) -> Any:
     kind, body = message.get("content-type"), message.get("body")
     if kind not in (_JSON, _MSGPACK):
-        raise Fault(
+        raise RequestFailure(
             "unsupported", f"the content type is {quoted(kind)}; use the json or msgpack serializer"
         )
     if not isinstance(body, str):
@@ -67,13 +67,13 @@ def salvage(envelope: bytes) -> tuple[dict[str, Any], Any]:
         return {}, None
     try:
         message = read_json(b"{" + tail[body.end() :], "the message")
-    except Fault:
+    except RequestFailure:
         return {}, None
     encoded = body[0].rsplit(b'"', 2)[-2]
     with suppress(ValueError):
         end = binascii.a2b_base64(encoded[len(encoded) % 4 :])
         for start in list(_WORKFLOW_START.finditer(end))[-_WORKFLOW_TRIES:]:
-            with suppress(Fault):
+            with suppress(RequestFailure):
                 rest = end[start.start() :]
                 is_json = rest.startswith(b"{")
                 return message, read_json(rest[:-1], "the body") if is_json else unpack(rest, 0)
@@ -93,11 +93,15 @@ def _has_too_many_values(text: bytes) -> bool:
 
 def _inflate(payload: bytes, compression: object, most: int) -> bytes:
     if compression != "application/x-gzip":
-        raise Fault("unsupported", f"the compression is {quoted(compression)}; use gzip or none")
+        raise RequestFailure(
+            "unsupported", f"the compression is {quoted(compression)}; use gzip or none"
+        )
     try:
         inflated = zlib.decompressobj().decompress(payload, most + 1)
     except zlib.error:
         raise invalid("the message's body is not validly compressed") from None
     if len(inflated) > most:
-        raise Fault("too_large", f"the body inflates past {most} bytes (--max-request-bytes)")
+        raise RequestFailure(
+            "too_large", f"the body inflates past {most} bytes (--max-request-bytes)"
+        )
     return inflated

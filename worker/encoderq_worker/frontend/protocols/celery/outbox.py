@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from encoderq.connection import lua
 from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 
 _STEPS = lua("encoderq_worker.broker", "steps")
 
@@ -25,8 +25,8 @@ class Message(NamedTuple):
 class Outbox:
     """Takes the messages that kombu would push. It sends each at once, unless it is collecting."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
         self._thread = threading.local()
 
     @contextmanager
@@ -46,31 +46,35 @@ class Outbox:
 
     def send(self, messages: Sequence[Message]) -> list[Exception | None]:
         """Gives, for each, why Redis will never take it."""
-        verdicts = in_batches(self._link, partial(self._link.redis.eval, _STEPS, 0), messages)
+        verdicts = in_batches(self._broker, partial(self._broker.redis.eval, _STEPS, 0), messages)
         return [
             verdict if isinstance(verdict, Exception) else None if verdict else KeyRefused()
             for verdict in verdicts
         ]
 
 
-def in_batches(link: Link, script: Callable[..., Any], rows: Sequence[Sequence[Any]]) -> list[Any]:
+def in_batches(
+    broker: Broker, script: Callable[..., Any], rows: Sequence[Sequence[Any]]
+) -> list[Any]:
     """Calls a script that takes rows of arguments end to end, and gives a verdict for each row.
 
     A large row goes alone, and its verdict is `CommandTooLarge` if Redis refuses it.
     """
     batches: list[list[Sequence[Any]]] = []
-    room = 0
+    free_bytes = 0
     for row in rows:
         size = sum(16 + (len(word) if isinstance(word, str | bytes) else 0) for word in row)
-        if size > room:
+        if size > free_bytes:
             batches.append([])
-            room = LARGE_COMMAND_BYTES * 3 // 4
+            free_bytes = LARGE_COMMAND_BYTES * 3 // 4
         batches[-1].append(row)
-        room -= size
+        free_bytes -= size
     verdicts: list[Any] = []
     for batch in batches:
         try:
-            verdicts += link.persist(partial(script, *(word for row in batch for word in row)))
+            verdicts += broker.retry_forever(
+                partial(script, *(word for row in batch for word in row))
+            )
         except CommandTooLarge as error:
             verdicts += [error] * len(batch)
     return verdicts

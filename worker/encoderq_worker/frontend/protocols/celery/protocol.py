@@ -1,4 +1,4 @@
-"""The Celery door: a task message in, and a state in Celery's result backend out."""
+"""The Celery protocol: a task message in, and a state in Celery's result backend out."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +7,7 @@ from typing import Any
 from encoderq import keys
 from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault, invalid
+from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
 from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.frontend.cancel_set import Label, digest, shared_labels
@@ -16,7 +16,7 @@ from encoderq_worker.frontend.protocols.base import (
     EntryFields,
     Outcome,
     commit_deadline_ms,
-    read_work,
+    read_params,
 )
 from encoderq_worker.frontend.protocols.celery import decoding
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope, stamp_labels
@@ -30,7 +30,7 @@ _MOST_STAMPS = 1024
 _NO_LIMITS = WorkerConfig(max_request_bytes=1 << 29, max_texts=1 << 29)
 
 
-class CeleryDoor:
+class CeleryProtocol:
     def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
         self._spec = spec
         self._answerer = {"model": spec.name, "revision": spec.revision, "precision": precision}
@@ -42,22 +42,22 @@ class CeleryDoor:
 
     def identify(self, request: Request, entry: EntryFields) -> None:
         message, embed = decoding.salvage(entry.get(b"envelope", b""))
-        with suppress(Fault):
+        with suppress(RequestFailure):
             if not request.id:
                 _address(request, message)
-            request.context.read_workflow(embed)
+            request.envelope.read_workflow(embed)
 
     def read(self, request: Request, entry: EntryFields) -> None:
         try:
             headers, body = self._open(request, entry.get(b"envelope", b""))
-        except Fault:
+        except RequestFailure:
             # Whatever waits on this task in a workflow must hear of its failure too.
             self.identify(request, entry)
             raise
         if not isinstance(body, list) or len(body) != 3:
             raise invalid("the body must be [args, kwargs, workflow], as in Celery's protocol 2")
         args, kwargs, embed = body
-        envelope: Envelope = request.context
+        envelope: Envelope = request.envelope
         envelope.read_workflow(embed)
         envelope.read_times(headers)
         if stamps := headers.get("stamps"):
@@ -65,19 +65,19 @@ class CeleryDoor:
 
         if type(parent := headers.get("traceparent")) is str:
             request.traceparent = parent[:128]
-        read_work(request, _fields(headers, args, kwargs), self._spec, self._config)
+        read_params(request, _fields(headers, args, kwargs), self._spec, self._config)
         taken_ms = request.enqueued_ms
         envelope.limit_s = min(envelope.limit_s, (request.deadline_ms - taken_ms) / 1000)
         request.deadline_ms = min(taken_ms + 1000 * envelope.limit_s, envelope.expires_ms)
         request.enqueued_ms = int(entry.get(b"sent", taken_ms))
         if envelope.eta_ms > taken_ms < envelope.expires_ms:
-            raise Fault(DELAYED, "the task waits for its eta")
+            raise RequestFailure(DELAYED, "the task waits for its eta")
 
     def outcome(self, request: Request) -> Outcome:
-        envelope: Envelope = request.context
+        envelope: Envelope = request.envelope
         if envelope.is_continued:
             return Outcome("none")
-        if request.fault and request.fault.code == DELAYED:
+        if request.failure and request.failure.code == DELAYED:
             due_ms = min(envelope.eta_ms, envelope.expires_ms)
             labels = "".join(map(digest, shared_labels(request)))
             return Outcome(
@@ -86,8 +86,8 @@ class CeleryDoor:
         if envelope.ignore_result and not envelope.workflow:
             return Outcome("result", "", commit_deadline_ms(request))
         body = encode_state(request, envelope, self._config.result_serializer, self._answerer)
-        if not request.fault and len(body) > (most := self._config.max_reply_bytes):
-            raise Fault(
+        if not request.failure and len(body) > (most := self._config.max_reply_bytes):
+            raise RequestFailure(
                 "too_large",
                 f"the result would take {len(body)} bytes, and the limit is {most} "
                 "(--max-reply-bytes); send fewer texts at a time",
@@ -98,7 +98,7 @@ class CeleryDoor:
 
     def _open(self, request: Request, payload: bytes) -> tuple[dict[str, Any], Any]:
         if len(payload) > self._most_bytes:
-            raise Fault(
+            raise RequestFailure(
                 "too_large",
                 f"the message has {len(payload)} bytes in base64, and the limit on its body is "
                 f"{self._config.max_request_bytes} (--max-request-bytes)",
@@ -111,7 +111,7 @@ class CeleryDoor:
 def cancel_labels(envelope: bytes) -> list[Label]:
     """Those by which a queued message, or a later step of its workflow, can be cancelled."""
     request, labels = Request(Origin("", ""), "", "live", 0, 0), list[Label]()
-    with suppress(Fault):
+    with suppress(RequestFailure):
         message = decoding.read_json(envelope, "the message")
         headers = _address(request, message)
         labels += [("id", request.id), *_labels(headers.get("stamps") or {})]
@@ -130,7 +130,7 @@ def _nested_labels(body: object) -> Iterator[Label]:
             case dict(fields):
                 unread += fields.values()
                 for field, name in (("id", "task_id"), ("job", "job")):
-                    with suppress(Fault):
+                    with suppress(RequestFailure):
                         yield field, as_label(fields.get(name, fields.get(name.encode())), name)
                 if isinstance(stamped := fields.get("stamped_headers"), list):
                     for header in (each for each in stamped if isinstance(each, str)):
@@ -146,8 +146,8 @@ def _address(request: Request, message: object) -> dict[str, Any]:
     if (task_id := headers.get("id")) is None and isinstance(properties, dict):
         task_id = properties.get("correlation_id")
     request.id = as_label(task_id, "id")
-    request.context = Envelope()
-    request.context.read_place(headers)
+    request.envelope = Envelope()
+    request.envelope.read_place(headers)
     return headers
 
 
@@ -155,7 +155,7 @@ def _fields(headers: dict[str, Any], args: object, kwargs: object) -> dict[str, 
     name = headers.get("task")
     if not isinstance(name, str) or not name.startswith(TASK_PREFIX):
         message = f"the task is {quoted(name)}, but this queue takes such as {TASK_PREFIX}embed"
-        raise Fault("unsupported", message)
+        raise RequestFailure("unsupported", message)
     if not isinstance(args, list) or not isinstance(kwargs, dict):
         raise invalid("args must be a list, and kwargs a map")
     task, fields = name.removeprefix(TASK_PREFIX), with_text_keys(kwargs)
@@ -177,5 +177,5 @@ def _labels(stamps: object) -> tuple[tuple[str, str], ...]:
     if not isinstance(stamps, dict):
         raise invalid("stamps must be a map")
     if sum(len(each) if isinstance(each, list) else 1 for each in stamps.values()) > _MOST_STAMPS:
-        raise Fault("too_large", f"the message has more than {_MOST_STAMPS} stamps")
+        raise RequestFailure("too_large", f"the message has more than {_MOST_STAMPS} stamps")
     return tuple(("stamp", label) for item in stamps.items() for label in stamp_labels(*item))

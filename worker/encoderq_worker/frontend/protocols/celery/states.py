@@ -12,38 +12,38 @@ from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope
 
 RESULTS = "celery-task-meta-"
-_FAULTS_OF_THE_REQUEST = ("invalid_request", "unsupported", "too_large", "wrong_revision")
+_CODES_OF_BAD_REQUESTS = ("invalid_request", "unsupported", "too_large", "wrong_revision")
 
 
 def has_expired(request: Request) -> bool:
-    envelope = request.context
+    envelope = request.envelope
     is_first = isinstance(envelope, Envelope) and envelope.expires_ms <= request.deadline_ms
     return is_first and request.status == "timed_out"
 
 
-def failure(request: Request) -> tuple[str, Exception]:
-    """The state and the exception of a request of either door that has ended with a fault."""
-    fault = request.fault
-    if fault is None:
+def celery_failure(request: Request) -> tuple[str, Exception]:
+    """The state and the exception of a request of either protocol that has failed."""
+    failure = request.failure
+    if failure is None:
         raise RuntimeError("the request has not failed")
-    if fault.code == "cancelled":
+    if failure.code == "cancelled":
         return "REVOKED", TaskRevokedError("revoked")
     if has_expired(request):
         return "REVOKED", TaskRevokedError("expired")
-    if fault.code == "timed_out":
-        envelope = request.context
+    if failure.code == "timed_out":
+        envelope = request.envelope
         plain_s = (request.deadline_ms - request.enqueued_ms) / 1000
         return "FAILURE", TimeLimitExceeded(envelope.limit_s if envelope else round(plain_s, 6))
-    kind = ValueError if fault.code in _FAULTS_OF_THE_REQUEST else RuntimeError
-    return "FAILURE", kind(fault.message, fault.code, fault.index)
+    kind = ValueError if failure.code in _CODES_OF_BAD_REQUESTS else RuntimeError
+    return "FAILURE", kind(failure.message, failure.code, failure.index)
 
 
 def encode_state(
     request: Request, envelope: Envelope, serializer: str, answerer: dict[str, str]
 ) -> bytes:
     """`status` must come first: results.lua looks for it there."""
-    if request.fault:
-        state, error = failure(request)
+    if request.failure:
+        state, error = celery_failure(request)
         kind = type(error)
         value = {
             "exc_type": kind.__name__,

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 
-from encoderq_worker.broker.connection import Link
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.threads import Stopped
 from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp, unless_refused
-from encoderq_worker.frontend.protocols.celery.chords import COUNTED, Chords, Part
+from encoderq_worker.frontend.protocols.celery.chords import COUNTED, ChordPart, Chords
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope
 from encoderq_worker.frontend.protocols.celery.outbox import Message
 from encoderq_worker.frontend.protocols.celery.states import RESULTS, decode_state
@@ -54,10 +54,10 @@ class _Step(NamedTuple):
 class Workflows:
     """Each lane has its own, with a thread, since a step costs as much as many requests."""
 
-    def __init__(self, app: CanvasApp, link: Link) -> None:
+    def __init__(self, app: CanvasApp, broker: Broker) -> None:
         self._app = app
-        self._chords = Chords(app, link)
-        self._persist: Callable[..., Any] = partial(unless_refused, link)
+        self._chords = Chords(app, broker)
+        self._retry_forever: Callable[..., Any] = partial(unless_refused, broker)
         self._inbox: SimpleQueue[tuple[dict[Request, bytes | None], Done]] = SimpleQueue()
 
     def follow(self, bodies: dict[Request, bytes | None], done: Done) -> None:
@@ -75,23 +75,23 @@ class Workflows:
 
     def _follow(self, tasks: list[_Ended], done: Done) -> None:
         for task in tasks:
-            with _setting_aside(task):
-                task.state, task.value = self._persist(partial(self._stored, task))
+            with _dead_lettering(task):
+                task.state, task.value = self._retry_forever(partial(self._stored, task))
         readable = [task for task in tasks if task.state]
         steps = [step for task in readable for step in self._next_steps(task)]
         self._send(steps + self._chord_bodies(readable))
         if claimed := [task.context.group for task in readable if task.has_claimed_chord]:
-            self._persist(partial(self._chords.close, claimed))
+            self._retry_forever(partial(self._chords.close, claimed))
 
         unsettled = {}
         for task in readable:
-            with _setting_aside(task):
-                if not self._persist(partial(self._finish_through_celery, task)):
+            with _dead_lettering(task):
+                if not self._retry_forever(partial(self._finish_through_celery, task)):
                     unsettled[task.request] = task.body
                     _keep_only_chords(task)
         settled = [task.request for task in tasks if task.request not in unsettled]
         for request in settled:
-            request.context.is_continued = True
+            request.envelope.is_continued = True
         done(settled)
         if unsettled:
             timer = threading.Timer(_LOOK_AGAIN_S, self.follow, (unsettled, done))
@@ -117,9 +117,9 @@ class Workflows:
             )
 
         def fail(chain: Any, error: Exception) -> None:
-            with _setting_aside(task):
+            with _dead_lettering(task):
                 cause = RuntimeError(f"a step could not be sent ({type(error).__name__})")
-                self._persist(lambda: backend._fail_chain(chain, cause))
+                self._retry_forever(lambda: backend._fail_chain(chain, cause))
                 raise error
 
         if task.state == "FAILURE":
@@ -142,13 +142,13 @@ class Workflows:
         def fail(task: _Ended, _error: Exception) -> None:
             # Celery meets the same error, and fails the chord as it should be failed.
             task.has_claimed_chord, task.leaves_chord_to_celery = False, True
-            self._persist(partial(self._chords.give_up_claim, task.context.group))
+            self._retry_forever(partial(self._chords.give_up_claim, task.context.group))
 
         members, rows, bodies = [], [], []
         for task in tasks:
             if task.context.chord and task.context.group:
-                with _setting_aside(task):
-                    rows.append(self._chords.row(Part(task.context, task.state, task.value)))
+                with _dead_lettering(task):
+                    rows.append(self._chords.row(ChordPart(task.context, task.state, task.value)))
                     members.append(task)
         for task, verdict in zip(members, self._chords.count(rows), strict=True):
             if isinstance(verdict, list):
@@ -165,7 +165,7 @@ class Workflows:
             return collected
 
         try:
-            return _Step(self._persist(messages), fail)
+            return _Step(self._retry_forever(messages), fail)
         except Stopped:
             raise
         except Exception as error:  # noqa: BLE001 (a malformed signature must not end the worker)
@@ -193,7 +193,7 @@ class Workflows:
 
 
 def _context(request: Request) -> Context:
-    envelope: Envelope = request.context
+    envelope: Envelope = request.envelope
     return Context(
         envelope.workflow,
         id=request.id,
@@ -204,13 +204,13 @@ def _context(request: Request) -> Context:
 
 
 def _keep_only_chords(task: _Ended) -> None:
-    workflow = task.request.context.workflow or {}
+    workflow = task.request.envelope.workflow or {}
     for sent in ("callbacks", "errbacks", *(["chain"] if task.state == "SUCCESS" else [])):
         workflow.pop(sent, None)
 
 
 @contextmanager
-def _setting_aside(task: _Ended) -> Iterator[None]:
+def _dead_lettering(task: _Ended) -> Iterator[None]:
     """An error ends that task's workflow, and no other."""
     try:
         yield
@@ -218,4 +218,4 @@ def _setting_aside(task: _Ended) -> Iterator[None]:
         raise
     except Exception as error:  # noqa: BLE001 (a malformed signature must not end the worker)
         # Only the type: the message could quote the signature's arguments.
-        task.request.set_aside = f"its workflow could not go on ({type(error).__name__})"
+        task.request.dead_letter = f"its workflow could not go on ({type(error).__name__})"

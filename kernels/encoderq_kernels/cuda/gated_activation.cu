@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-extern "C" __global__ void gate(const half_t* x, int width, int vectors, float scale, half_t* out) {
+extern "C" __global__ void gated_activation(const half_t* x, int width, int vectors, float scale, half_t* out) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= vectors) return;
     const half_t* from = x + (size_t(index / width) * 2 * width + index % width) * VECTOR;

@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from encoderq_worker.broker import connection
-from encoderq_worker.broker.connection import Line
+from encoderq_worker.broker.connection import DedicatedConnection
 
 
 @pytest.fixture
@@ -14,13 +14,15 @@ def echo(site):
 
 def test_any_word_arrives_as_it_was_and_a_script_loads_itself(site, echo):
     words = [b"", b"\r\n$1\r\n", "é ü", 12, b"x" * 100_000]
-    before, (keys, arguments) = Line(site.redis).run_after([("ECHO", "a b")], echo, ["k"], words)
+    before, (keys, arguments) = DedicatedConnection(site.redis).run_after(
+        [("ECHO", "a b")], echo, ["k"], words
+    )
     assert (before, keys) == (b"a b", [b"k"])
     assert arguments == [b"", b"\r\n$1\r\n", "é ü".encode(), b"12", b"x" * 100_000]
 
 
 def test_a_refused_command_leaves_no_answer_behind(site, echo):
-    ours = Line(site.redis)
+    ours = DedicatedConnection(site.redis)
     with pytest.raises(redis.ResponseError, match="unknown command"):
         ours.run_after([("NONSENSE",)], echo, [], ["first"])
     assert ours.run(echo, [], ["second"]) == [[], [b"second"]]
@@ -28,7 +30,7 @@ def test_a_refused_command_leaves_no_answer_behind(site, echo):
 
 def test_a_connection_that_was_closed_while_idle_is_no_failure(site, echo, monkeypatch):
     monkeypatch.setattr(connection, "_TRUSTED_S", -1)
-    ours = Line(site.redis)
+    ours = DedicatedConnection(site.redis)
     number, _ = ours.run_after([("CLIENT", "ID")], echo, [], [])
     assert site.redis.client_kill_filter(_id=number) == 1
     assert ours.run(echo, [], ["again"]) == [[], [b"again"]]

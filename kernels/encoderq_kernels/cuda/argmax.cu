@@ -1,4 +1,4 @@
-// Greedy search, with a block for each row: see decoder_twins.choose. `watched` may be negative.
+// Greedy search, with a block for each row: see decoder_reference.argmax. `watched` may be negative.
 
 #include "common.cuh"
 #include "block.cuh"
@@ -10,7 +10,7 @@ struct Choice {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-choose(const FedRow* rows, const float* logits, int words, const bool* allowed, int watched, Choice* out) {
+argmax(const FedRow* rows, const float* logits, int words, const bool* allowed, int watched, Choice* out) {
     if (rows[blockIdx.x].is_padding()) return;
     logits += size_t(blockIdx.x) * words;
     allowed += size_t(rows[blockIdx.x].rule) * words;

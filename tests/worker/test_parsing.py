@@ -1,4 +1,4 @@
-"""Whatever comes in at either door, it is read or refused, and the refusal can be written."""
+"""Whatever comes in by either protocol, it is read or refused, and the refusal can be written."""
 
 import base64
 import json
@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.core.errors import Fault
+from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.engine.request import Origin, Request
-from encoderq_worker.frontend.protocols.celery.protocol import CeleryDoor
-from encoderq_worker.frontend.protocols.native import PlainDoor
+from encoderq_worker.frontend.protocols.celery.protocol import CeleryProtocol
+from encoderq_worker.frontend.protocols.native import NativeProtocol
 from encoderq_worker.models.spec import ModelSpec
 from tests.support.celery_side import message
 
@@ -77,17 +77,17 @@ def spec(tiny):
     return ModelSpec.load(tiny)
 
 
-def check(door, entry):
+def check(protocol, entry):
     request = Request(Origin("stream", "1-0"), "tiny", "live", 0, 1_800_000_000_000)
     try:
-        door.read(request, entry)
-    except Fault as fault:
+        protocol.read(request, entry)
+    except RequestFailure as fault:
         request.end(fault)
-    if request.fault:
-        assert request.fault.code in ("invalid_request", "unsupported", "too_large", "delayed")
-        assert len(request.fault.message) < 400
+    if request.failure:
+        assert request.failure.code in ("invalid_request", "unsupported", "too_large", "delayed")
+        assert len(request.failure.message) < 400
         if request.id:
-            outcome = door.outcome(request)
+            outcome = protocol.outcome(request)
             assert outcome.body or outcome.key == ""
             msgpack.packb(outcome)
     else:
@@ -95,16 +95,16 @@ def check(door, entry):
         assert request.work
         assert request.deadline_ms > 0
         request.id.encode()
-    door.identify(Request(request.origin, "tiny", "live", 0, 0), entry)
+    protocol.identify(Request(request.origin, "tiny", "live", 0, 0), entry)
 
 
 @settings(max_examples=1500)
 @given(REQUESTS | damaged(REQUESTS) | st.binary())
-def test_the_plain_door(spec, payload):
-    check(PlainDoor(spec, WorkerConfig()), {b"request": payload})
+def test_the_native_protocol(spec, payload):
+    check(NativeProtocol(spec, WorkerConfig()), {b"request": payload})
 
 
 @settings(max_examples=1500)
 @given(envelopes() | damaged(envelopes()) | st.binary(), st.sampled_from(["json", "msgpack"]))
-def test_the_celery_door(spec, payload, serializer):
-    check(CeleryDoor(spec, WorkerConfig(result_serializer=serializer)), {b"envelope": payload})
+def test_the_celery_protocol(spec, payload, serializer):
+    check(CeleryProtocol(spec, WorkerConfig(result_serializer=serializer)), {b"envelope": payload})

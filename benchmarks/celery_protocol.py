@@ -1,6 +1,6 @@
-"""Requests a second through the Celery door, beside a stock Celery worker at its best setting.
+"""Requests a second through the Celery protocol, beside a stock Celery worker at its best setting.
 
-    python -m benchmarks.celery_door
+    python -m benchmarks.celery_protocol
 
 Both get Celery's own messages from a full queue, and store JSON results. The stock task returns at
 once. Ours tokenises, and runs a model with no layers. They take turns, since a machine's speed

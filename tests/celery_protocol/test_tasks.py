@@ -34,7 +34,7 @@ def test_send_task(shared, theirs, options):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "ubinary"])
-def test_json_holds_the_same_numbers_as_the_plain_door(shared, theirs, dtype):
+def test_json_holds_the_same_numbers_as_the_native_protocol(shared, theirs, dtype):
     plain = shared.client.embed(["a", "b"], dtype=dtype, dimensions=40, timeout=60).vectors
     listed = value(theirs.embed(["a", "b"], dtype=dtype, dimensions=40).delay())["vectors"]
     np.testing.assert_array_equal(np.array(listed, plain.dtype), plain)
