@@ -6,11 +6,12 @@ from celery import chord
 
 from encoderq import keys
 from encoderq_worker.broker.connection import Broker
-from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.broker.streams import Origin
 from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.maintenance import CANCELS_KEPT_MS, Maintenance
 from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
 from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
+from encoderq_worker.frontend.request import Request
 from tests.support.celery_side import Theirs, message, push, state
 from tests.support.site import encoderq, eventually
 

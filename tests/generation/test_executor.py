@@ -20,7 +20,7 @@ def rig(tiny_t5, backend):
     rig = Rig(tiny_t5, backend, decoder_slots=SLOTS)
     yield rig
     rig.step(2)
-    assert rig.executor.free_slots == SLOTS
+    assert rig.free_slots == SLOTS
     assert len(set(rig.delivered)) == len(rig.delivered)
 
 
@@ -87,7 +87,7 @@ def test_lookahead_is_off_under_load_unless_it_is_asked_for(rig, monkeypatch):
     asking = rig.submit(texts=["asking"], max_new_tokens=200, lookahead=[5, 3, 2])
     rig.step(3)
     assert 2 + 5 * 2 <= len(rig.steps[-1].rows) <= 2 + 7 * 2
-    rig.executor.terminate([other, asking], cancelled())
+    rig.client.abort([other, asking], cancelled())
     rig.step()
     assert len(rig.steps[-1].rows) > 1
     rig.finish(unset)
@@ -97,30 +97,31 @@ def test_lookahead_is_off_under_load_unless_it_is_asked_for(rig, monkeypatch):
 def test_a_termination_is_noted_at_once_and_applied_at_the_next_sync(rig):
     request = rig.submit(texts=["a", "b"], max_new_tokens=100)
     rig.step(3)
-    rig.executor.terminate_request_sync(request, cancelled())
-    assert request.status == "cancelled"
-    assert rig.executor.free_slots == SLOTS - 2
+    rig.executor.terminate_request_sync(rig.executor.states[request.key], cancelled())
+    assert rig.stage(request) is Stage.ENDED
+    assert rig.free_slots == SLOTS - 2
     rig.step()
-    assert (rig.executor.free_slots, len(rig.steps), rig.delivered) == (SLOTS, 3, [request])
+    assert (rig.free_slots, len(rig.steps), rig.delivered) == (SLOTS, 3, [request])
+    assert request.status == "cancelled"
 
 
 def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
     chance, mates = random.Random(0), []
     for number in range(1000):
-        if not mates or mates[-1].stage is Stage.ENDED:
+        if not mates or mates[-1].has_ended:
             mates.append(rig.submit(texts=["mate"], max_new_tokens=60))
         lane, lookahead = chance.choice(["live", "bulk"]), chance.choice([None, False, [2, 3, 2]])
         doomed = rig.submit(texts=["x", "y"], lane=lane, lookahead=lookahead, allotted=1)
         rig.step(chance.randint(2, 4))
-        assert doomed.stage is Stage.RUNNING
+        assert rig.stage(doomed) is Stage.RUNNING
         if number % 2:
-            rig.executor.terminate([doomed], cancelled())
+            rig.client.abort([doomed], cancelled())
         else:
             rig.now += 1
         rig.step()
         assert doomed in rig.delivered[-2:]
         assert doomed.status == ("cancelled" if number % 2 else "timed_out")
-        assert rig.executor.free_slots >= SLOTS - 1
+        assert rig.free_slots >= SLOTS - 1
     rig.finish(*mates)
     expected = alone(rig, "mate", 60)
     assert all(ids_of(mate) == expected for mate in mates)
@@ -129,8 +130,8 @@ def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
 def test_an_ending_clears_the_texts_that_had_finished(rig):
     request = rig.submit(texts=["a"] * (SLOTS + 1), max_new_tokens=3, lookahead=False)
     rig.step(5)
-    assert len(ids_of(request)) == SLOTS
-    rig.executor.terminate([request], cancelled())
+    assert len(rig.executor.states[request.key].parts) == SLOTS
+    rig.client.abort([request], cancelled())
     rig.step()
     assert ids_of(request) == []
 

@@ -1,4 +1,4 @@
-"""A generation executor with a real back end and no queue, turned by hand on a test's clock."""
+"""A generation executor with a real back end and no queue, stepped by hand on a test's clock."""
 
 import json
 import math
@@ -12,9 +12,10 @@ from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends.select import find_gpu, open_decoder
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.generation.executor import GenerationExecutor
-from encoderq_worker.engine.request import Origin, Request, Stage
 from encoderq_worker.frontend.protocols.base import read_params
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.sequences import Sequences
+from tests.support.engine import Driver
 
 
 @cache
@@ -24,18 +25,21 @@ def _opened(model, **settings):
     return spec, config, tokenizer, open_decoder(spec, tokenizer, config, find_gpu(config))
 
 
-class Rig:
+class Rig(Driver):
     """It stands between the executor and the back end too, to note each step."""
 
     def __init__(self, model, backend="cpu", traffic=None, **settings):
         self.spec, self.config, self.tokenizer, self.real = _opened(
             model, backend=backend, **settings
         )
-        self.now, self.steps, self.delivered = 0.0, [], []
+        self.now, self.steps = 0.0, []
         capacity = CapacityScheduler(2 * self.real.max_batch_size, 1 << 30)
-        self.executor = GenerationExecutor(
-            self, capacity, self.delivered.extend, lambda: self.now, traffic
-        )
+        self.drive(self.real, GenerationExecutor(self, capacity, lambda: self.now, traffic))
+        self.real.give_way = lambda: None  # it would wait for the test's clock
+
+    @property
+    def free_slots(self):
+        return len(self.executor._scheduler.free)
 
     def __getattr__(self, name):
         return getattr(self.real, name)
@@ -45,23 +49,15 @@ class Rig:
         self.real.forward_async(step)
 
     def submit(self, task="generate", lane="live", allotted=math.inf, **fields):
-        request = Request(Origin("", ""), "model", lane, 0, 0, deadline=self.now + allotted)
+        request = self.new_request(lane, allotted)
         read_params(request, {"task": task, **fields}, self.spec, self.config)
-        params = request.params
-        if params.tokenize:
-            request.set_sequences(list(params.tokenize(self.tokenizer)))
-        else:
-            request.set_tokens(*self.tokenizer.encode(params.texts))
-        request.wants = params.wants
-        self.executor.submit([request])
+        params, place = request.params, (request.key, lane, request.deadline)
+        sequences = Sequences.join(list(params.tokenize(self.tokenizer)))
+        self.client.submit([(request, params.engine_request(sequences, self.tokenizer, *place))])
         return request
 
-    def step(self, count=1):
-        for _ in range(count):
-            self.executor.step(sleep_s=0)
-
     def finish(self, *requests):
-        while any(request.stage is not Stage.ENDED for request in requests):
+        while any(not request.has_ended for request in requests):
             self.step()
 
     def run(self, task="generate", **fields):
@@ -71,7 +67,7 @@ class Rig:
 
 
 def ids_of(request):
-    return [ids for _, (ids, _) in sorted(request.params.generated.items())]
+    return [ids for ids, _ in request.output.in_order()]
 
 
 def write_tiny_t5(folder, gain=1.0):

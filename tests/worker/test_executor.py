@@ -14,13 +14,14 @@ from encoderq_worker.core.errors import cancelled
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.executor import Executor
 from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
-from encoderq_worker.engine.request import Origin, Request, Stage
+from encoderq_worker.engine.request import EngineRequest, Stage
+from tests.support.engine import Driver
 
 TEXTS, TOKENS, CAPPED, ADMITTED, OUTPUT_BYTES = 6, 40, 20, 4, 60
 PRIORITY = 10
 
 
-class Bench:
+class Bench(Driver):
     """Is both the engine and the caller. Each text is a run of one number, which is its output."""
 
     max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
@@ -30,10 +31,7 @@ class Bench:
         self.priority_num_tokens = priority
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
-        self.delivered = []
-        self.executor = Executor(
-            self, self.capacity, self.delivered.extend, lambda: self.now, traffic
-        )
+        self.drive(self, Executor(self, self.capacity, lambda: self.now, traffic))
         self.numbers, self.owners, self.texts_of = count(), {}, {}
         self.flying, self.batches, self.faults = {}, [], {}
 
@@ -42,7 +40,7 @@ class Bench:
         assert len(batch.ids) <= [*[TOKENS] * SLOTS, self.priority_num_tokens][slot]
         numbers = batch.ids[batch.offsets[:-1]].tolist()
         assert 0 < len(numbers) <= TEXTS
-        assert all(self.owners[number].stage is not Stage.ENDED for number in numbers)
+        assert all(self.stage(self.owners[number]) is not Stage.ENDED for number in numbers)
         self.flying[slot] = numbers
         self.batches.append([self.owners[number] for number in numbers])
 
@@ -61,17 +59,19 @@ class Bench:
         return BatchOutput(np.float32(rows)[:, None], None)
 
     def submit(self, *lengths, lane="live", allotted=math.inf):
-        request = Request(Origin("", ""), "model", lane, 0, 0, deadline=self.now + allotted)
+        request = self.new_request(lane, allotted)
         numbers = self.texts_of[request] = [next(self.numbers) for _ in lengths]
         self.owners |= dict.fromkeys(numbers, request)
-        request.set_tokens(list(map(np.full, lengths, numbers)), [False] * len(lengths))
-        request.output_bytes = 4 * len(lengths)
-        self.executor.submit([request])
+        tokens = list(map(np.full, lengths, numbers))
+        made = EngineRequest(request.key, lane, request.deadline, tokens, 4 * len(lengths))
+        self.client.submit([(request, made)])
         return request
 
     def step(self, times=1):
         for _ in range(times):
-            self.executor.step(sleep_s=0)
+            if self.executor._priority:
+                super().step()  # it only collects that batch
+            super().step()
             for lane, admitted in self.capacity.admitted.items():
                 assert len(admitted) <= ADMITTED
                 assert self.capacity.reserved_bytes[lane] <= OUTPUT_BYTES or len(admitted) == 1
@@ -85,7 +85,7 @@ class Bench:
         assert not any(self.capacity.admitted.values())
         assert not any(self.capacity.reserved_bytes.values())
         for request, numbers in self.texts_of.items():
-            assert request.output(1).ravel().tolist() == ([] if request.failure else numbers)
+            assert request.output.rows(1).ravel().tolist() == ([] if request.failure else numbers)
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def queued(bench):
         bench.submit(10, 10)
     victim = bench.submit(5, allotted=1)
     bench.step()
-    assert victim.stage is Stage.WAITING
+    assert bench.stage(victim) is Stage.WAITING
     return victim
 
 
@@ -107,7 +107,7 @@ def admitted(bench):
     victim = bench.submit(5, allotted=1)
     bench.submit(5)
     bench.step()
-    assert victim.stage is Stage.ADMITTED
+    assert bench.stage(victim) is Stage.ADMITTED
     return victim
 
 
@@ -122,7 +122,8 @@ def half_done(bench):
     victim = bench.submit(*[10] * 12, allotted=1)
     bench.submit(5)
     bench.step(4)
-    assert 0 < victim.finished < victim.scheduled < 12
+    state = bench.executor.states[victim.key]
+    assert 0 < state.finished < state.scheduled < 12
     return victim
 
 
@@ -132,7 +133,7 @@ def test_a_request_ended_at_any_stage_has_no_output_and_spares_its_mates(bench, 
     victim = reach(bench)
     launched = len(bench.batches)
     if status == "cancelled":
-        bench.executor.terminate([victim], cancelled())
+        bench.client.abort([victim], cancelled())
     else:
         bench.now += 1
 
@@ -143,10 +144,19 @@ def test_a_request_ended_at_any_stage_has_no_output_and_spares_its_mates(bench, 
     assert not any(victim in batch for batch in bench.batches[launched:])
 
 
+def test_a_request_that_is_cancelled_while_it_is_tokenised_ends_once_and_never_runs(bench):
+    request = bench.new_request("live", math.inf)
+    bench.client.abort([request], cancelled())
+    bench.client.submit([(request, EngineRequest(request.key, "live", math.inf, [np.ones(3)]))])
+    bench.client.abort([request], cancelled())
+    bench.step(3)
+    assert (bench.delivered, request.status, bench.batches) == ([request], "cancelled", [])
+
+
 def test_cancelling_a_finished_request_does_nothing(bench):
     request = bench.submit(3)
     bench.finish()
-    bench.executor.terminate([request], cancelled())
+    bench.client.abort([request], cancelled())
     bench.finish()
     assert request.status == "ok"
 
@@ -347,7 +357,7 @@ def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, priori
                 bench.is_slow = bool(number % 2)
             case ("cancel", number) if requests:
                 excused.add(victim := requests[number % len(requests)])
-                bench.executor.terminate([victim], cancelled())
+                bench.client.abort([victim], cancelled())
             case ("break", number) if number in bench.owners:
                 excused.add(bench.owners[number])
                 bench.faults[number] = math.nan if number % 2 else RuntimeError()

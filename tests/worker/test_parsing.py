@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure
-from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.frontend.protocols.celery.protocol import CeleryProtocol
 from encoderq_worker.frontend.protocols.native import NativeProtocol
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from tests.support.celery_side import message
 
@@ -84,15 +85,16 @@ def check(protocol, entry):
     except RequestFailure as fault:
         request.end(fault)
     if request.failure:
-        assert request.failure.code in ("invalid_request", "unsupported", "too_large", "delayed")
+        assert request.failure.code in ("invalid_request", "unsupported", "too_large")
         assert len(request.failure.message) < 400
+    if request.has_ended:
         if request.id:
             outcome = protocol.outcome(request)
             assert outcome.body or outcome.key == ""
             msgpack.packb(outcome)
     else:
         assert request.id
-        assert request.work
+        assert request.params
         assert request.deadline_ms > 0
         request.id.encode()
     protocol.identify(Request(request.origin, "tiny", "live", 0, 0), entry)

@@ -6,28 +6,31 @@ from encoderq_worker.backends.base import BatchOutput
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
-from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.engine.request import EngineOutput, RequestState
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASKS
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import of_texts
+from encoderq_worker.tasks.sequences import Sequences
 from tests.support.models import write_saved_model
 
 
+def sliced(params, tokenizer):
+    sequences = Sequences.join(list(params.tokenize(tokenizer)))
+    state = RequestState(params.engine_request(sequences, tokenizer, 0, "live", np.inf))
+    return RequestSlice(state, 0, len(state.lengths))
+
+
 def prepared(spec, task, **fields):
-    params, tokenizer = TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec)
-    request = Request(Origin("", ""), spec.name, "live", 0, 0, params=params, wants=params.wants)
-    parts = params.tokenize(tokenizer) if params.tokenize else of_texts(params.texts, tokenizer)
-    request.set_sequences(list(parts))
-    return RequestSlice(request, 0, len(request.lengths))
+    return sliced(TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec))
 
 
 def test_high_logits_in_fp16_keep_their_order(tmp_path):
     spec = ModelSpec.load(write_saved_model("one-label", tmp_path))
-    request = prepared(spec, "rerank", query="q", texts=list("abcde")).request
-    request.outputs[0] = np.float16([[9], [11], [10], [50], [60]])
-    ranking = request.result()["ranking"]
+    params = TASKS["rerank"](Fields({"query": "q", "texts": list("abcde")}, spec, WorkerConfig()))
+    lengths = sliced(params, Tokenizer(spec)).state.lengths
+    logits = np.float16([[9], [11], [10], [50], [60]])
+    ranking = params.result(EngineOutput(0, None, lengths, {0: logits}))["ranking"]
     assert [each["index"] for each in ranking] == [4, 3, 1, 2, 0]
     assert ranking[2]["score"] > ranking[3]["score"] > ranking[4]["score"]
 

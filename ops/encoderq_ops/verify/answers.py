@@ -1,6 +1,7 @@
 """Gets answers to cases: from a back end in this process, or from the reference library."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -15,11 +16,11 @@ from encoderq_worker.backends.base import Backend
 from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
-from encoderq_worker.engine.request import Origin, Request
+from encoderq_worker.engine.request import EngineOutput, RequestState
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import tasks_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import of_texts
+from encoderq_worker.tasks.sequences import Sequences
 
 #: A task's result, and in `ids` each text's token ids.
 Answer = dict[str, Any]
@@ -36,30 +37,24 @@ def ask_backend(
         params = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
     except RequestFailure as failure:
         raise StartupError(f"a worker would refuse these texts: {failure.message}") from None
-    request = Request(Origin("", ""), spec.name, "live", 0, 0, params=params)
-    request.normalize, request.wants = params.normalize, params.wants
-    parts = params.tokenize(tokenizer) if params.tokenize else of_texts(params.texts, tokenizer)
-    request.set_sequences(list(parts))
-
-    for part in _slices(request, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
+    sequences = Sequences.join(list(params.tokenize(tokenizer)))
+    state = RequestState(params.engine_request(sequences, tokenizer, 0, "live", math.inf))
+    for part in _slices(state, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
         batch = pack([part])
         backend.forward_async(0, batch)
         for _, rows, broken in unpack([part], batch, backend.forward_sync(0)):
             if broken is not None:
                 raise StartupError(f"the {backend.device} gave NaN or infinity for text {broken}")
-            request.outputs[part.first] = rows
-    return {**params.result(request), "ids": [ids.tolist() for ids in request.tokens]}
+            state.parts[part.first] = rows
+    result = params.result(EngineOutput(0, None, state.lengths, state.parts))
+    return {**result, "ids": [ids.tolist() for ids in sequences.tokens]}
 
 
-def _slices(request: Request, most_texts: int, most_tokens: int) -> Iterator[RequestSlice]:
-    first, count = 0, len(request.lengths)
+def _slices(state: RequestState, most_texts: int, most_tokens: int) -> Iterator[RequestSlice]:
+    first, count, offsets = 0, len(state.lengths), state.offsets
     for end in range(1, count + 1):
-        if (
-            end == count
-            or end - first == most_texts
-            or request.offsets[end + 1] - request.offsets[first] > most_tokens
-        ):
-            yield RequestSlice(request, first, end)
+        if end in (count, first + most_texts) or offsets[end + 1] - offsets[first] > most_tokens:
+            yield RequestSlice(state, first, end)
             first = end
 
 

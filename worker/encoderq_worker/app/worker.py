@@ -20,15 +20,16 @@ from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError, cancelled
 from encoderq_worker.core.threads import die, start_thread
 from encoderq_worker.engine.micro_batch import Traffic
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.cancel_follower import CancelFollower
 from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.engine_client import EngineClient
 from encoderq_worker.frontend.heartbeat import Heartbeat
 from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.leases import SHOW_ALIVE_EVERY_S, Leases, Liveness
 from encoderq_worker.frontend.maintenance import SWEEP_EVERY_S, Maintenance
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp
 from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.monitoring.health import Health
@@ -44,6 +45,8 @@ LAST_WORDS_S = 2.0
 
 
 class Worker:
+    """Loads the models, starts their pipelines and the periodic chores, and stops them all."""
+
     def __init__(self, specs: Sequence[ModelSpec], config: WorkerConfig, name: str) -> None:
         """Builds, checks and warms every model. Nothing is claimed before `start`."""
         names = [spec.name for spec in specs]
@@ -53,10 +56,10 @@ class Worker:
         check_server(broker)
         results = result_database(broker, config)
         follower = CancelFollower(broker, in_flight, names, self._cancel)
-        self.context = WorkerContext(config, name, broker, in_flight, follower, results)
+        self.context = context = WorkerContext(config, name, broker, in_flight, follower, results)
         self.pipelines: dict[str, Pipeline] = {}
         self.stats = Stats(broker)
-        self._health = Health(self.context, self.stats, self.pipelines)
+        self._health = Health(context, self.stats)
         self._leases = Leases(self.context)
         self._maintenance = Maintenance(
             broker, in_flight, names, cancel_labels, follower.replay_soon
@@ -78,8 +81,8 @@ class Worker:
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )
-            pipeline = Pipeline(self.context, spec, tokenizer, backend, traffic, canvas_app)
-            self.pipelines[spec.name] = pipeline
+            context.engines[spec.name] = EngineClient(backend, config, traffic)
+            self.pipelines[spec.name] = Pipeline(context, spec, tokenizer, backend, canvas_app)
         self._health.phase = "reading the stored cancels"
         follower.has_replayed.wait()
         self._health.phase = "starting"
@@ -100,15 +103,11 @@ class Worker:
         self._every(SWEEP_EVERY_S, "maintenance", self._maintenance.sweep, closed)
         beats = self._every(min(renewal_s, 1), "beat", lambda: self._beat(on_idle), self._stopping)
         self._claimers.append(beats)
-        log.info(
-            "ready",
-            worker=context.name,
-            models=list(self.pipelines),
-            redis=context.broker.shown_url,
-        )
+        url = context.broker.shown_url
+        log.info("ready", worker=context.name, models=list(self.pipelines), redis=url)
 
     def stop(self, drain: bool) -> None:
-        """Stop claiming, finish what can be finished in time, and hand the rest back.
+        """Stop claiming, finish what can be finished in time, and requeue the rest.
 
         Leases are renewed and cancels followed to the end, since held requests need both.
         """
@@ -134,11 +133,11 @@ class Worker:
         log.info("stopped", handed_back=len(context.in_flight))
 
     def reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
-        held, reports = self.context.in_flight.snapshot(), {}
+        held, engines, reports = self.context.in_flight.snapshot(), self.context.engines, {}
         for name, pipeline in list(self.pipelines.items()):
-            reports[name] = report(pipeline, self.stats, held, self._gpu_uuid)
+            reports[name] = report(pipeline.spec, engines[name], self.stats, held, self._gpu_uuid)
             if iterations:
-                recent = pipeline.executor.iterations.recent.copy()
+                recent = engines[name].executor.iterations.recent.copy()
                 reports[name]["iterations"] = [each._asdict() for each in recent]
         return reports
 
@@ -187,4 +186,4 @@ class Worker:
         for request in requests:
             by_model[request.model].append(request)
         for model, covered in by_model.items():
-            self.pipelines[model].executor.terminate(covered, cancelled())
+            self.context.engines[model].abort(covered, cancelled())

@@ -11,7 +11,6 @@ from encoderq import keys
 from encoderq.keys import Lane
 from encoderq_worker.broker.connection import Broker, Command, DedicatedConnection
 from encoderq_worker.core.threads import start_thread
-from encoderq_worker.engine.request import Origin
 
 # An entry delivered this often without an outcome may be what killed its workers.
 SUSPECT_DELIVERIES = 2
@@ -20,6 +19,15 @@ _BLOCK_MS = 250
 _END_BYTES = 512
 
 Mode = Literal["new", "expired", "only expired", "suspect"]
+
+
+class Origin(NamedTuple):
+    """The stream entry that a request was read from."""
+
+    stream: str
+    entry_id: str
+    #: Of its content, since a Redis that has lost the entry may give its id to another.
+    digest: str = ""
 
 
 class PrefetchBudget(NamedTuple):

@@ -1,4 +1,4 @@
-"""Statistics of micro-batches, as TensorRT-LLM keeps them for its iterations."""
+"""What both executors share: they take requests in, end each one once, and keep statistics."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
 from encoderq_worker.engine.micro_batch import Traffic
-from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.engine.request import EngineOutput, EngineRequest, RequestState, Stage
 
 _REMEMBERED = 32
 
@@ -53,83 +53,97 @@ LONGEST_SLEEP_S = 0.5
 
 
 class Scheduler(Protocol):
-    def add(self, request: Request) -> None: ...
+    def add(self, state: RequestState) -> None: ...
 
-    def remove(self, request: Request) -> None: ...
+    def remove(self, state: RequestState) -> None: ...
 
 
 S = TypeVar("S", bound=Scheduler)
 
 
 class BaseExecutor(ABC, Generic[S]):
-    """`submit` and `terminate` are for any thread, and the rest for the one that calls `step`."""
+    """The part of an executor that does not depend on what it runs.
+
+    `submit`, `terminate` and `progress` are for any thread, and the rest for the one that steps.
+    """
 
     def __init__(
         self,
         scheduler: S,
         capacity: CapacityScheduler,
-        deliver: Callable[[list[Request]], None],
         clock: Callable[[], float],
         traffic: Traffic,
     ) -> None:
         self._traffic = traffic
         self._scheduler = scheduler
         self._capacity = capacity
-        self._deliver = deliver
         self._clock = clock
         self._deadlines = Deadlines()
-        self._inbox: SimpleQueue[tuple[list[Request], RequestFailure | None]] = SimpleQueue()
-        self._ended: list[Request] = []
+        # Each message has requests to add, or the keys of some to terminate and the reason.
+        self._inbox: SimpleQueue[tuple[list[Any], RequestFailure | None]] = SimpleQueue()
+        self._outputs: list[EngineOutput] = []
+        #: Of the requests whose outputs `step` has not given yet, by key.
+        self.states: dict[int, RequestState] = {}
         self.iterations = Iterations()
         #: When the last step began. A step that never ends is a hung engine.
         self.stepped_at = clock()
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[EngineRequest]) -> None:
         self._inbox.put((requests, None))
 
-    def terminate(self, requests: list[Request], reason: RequestFailure) -> None:
-        self._inbox.put((requests, reason))
+    def terminate(self, keys: list[int], reason: RequestFailure) -> None:
+        self._inbox.put((keys, reason))
+
+    def progress(self, key: int) -> tuple[Stage, float]:
+        """A submitted request's stage, and when it was first launched, or 0."""
+        state = self.states.get(key)
+        return (state.stage, state.started_at) if state else (Stage.PREPARING, 0.0)
+
+    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> list[EngineOutput]:
+        """Run the loop once, and give what has ended. If idle, it waits up to `sleep_s`."""
+        self.stepped_at = self._clock()
+        self._step(sleep_s)
+        self._tell_traffic()
+        outputs, self._outputs = self._outputs, []
+        for output in outputs:
+            del self.states[output.key]
+        return outputs
+
+    def terminate_request_sync(self, state: RequestState, reason: RequestFailure | None) -> None:
+        """End a request, with no result unless `reason` is None. No kernel is interrupted.
+
+        Its waiting texts are dropped now, and those in flight at their `forward_sync`.
+        """
+        if state.stage is Stage.ENDED:
+            return
+        self._capacity.release(state)
+        self._scheduler.remove(state)
+        self._deadlines.remove(state)
+        parts, state.parts, state.stage = {} if reason else state.parts, {}, Stage.ENDED
+        times = state.submitted_at, state.started_at, self._clock()
+        self._outputs.append(EngineOutput(state.request.key, reason, state.lengths, parts, *times))
 
     @abstractmethod
-    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
-        """One pass of the loop. With nothing to do, it waits up to `sleep_s` for something."""
+    def _step(self, sleep_s: float) -> None: ...
 
-    def terminate_request_sync(self, request: Request, reason: RequestFailure | None) -> None:
-        """End a request, with no output unless `reason` is None. No kernel is interrupted.
-
-        Its waiting pieces are dropped now, and a piece in flight at its `forward_sync`.
-        """
-        if request.stage is Stage.ENDED:
-            return
-        self._capacity.release(request)
-        self._scheduler.remove(request)
-        self._deadlines.remove(request)
-        request.end(reason)
-        request.ended_at = self._clock()
-        self._ended.append(request)
+    def _finish_texts(self, state: RequestState, first: int, count: int, part: Any) -> None:
+        state.parts[first] = part
+        state.finished += count
+        if state.finished == len(state.lengths):
+            self.terminate_request_sync(state, None)
 
     def _admit(self) -> None:
-        for request in self._capacity.admit():
-            request.stage = Stage.ADMITTED
-            self._scheduler.add(request)
+        for state in self._capacity.admit():
+            state.stage = Stage.ADMITTED
+            self._scheduler.add(state)
         self._tell_traffic()
 
     def _tell_traffic(self) -> None:
         busy = self._traffic.busy_with_live
         (busy.add if self._capacity.admitted["live"] else busy.discard)(self)
 
-    def _deliver_ended(self) -> None:
-        self._tell_traffic()
-        if self._ended:
-            ended, self._ended = self._ended, []
-            self._deliver(ended)
-
-    def _wake(self) -> None:
-        """For any thread."""
-        self.submit([])
-
     def _sleep(self, most_s: float) -> None:
-        """Until there is a message, or a deadline."""
+        """Wait for a message or a deadline."""
         seconds = min(most_s, self._deadlines.next - self._clock())
         with suppress(Empty):
             self._receive(*self._inbox.get(timeout=max(seconds, 0)))
@@ -137,17 +151,19 @@ class BaseExecutor(ABC, Generic[S]):
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):
             self._receive(*self._inbox.get())
-        for request in self._deadlines.pop_due(self._clock()):
-            self.terminate_request_sync(request, timed_out())
+        for state in self._deadlines.pop_due(self._clock()):
+            self.terminate_request_sync(state, timed_out())
 
-    def _receive(self, requests: list[Request], reason: RequestFailure | None) -> None:
+    def _receive(self, given: list[Any], reason: RequestFailure | None) -> None:
+        if reason:
+            for state in filter(None, map(self.states.get, given)):
+                self.terminate_request_sync(state, reason)
+            return
         now = self._clock()
-        for request in requests:
-            if reason or not request.lengths:
-                self.terminate_request_sync(request, reason)
-            elif request.stage is Stage.PREPARING:
-                request.stage = Stage.WAITING
-                request.prepared_at = now
-                self._capacity.add(request)
-                if request.deadline < math.inf:
-                    self._deadlines.add(request)
+        for request in given:
+            state = self.states[request.key] = RequestState(request, now)
+            self._capacity.add(state)
+            if not state.lengths:
+                self.terminate_request_sync(state, None)
+            elif request.deadline < math.inf:
+                self._deadlines.add(state)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
-from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.engine.request import RequestState, Stage
 
 # Bulk work gets at least this share of the tokens, however much live work there is.
 BULK_SHARE = 0.1
@@ -23,7 +23,7 @@ _TRIES_TO_FILL = 8
 class RequestSlice(NamedTuple):
     """Texts `first` to `end` of a request."""
 
-    request: Request
+    state: RequestState
     first: int
     end: int
     is_retry: bool = False
@@ -57,7 +57,7 @@ class MicroBatchScheduler:
         self._buckets = limits.buckets
         self._waiting_tokens = dict.fromkeys(LANES, 0)
         self._clock = clock
-        self._queues = {lane: OrderedDict[Request, None]() for lane in LANES}
+        self._queues = {lane: OrderedDict[RequestState, None]() for lane in LANES}
         self._retries: deque[RequestSlice] = deque()
         self._traffic = traffic or Traffic()
         self._owed_to_bulk = 0.0
@@ -75,14 +75,14 @@ class MicroBatchScheduler:
             and self._traffic.owed_for_overtaking < self._capped_num_tokens
         )
 
-    def add(self, request: Request) -> None:
-        self._queues[request.lane][request] = None
-        self._waiting_tokens[request.lane] += request.offsets[-1]
+    def add(self, state: RequestState) -> None:
+        self._queues[state.lane][state] = None
+        self._waiting_tokens[state.lane] += state.offsets[-1]
 
-    def remove(self, request: Request) -> None:
-        if request in (queue := self._queues[request.lane]):
-            del queue[request]
-            self._waiting_tokens[request.lane] -= _tokens_left(request)
+    def remove(self, state: RequestState) -> None:
+        if state in (queue := self._queues[state.lane]):
+            del queue[state]
+            self._waiting_tokens[state.lane] -= _tokens_left(state)
 
     def retry(self, part: RequestSlice) -> None:
         """The piece gets a batch to itself, so that a second failure is surely its own."""
@@ -98,7 +98,7 @@ class MicroBatchScheduler:
     def next_batch(self) -> list[RequestSlice]:
         """As much as fits of what is here now. There is no waiting for more."""
         while self._retries:
-            if (part := self._retries.popleft()).request.stage is not Stage.ENDED:
+            if (part := self._retries.popleft()).state.stage is not Stage.ENDED:
                 return [part]
 
         self._traffic.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
@@ -138,35 +138,35 @@ class MicroBatchScheduler:
         """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
         queue, free = self._queues[lane], tokens
         finished, long_ones, tries = [], [], _TRIES_TO_FILL
-        for request in queue:
-            offsets, first = request.offsets, request.scheduled
+        for state in queue:
+            offsets, first = state.offsets, state.scheduled
             end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
             if end <= first and not batch:
                 end = first + 1
             if end > first:
-                batch.append(RequestSlice(request, first, end))
-                request.scheduled = end
+                batch.append(RequestSlice(state, first, end))
+                state.scheduled = end
                 free -= offsets[end] - offsets[first]
                 texts -= end - first
-                if end == len(request.lengths):
-                    finished.append(request)
+                if end == len(state.lengths):
+                    finished.append(state)
                     continue
-                if self._needs_whole_batches(request):
-                    long_ones.append(request)
+                if self._needs_whole_batches(state):
+                    long_ones.append(state)
             tries -= 1
             if not tries or free <= 0 or not texts:
                 break
-        for request in finished:
-            del queue[request]
-        for request in long_ones:
+        for state in finished:
+            del queue[state]
+        for state in long_ones:
             # Those behind it get a turn first.
-            queue.move_to_end(request)
+            queue.move_to_end(state)
         return tokens - free, texts
 
-    def _needs_whole_batches(self, request: Request) -> bool:
-        texts_left = len(request.lengths) - request.scheduled
-        return _tokens_left(request) > self._capped_num_tokens or texts_left > self._max_batch_size
+    def _needs_whole_batches(self, state: RequestState) -> bool:
+        texts_left = len(state.lengths) - state.scheduled
+        return _tokens_left(state) > self._capped_num_tokens or texts_left > self._max_batch_size
 
 
-def _tokens_left(request: Request) -> int:
-    return request.offsets[-1] - request.offsets[request.scheduled]
+def _tokens_left(state: RequestState) -> int:
+    return state.offsets[-1] - state.offsets[state.scheduled]

@@ -20,9 +20,10 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
     lengths = [0]
     normalize: list[bool] = []
     wants = 0
-    for request, first, end, _ in slices:
+    for state, first, end, _ in slices:
+        request = state.request
         texts += request.tokens[first:end]
-        lengths += request.lengths[first:end]
+        lengths += state.lengths[first:end]
         normalize += [request.normalize] * (end - first)
         wants |= request.wants
     return PackedBatch(
@@ -45,22 +46,21 @@ def unpack(
     start = 0
     for part in slices:
         stop = start + part.end - part.first
-        if part.request.wants & _OTHER_ROWS:
-            rows = _other_rows(part.request.wants, batch, output, start, stop)
+        if part.state.request.wants & _OTHER_ROWS:
+            rows = _other_rows(part.state.request.wants, batch, output, start, stop)
         else:
             rows = output.pooled[start:stop]
         broken = None
         if not all_finite and not finite[start:stop].all():
-            broken = part.first + int(finite[start:stop].argmin())
-            broken = part.request.items[broken] if part.request.items else broken
+            broken = part.state.item_of(part.first + int(finite[start:stop].argmin()))
         yield part, rows, broken
         start = stop
 
 
 def _splits(slices: list[RequestSlice]) -> NDArray[np.int32]:
     splits: list[int] = []
-    for request, first, end, _ in slices:
-        splits += request.splits[first:end] or [0] * (end - first)
+    for state, first, end, _ in slices:
+        splits += state.request.splits[first:end] or [0] * (end - first)
     return np.array(splits, np.int32)
 
 

@@ -13,9 +13,9 @@ import structlog
 
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.core.errors import cancelled, timed_out
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.base import Outcome
+from encoderq_worker.frontend.request import Request
 
 log = structlog.get_logger()
 
@@ -64,7 +64,7 @@ class BulkPause:
         ):
             self._allowed_bytes -= size
             return True
-        request.outputs = {}
+        request.output.parts.clear()
         self._waiting[request] = outcome
         return False
 

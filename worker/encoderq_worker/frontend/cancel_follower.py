@@ -9,9 +9,9 @@ import msgpack
 from encoderq import keys
 from encoderq_worker.broker.connection import Broker, DedicatedConnection
 from encoderq_worker.broker.streams import entry_order
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.cancel_set import Cancel, CancelSet, cancels_in, digest
 from encoderq_worker.frontend.in_flight import InFlightRequests
+from encoderq_worker.frontend.request import Request
 
 _BLOCK_MS = 500
 _AT_ONCE = 1500

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.engine.request import Request
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.tasks.fields import MAX_LABEL_CHARS
 
 #: A cancel's field (`id`, `job` or `stamp`) and value.

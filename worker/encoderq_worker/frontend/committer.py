@@ -8,9 +8,9 @@ import redis
 
 from encoderq import keys
 from encoderq_worker.broker.connection import Command, DedicatedConnection, Word
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.protocols.base import Outcome
+from encoderq_worker.frontend.request import Request
 
 # The verdicts.
 LOST, WRITTEN, LATE = range(3)

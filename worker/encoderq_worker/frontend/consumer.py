@@ -4,7 +4,8 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 import structlog
 
@@ -19,11 +20,11 @@ from encoderq_worker.broker.streams import (
     Streams,
 )
 from encoderq_worker.core.errors import RequestFailure, timed_out
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.leases import Leases
 from encoderq_worker.frontend.protocols.base import RequestProtocol
+from encoderq_worker.frontend.request import Request
 
 log = structlog.get_logger()
 
@@ -39,6 +40,8 @@ _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, heaviest=1 << 1
 
 
 class Consumer:
+    """Claims one lane's entries from Redis, as far as its prefetch budget allows, and parses them."""
+
     def __init__(
         self,
         context: WorkerContext,
@@ -47,20 +50,17 @@ class Consumer:
         protocols: Mapping[str, RequestProtocol],
         limiter: PrefetchLimiter,
         stopping: threading.Event,
-        accept: Callable[[list[Request], list[Request]], None],
     ) -> None:
-        """`protocols` are by their streams. `accept` gets requests to run, and ended ones."""
+        """`protocols` are by the names of their streams."""
         self._context = context
         self._model = model
         self._lane = lane
         self._protocols = protocols
         self._limiter = limiter
-        self._accept = accept
         self._stopping = stopping
-        self._streams = Streams(
-            context.broker, model, lane, context.consumer_name, context.config.lease_s
-        )
-        self._watcher = CeleryQueueWatcher(context.broker, model, lane, stopping)
+        broker = context.broker
+        self._streams = Streams(broker, model, lane, context.consumer_name, context.config.lease_s)
+        self._watcher = CeleryQueueWatcher(broker, model, lane, stopping)
         self._leases = Leases(context)
         self._openings = 1
         self._reconnected_at = -math.inf
@@ -69,49 +69,68 @@ class Consumer:
         self._drain_s = _SUSPECTS_TURN_S
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
-    def run(self) -> None:
-        context = self._context
+    def claims(self) -> Iterator[Claim]:
+        """Give claims until told to stop. Call `parse` on each before you ask for the next."""
         self._watcher.start()
         while not self._stopping.is_set():
-            if (budget := self._limiter.wait(_PATIENCE_S)) is None:
-                self._take_over_while_paused()
+            mode: Mode
+            if budget := self._limiter.wait(_PATIENCE_S):
+                mode = "expired" if time.monotonic() >= self._look_for_expired_at else "new"
+            elif self._is_paused():
+                # A reader may wait for a dead worker's request before it reads any reply of ours.
+                budget, mode = _BUDGET_WHILE_PAUSED, "only expired"
+            else:
                 continue
-            mode: Mode = "expired" if time.monotonic() >= self._look_for_expired_at else "new"
             if self._streams.is_drained:
                 self._watcher.arm()
-            with context.isolation.shared():
-                claim = self._claim(budget, mode)
+            with self._context.isolation.shared():
+                if (claim := self._claim(budget, mode)).entries:
+                    yield claim
             if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):
                 self._look_for_expired_at = time.monotonic() + _LOOK_FOR_EXPIRED_S
             if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
-                self._try_suspects()
+                yield from self._claim_suspects()
 
-    def _take_over_while_paused(self) -> None:
-        """A reader may wait for a dead worker's request before it reads any reply of ours."""
-        context = self._context
-        if self._lane == "bulk" and any(each.is_paused for each in context.in_flight.snapshot()):
-            with context.isolation.shared():
-                claim = self._claim(_BUDGET_WHILE_PAUSED, "only expired")
-            if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
-                self._try_suspects()
+    def parse(self, claim: Claim) -> list[Request]:
+        """Give the requests that are to run. The others go straight to the writer."""
+        context, now = self._context, time.monotonic()
+        context.broker.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
+        requests = [self._read(entry, claim.server, now, clock_offset_s) for entry in claim.entries]
+        context.cancels.catch_up(claim.server, claim.last_cancel)
+        to_run, ended = context.in_flight.add(requests)
+        self._limiter.take(to_run + ended)
+        resumed = [
+            request
+            for request, entry in zip(requests, claim.entries, strict=True)
+            if entry.is_taken_over or b"delayed" in entry.fields
+        ]
+        for observer in context.observers if resumed else ():
+            observer.resumed(resumed)
+        if ended:
+            context.engines[self._model].ended[self._lane].put(ended)
+        return to_run
 
-    def _try_suspects(self) -> None:
-        """With nothing else in the worker, a crash is the suspect's own, and harms no other.
+    def _is_paused(self) -> bool:
+        held = self._context.in_flight.snapshot() if self._lane == "bulk" else []
+        return any(request.is_paused for request in held)
 
-        One that outlasts its turn goes on beside other requests, but never beside another suspect.
+    def _claim_suspects(self) -> Iterator[Claim]:
+        """Claim suspected poison messages one at a time, with nothing else in the worker.
+
+        A crash is then the suspect's own, and harms no other request. One that outlasts its turn
+        goes on beside other requests, but never beside another suspect.
         """
-        isolation, in_flight = self._context.isolation, self._context.in_flight
-        if isolation.suspect not in in_flight:
+        isolation = self._context.isolation
+        if isolation.suspect not in self._context.in_flight:
             log.warning("workers died holding a request; claims pause to try it alone")
             with isolation.exclusive():
                 is_alone = self._wait_until_alone(time.monotonic() + self._drain_s)
                 # Else a suspect could wait for ever behind requests that each take longer.
                 self._drain_s = _SUSPECTS_TURN_S if is_alone else 2 * self._drain_s
-                turn_ends = time.monotonic() + _SUSPECTS_TURN_S
-                while is_alone and (
-                    entries := self._claim(PrefetchBudget(1, 1, 1), "suspect").entries
-                ):
-                    isolation.suspect = entries[0].origin
+                turn_ends, one = time.monotonic() + _SUSPECTS_TURN_S, PrefetchBudget(1, 1, 1)
+                while is_alone and (claim := self._claim(one, "suspect")).entries:
+                    yield claim
+                    isolation.suspect = claim.entries[0].origin
                     is_alone = self._wait_until_alone(turn_ends)
         self._try_suspects_at = time.monotonic() + self._drain_s
 
@@ -122,30 +141,11 @@ class Consumer:
         return False
 
     def _claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
-        context = self._context
-        claim = context.broker.retry_forever(
-            lambda: self._try_to_claim(budget, mode), self._stopping
-        )
+        attempt = partial(self._try_to_claim, budget, mode)
+        claim = self._context.broker.retry_forever(attempt, self._stopping)
         # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
         # The lesser of two readings keeps one delayed answer from making them much later.
-        now = time.monotonic()
-        self._clock_offsets_s.append(now - claim.now_ms / 1000)
-        if claim.entries:
-            context.broker.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
-            requests = [
-                self._read(entry, claim.server, now, clock_offset_s) for entry in claim.entries
-            ]
-            context.cancels.catch_up(claim.server, claim.last_cancel)
-            to_run, ended = context.in_flight.add(requests)
-            self._limiter.take(to_run + ended)
-            context.observers.resumed(
-                [
-                    request
-                    for request, entry in zip(requests, claim.entries, strict=True)
-                    if entry.is_taken_over or b"delayed" in entry.fields
-                ]
-            )
-            self._accept(to_run, ended)
+        self._clock_offsets_s.append(time.monotonic() - claim.now_ms / 1000)
         return claim
 
     def _try_to_claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
@@ -166,19 +166,17 @@ class Consumer:
         origin, fields, deliveries, _ = entry
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = sum(map(len, fields.values()))
-        request = Request(origin, self._model, self._lane, size, enqueued_ms)
-        request.server, request.claimed_at = server, now
+        request = Request(origin, self._model, self._lane, size, enqueued_ms, server, now)
         protocol = self._protocols[origin.stream]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
                 protocol.identify(request, fields)
-                request.dead_letter = (
-                    f"{deliveries - 1} workers were lost while they held the request"
-                )
-                raise RequestFailure("worker_lost", request.dead_letter)
+                why = f"{deliveries - 1} workers were lost while they held the request"
+                request.dead_letter = why
+                raise RequestFailure("worker_lost", why)
             protocol.read(request, fields)
             request.deadline = request.deadline_ms / 1000 + clock_offset_s
-            if request.deadline <= now:
+            if request.deadline <= now and not request.is_delayed:
                 raise timed_out()
         except RequestFailure as failure:
             # A new one, since the traceback would keep the whole decoded request in memory.

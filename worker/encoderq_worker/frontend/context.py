@@ -1,34 +1,31 @@
-"""Those who are told what became of requests: statistics, Celery events and traces."""
+"""What all the models and lanes of one worker share."""
 
 import os
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.engine.request import Request
+from encoderq_worker.engine.request import Stage
 from encoderq_worker.frontend.cancel_follower import CancelFollower
+from encoderq_worker.frontend.engine_client import EngineClient
 from encoderq_worker.frontend.in_flight import InFlightRequests, IsolationLock
+from encoderq_worker.frontend.request import Request
 
 
-class Observer(Protocol):
-    """Both methods run in the pipeline's own threads, so they must be quick and do no I/O."""
+class Observer:
+    """Is told what becomes of requests, for statistics, Celery events or traces.
+
+    The methods run in the pipeline's own threads, so they must be quick and do no I/O.
+    """
 
     def resumed(self, requests: list[Request]) -> None:
-        """These were claimed, and some worker had claimed them before."""
+        """Note requests that we have claimed, and that some worker had claimed before."""
+
+    def delayed(self, requests: list[Request]) -> None:
+        """Note Celery tasks that we have put back until their `eta`."""
 
     def answered(self, requests: list[Request]) -> None:
-        """We committed their outcomes."""
-
-
-class Observers(list[Observer]):
-    def resumed(self, requests: list[Request]) -> None:
-        for observer in self if requests else ():
-            observer.resumed(requests)
-
-    def answered(self, requests: list[Request]) -> None:
-        for observer in self if requests else ():
-            observer.answered(requests)
+        """Note requests whose outcomes we have committed."""
 
 
 @dataclass
@@ -42,7 +39,9 @@ class WorkerContext:
     #: Where Celery's results go.
     result_database: int
     isolation: IsolationLock = field(default_factory=IsolationLock)
-    observers: Observers = field(default_factory=Observers)
+    observers: list[Observer] = field(default_factory=list)
+    #: By model, as each is loaded.
+    engines: dict[str, EngineClient] = field(default_factory=dict)
     # A worker that starts again under the same name must not pass for the owner of its old leases.
     _life: str = field(default_factory=lambda: os.urandom(4).hex())
 
@@ -50,3 +49,6 @@ class WorkerContext:
     def consumer_name(self) -> str:
         """Its form tells claim.lua that this worker shows whether it is alive."""
         return f"{self.name}:alive-{self._life}"
+
+    def progress(self, request: Request) -> tuple[Stage, float]:
+        return self.engines[request.model].progress(request)

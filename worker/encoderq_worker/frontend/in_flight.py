@@ -4,11 +4,10 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from encoderq_worker.broker.streams import PrefetchBudget
+from encoderq_worker.broker.streams import Origin, PrefetchBudget
 from encoderq_worker.core.errors import cancelled
-from encoderq_worker.engine.request import Origin, Request, Stage
 from encoderq_worker.frontend.cancel_set import Cancel, CancelSet
-from encoderq_worker.frontend.protocols.base import DELAYED
+from encoderq_worker.frontend.request import Request
 
 
 class InFlightRequests:
@@ -28,10 +27,9 @@ class InFlightRequests:
             for request in requests:
                 if self._requests.setdefault(request.origin, request) is not request:
                     continue
-                is_open = request.failure is None or request.failure.code == DELAYED
-                if is_open and request in covered:
+                if request in covered and request.failure is None:
                     request.end(cancelled())
-                (ended if request.stage is Stage.ENDED else to_run).append(request)
+                (ended if request.has_ended else to_run).append(request)
         return to_run, ended
 
     def remove(self, requests: Iterable[Request]) -> None:
@@ -93,7 +91,7 @@ class InFlightRequests:
             return self._changed.wait_for(lambda: not self._requests, timeout_s)
 
     def _to_terminate(self, held: Iterable[Request]) -> list[Request]:
-        return list(self._cancels.covered([each for each in held if each.stage is not Stage.ENDED]))
+        return list(self._cancels.covered([each for each in held if not each.has_ended]))
 
 
 _BATCHES = 16

@@ -1,111 +1,91 @@
-"""Tokenises requests for the executor."""
+"""Tokenises requests, and makes the engine's input of each."""
 
 import time
+from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import Any
 
 import structlog
 
 from encoderq_worker.core.errors import RequestFailure, timed_out
-from encoderq_worker.core.threads import start_thread
-from encoderq_worker.engine.base import BaseExecutor
-from encoderq_worker.engine.request import Request, Stage, TaskParams
+from encoderq_worker.frontend.engine_client import Prepared
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from encoderq_worker.tasks.sequences import of_texts
+from encoderq_worker.tasks.base import TaskParams
+from encoderq_worker.tasks.sequences import Sequences
 
 log = structlog.get_logger()
 
 # Requests up to this size are tokenised together, and at once: a change of thread would cost more.
 _SMALL_BYTES = 16_384
-# A larger one goes to a thread, and is checked for its end after each share of its texts.
-_THREADS = 3
 
 
 class Preprocessor:
-    """Each lane has its own, so that live requests never wait for bulk ones to be tokenised."""
+    """Tokenises one lane's requests, so that live ones never wait for bulk ones."""
 
-    def __init__(
-        self, name: str, tokenizer: Tokenizer, executor: BaseExecutor[Any], max_reply_bytes: int
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_reply_bytes: int) -> None:
         self._tokenizer = tokenizer
-        self._executor = executor
         self._max_reply_bytes = max_reply_bytes
         self._large: SimpleQueue[tuple[Request, TaskParams]] = SimpleQueue()
-        for number in range(_THREADS):
-            start_thread(f"{name}.prepare.{number}", self._prepare_large_ones)
 
-    def prepare(self, requests: list[Request]) -> None:
-        small = []
+    def tokenize(self, requests: list[Request]) -> Iterator[list[Prepared]]:
+        """Give the small requests as they are done, and leave the rest to `tokenize_large`."""
+        plain = []
         for request in requests:
             if params := request.params:
-                if request.size > _SMALL_BYTES or (params.tokenize and params.is_slow):
+                if request.size > _SMALL_BYTES or params.is_slow:
                     self._large.put((request, params))
-                elif params.tokenize:
-                    self._prepare_alone(request, params)
+                elif params.is_plain:
+                    plain.append((request, params))
                 else:
-                    small.append((request, params))
+                    yield [self._tokenize_alone(request, params)]
+        if plain:
+            yield self._tokenize_together(plain)
+
+    def tokenize_large(self) -> list[Prepared]:
+        """Wait for a large request, and tokenise it. Several threads may call this."""
+        return [self._tokenize_alone(*self._large.get())]
+
+    def _tokenize_together(self, plain: list[tuple[Request, TaskParams]]) -> list[Prepared]:
         try:
-            tokens, truncated = self._tokenizer.encode(
-                [t for _, params in small for t in params.texts]
-            )
+            tokens, truncated = self._tokenizer.encode([t for _, x in plain for t in x.texts])
         except Exception:  # noqa: BLE001 (tried again one by one, which finds the request at fault)
-            for pair in small:
-                self._large.put(pair)
-            return
-        ready, first = [], 0
-        for request, params in small:
+            return [self._tokenize_alone(*pair) for pair in plain]
+        prepared, first = [], 0
+        for request, params in plain:
             end = first + len(params.texts)
-            request.set_tokens(tokens[first:end], truncated[first:end])
-            if self._accept(request, params):
-                ready.append(request)
+            sequences = Sequences(tokens[first:end], truncated[first:end])
+            prepared.append(self._prepare(request, params, sequences))
             first = end
-        if ready:
-            self._executor.submit(ready)
+        return prepared
 
-    def _prepare_large_ones(self) -> None:
-        while True:
-            self._prepare_alone(*self._large.get())
-
-    def _prepare_alone(self, request: Request, params: TaskParams) -> None:
-        # The texts are not kept for as long as the request is.
-        tokenize, params.tokenize = params.tokenize, None
+    def _tokenize_alone(self, request: Request, params: TaskParams) -> Prepared:
         parts = []
         try:
-            for part in (
-                tokenize(self._tokenizer) if tokenize else of_texts(params.texts, self._tokenizer)
-            ):
-                if request.stage is Stage.ENDED or time.monotonic() > request.deadline:
+            for part in params.tokenize(self._tokenizer):
+                if request.has_ended or time.monotonic() > request.deadline:
                     raise timed_out()
                 parts.append(part)
         except RequestFailure as failure:
-            self._executor.terminate([request], failure.with_traceback(None))
-            return
+            return request, failure.with_traceback(None)
         except Exception as error:  # noqa: BLE001 (one request must not end the worker)
             # Only the type: the message could quote the text.
             log.error("the tokenizer failed", id=request.id, error=type(error).__name__)
-            self._executor.terminate(
-                [request], RequestFailure("engine_error", "the tokenizer failed")
-            )
-            return
-        request.set_sequences(parts)
-        if self._accept(request, params):
-            self._executor.submit([request])
+            return request, RequestFailure("engine_error", "the tokenizer failed")
+        return self._prepare(request, params, Sequences.join(parts))
 
-    def _accept(self, request: Request, params: TaskParams) -> bool:
-        request.normalize, request.wants = params.normalize, params.wants
-        request.output_bytes = params.output_bytes(len(request.lengths), request.offsets[-1])
-        params.texts = []
-        if not params.may_truncate and any(request.truncated):
-            index = request.truncated.index(True)
-            message = f"item {index} is over the model's limit of {self._tokenizer.limit} tokens"
-            failure = RequestFailure("too_large", message, index)
-        elif request.output_bytes > self._max_reply_bytes:
-            failure = RequestFailure(
+    def _prepare(self, request: Request, params: TaskParams, sequences: Sequences) -> Prepared:
+        tokenizer = self._tokenizer
+        if not params.may_truncate and any(sequences.truncated):
+            index = sequences.truncated.index(True)
+            message = f"item {index} is over the model's limit of {tokenizer.limit} tokens"
+            return request, RequestFailure("too_large", message, index)
+        made = params.engine_request(
+            sequences, tokenizer, request.key, request.lane, request.deadline
+        )
+        if made.output_bytes > self._max_reply_bytes:
+            return request, RequestFailure(
                 "too_large",
-                f"the output would take {request.output_bytes} bytes in FP32, and the limit is "
+                f"the output would take {made.output_bytes} bytes in FP32, and the limit is "
                 f"{self._max_reply_bytes} (--max-reply-bytes); send fewer texts at a time",
             )
-        else:
-            return True
-        self._executor.terminate([request], failure)
-        return False
+        return request, made

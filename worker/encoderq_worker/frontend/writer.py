@@ -1,20 +1,21 @@
 """Commits one lane's outcomes, a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Protocol
 
 import structlog
 
 from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
 from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend import bulk_pause
 from encoderq_worker.frontend.committer import LATE, LOST, WRITTEN, Committer
 from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
+from encoderq_worker.frontend.protocols.celery.workflows import Workflows
+from encoderq_worker.frontend.request import Request
 
 log = structlog.get_logger()
 
@@ -23,46 +24,39 @@ _OUTCOMES_A_CALL = 512
 _BYTES_A_CALL = 4 << 20
 
 
-class Sequel(Protocol):
-    def follow(
-        self, bodies: dict[Request, bytes | None], done: Callable[[list[Request]], None]
-    ) -> None:
-        """Do what comes after kept entries' results. A body is None if one was stored before."""
-
-
 class ResultWriter:
+    """Writes one lane's replies, each in the same Redis call that deletes its request."""
+
     def __init__(
         self,
         context: WorkerContext,
         protocols: Mapping[str, RequestProtocol],
-        sequel: Sequel,
-        release: Callable[[list[Request]], None],
+        ended: SimpleQueue[list[Request]],
+        limiter: PrefetchLimiter,
+        workflows: Workflows,
     ) -> None:
-        """`release` gets the requests that we are done with, whoever answered them."""
         self._context = context
         self._protocols = protocols
-        self._sequel = sequel
-        self._release = release
+        self._ended = ended
+        self._limiter = limiter
+        self._workflows = workflows
         self._committer = Committer(context)
         self._pause = bulk_pause.BulkPause(context)
         self._bytes_a_call = _BYTES_A_CALL
-        self._ended: SimpleQueue[list[Request]] = SimpleQueue()
 
-    def put(self, requests: list[Request]) -> None:
-        self._ended.put(requests)
-
-    def run(self) -> None:
-        # So that the first reply does not wait for a connection, and for Redis to load the script.
+    def connect(self) -> None:
+        """Connect and load the script, so that the first reply waits for neither."""
         self._context.broker.retry_forever(lambda: self._committer.commit({}))
-        while not self._context.broker.closed.is_set():
-            self._commit_what_has_ended()
 
-    def _commit_what_has_ended(self) -> None:
+    def wait_for_ended(self) -> list[Request]:
         requests = self._pause.end_unwanted()
         with suppress(Empty):
             requests += self._ended.get(not requests, bulk_pause.RETRY_S if self._pause else None)
         for _ in range(self._ended.qsize()):
             requests += self._ended.get()
+        return requests
+
+    def write(self, requests: list[Request]) -> None:
         outcomes = ((request, self._outcome(request)) for request in requests)
         self._commit_all(each for each in outcomes if self._pause.admits(*each))
         while released := self._pause.release():
@@ -101,15 +95,12 @@ class ResultWriter:
         message = f"the reply has {len(outcome.body)} bytes, and {error}"
         log.warning(message, id=request.id)
         request.end(RequestFailure("too_large", f"{message}; send fewer texts at a time"))
-        self.put([request])
+        self._ended.put([request])
 
     def _outcome(self, request: Request) -> Outcome:
         if request.dead_letter:
-            log.warning(
-                "an entry goes to the dead-letter stream",
-                entry=request.origin[:2],
-                why=request.dead_letter,
-            )
+            entry, why = request.origin[:2], request.dead_letter
+            log.warning("an entry goes to the dead-letter stream", entry=entry, why=why)
         if not request.id:
             return Outcome("none")
         protocol = self._protocols[request.origin.stream]
@@ -123,14 +114,14 @@ class ResultWriter:
         return protocol.outcome(request)
 
     def _apply(self, call: dict[Request, Outcome], verdicts: list[int | bytes]) -> None:
-        done, answered, late = [], [], []
+        done, answered, delayed, late = [], list[Request](), list[Request](), []
         kept: dict[Request, bytes | None] = {}
         for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):
             if verdict == LATE:
                 request.end(timed_out())
                 late.append(request)
                 continue
-            request.outputs = {}
+            request.output.parts.clear()
             if type(verdict) is bytes:
                 _adopt(request, verdict)
             if verdict != LOST and outcome.kind == "keep":
@@ -139,14 +130,17 @@ class ResultWriter:
                 continue
             done.append(request)
             if verdict != LOST:
-                answered.append(request)
+                (delayed if request.is_delayed else answered).append(request)
         if kept:
-            self._sequel.follow(kept, self.put)
+            self._workflows.follow(kept)
         # In this order, so that a drained worker has nothing left to tell.
-        self._context.observers.answered(answered)
-        self._release(done)
+        for observer in self._context.observers:
+            observer.delayed(delayed)
+            observer.answered(answered)
+        self._context.in_flight.remove(done)
+        self._limiter.give_back(done)
         if late:
-            self.put(late)
+            self._ended.put(late)
 
 
 def _adopt(request: Request, stored_state: bytes) -> None:
@@ -155,7 +149,5 @@ def _adopt(request: Request, stored_state: bytes) -> None:
         request.failure = None
     elif stored_state == b"REVOKED":
         request.failure = cancelled()
-    else:
-        request.failure = request.failure or RequestFailure(
-            "engine_error", "a failure was stored before"
-        )
+    elif not request.failure:
+        request.failure = RequestFailure("engine_error", "a failure was stored before")

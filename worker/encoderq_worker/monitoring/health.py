@@ -1,9 +1,7 @@
 """Whether a worker is alive, by its real progress, and whether it is ready for work."""
 
 import time
-from collections.abc import Mapping
 
-from encoderq_worker.app.pipeline import Pipeline
 from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.monitoring.stats import Stats
 
@@ -11,32 +9,28 @@ _REDIS_SETTLES_S = 1.0
 
 
 class Health:
-    def __init__(
-        self, context: WorkerContext, stats: Stats, pipelines: Mapping[str, Pipeline]
-    ) -> None:
+    def __init__(self, context: WorkerContext, stats: Stats) -> None:
         self._context = context
         self._stats = stats
-        self._pipelines = pipelines
         self.phase = "loading its models"
 
     def hung_engine(self, longer_than_s: float) -> str | None:
-        for name, pipeline in list(self._pipelines.items()):
-            if self.phase == "serving" and _since(pipeline.executor.stepped_at) > longer_than_s:
+        for name, engine in list(self._context.engines.items()):
+            if self.phase == "serving" and _since(engine.executor.stepped_at) > longer_than_s:
                 return f"the engine of {name} has hung"
         return None
 
     def why_not_alive(self) -> str | None:
-        """A restart would not mend Redis, so waiting for it, or for free memory in it, counts as alive."""
+        """Say what is stuck. Waiting for Redis is not, since a restart would not mend that."""
         patience_s = self._context.config.engine_timeout_s / 2
         if hung := self.hung_engine(patience_s):
             return hung
         if held := [each for each in self._context.in_flight.snapshot() if not each.is_paused]:
-            progress = [each.executor.iterations.ended_at for each in self._pipelines.values()]
-            progress += [
-                held[0].claimed_at,
-                self._stats.answered_at,
-                self._context.broker.failed_at,
+            progress = [
+                each.executor.iterations.ended_at for each in self._context.engines.values()
             ]
+            progress += [held[0].claimed_at, self._stats.answered_at]
+            progress += [self._context.broker.failed_at]
             if _since(max(progress)) > patience_s:
                 return f"{len(held)} requests are held, and none has moved for {patience_s:g} s"
         return None

@@ -3,7 +3,6 @@
 import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -12,10 +11,12 @@ from typing import Any, NamedTuple
 import pynvml
 
 from encoderq.presence import STAGES
-from encoderq_worker.app.pipeline import Pipeline
 from encoderq_worker.broker.connection import Broker
-from encoderq_worker.engine.request import Request, Stage
-from encoderq_worker.frontend.protocols.base import DELAYED
+from encoderq_worker.engine.request import Stage
+from encoderq_worker.frontend.context import Observer
+from encoderq_worker.frontend.engine_client import EngineClient
+from encoderq_worker.frontend.request import Request
+from encoderq_worker.models.spec import ModelSpec
 
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
 
@@ -39,18 +40,18 @@ class Times:
 
 def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float, ...]:
     """Where each of `STAGES` began, and where the last ended. One never reached takes no time."""
-    ended_at = request.ended_at or request.claimed_at
+    ended_at = request.output.ended_at or request.claimed_at
     return (
         min(request.enqueued_ms / 1000 + clock_offset_s, request.claimed_at),
         request.claimed_at,
-        request.prepared_at or ended_at,
-        request.started_at or ended_at,
+        request.output.submitted_at or ended_at,
+        request.output.started_at or ended_at,
         ended_at,
         now,
     )
 
 
-class Stats:
+class Stats(Observer):
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._lock = threading.Lock()
@@ -65,10 +66,14 @@ class Stats:
 
     def answered(self, requests: list[Request]) -> None:
         now = self.answered_at = monotonic()
+        if not requests:
+            return
+        kinds = Counter([(r.task, r.status, r.failure.code if r.failure else "") for r in requests])
         model, lane, offset_s = requests[0].model, requests[0].lane, self._broker.clock_offset_s
         rows = [moments(request, offset_s, now) for request in requests if not request.failure]
         with self._lock:
-            self._endings.update(dict(_endings(requests)))
+            for (task, status, code), count in kinds.items():
+                self._endings[Ending(model, lane, task or "unknown", status, code)] += count
             times = self._times[model, lane]
             for row in rows:
                 times.counts[bisect_left(BOUNDS_S, now - row[0])] += 1
@@ -91,47 +96,29 @@ class Stats:
         return counts
 
 
-def _endings(requests: list[Request]) -> Iterator[tuple[Ending, int]]:
-    kinds = Counter([(r.task, r.status, r.failure.code if r.failure else "") for r in requests])
-    for (task, status, code), count in kinds.items():
-        if code != DELAYED:
-            yield (
-                Ending(requests[0].model, requests[0].lane, task or "unknown", status, code),
-                count,
-            )
-
-
 def report(
-    pipeline: Pipeline, stats: Stats, held: list[Request], gpu_uuid: str | None
+    spec: ModelSpec, engine: EngineClient, stats: Stats, held: list[Request], gpu_uuid: str | None
 ) -> dict[str, Any]:
-    """Its counts run from the worker's start."""
-    name, backend, iterations = pipeline.spec.name, pipeline.backend, pipeline.executor.iterations
+    """One model's statistics as plain data, for heartbeats, `celery inspect` and metrics."""
+    name = spec.name
     held = [request for request in held if request.model == name]
-    stages = Counter([request.stage for request in held])
+    stages = Counter([engine.progress(request)[0] for request in held])
     outcomes = dict.fromkeys(("ok", "cancelled", "timed_out", "error"), 0)
     for ending, count in stats.endings().items():
         outcomes[ending.status] += count if ending.model == name else 0
     made = {
-        "backend": backend.name,
-        "device": backend.device,
-        "revision": pipeline.spec.revision,
-        "precision": backend.precision,
-        "memory_bytes": backend.memory_bytes(),
-        "max_num_tokens": backend.max_num_tokens,
+        **engine.stats(),
+        "revision": spec.revision,
         "held": {stage.value: stages[stage] for stage in Stage},
         "paused": sum(request.is_paused for request in held),
         "outcomes": outcomes,
-        "batches": iterations.count,
-        "texts": iterations.texts,
-        "tokens": iterations.tokens,
-        "busy_s": iterations.busy_s,
         "stage_s": {
             lane: {"requests": sum(times.counts), **times.stage_s}
             for (model, lane), times in stats.times().items()
             if model == name
         },
     }
-    if gpu_uuid and backend.name != "cpu":
+    if gpu_uuid and made["backend"] != "cpu":
         with suppress(pynvml.NVMLError):
             rates = pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid))
             made["gpu_idle_share"] = 1 - rates.gpu / 100

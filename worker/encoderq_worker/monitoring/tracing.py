@@ -16,8 +16,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from encoderq.presence import STAGES
 from encoderq_worker.broker.connection import Broker
-from encoderq_worker.engine.request import Request
-from encoderq_worker.frontend.protocols.base import DELAYED
+from encoderq_worker.frontend.context import Observer
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.monitoring.stats import moments
 
 log = structlog.get_logger()
@@ -54,16 +54,13 @@ def find_provider() -> TracerProvider | None:
     return provider
 
 
-class Tracing:
+class Tracing(Observer):
     """Spans are made afterwards, from a request's recorded moments, and off its path."""
 
     def __init__(self, provider: TracerProvider, broker: Broker) -> None:
         self._tracer = provider.get_tracer("encoderq")
         self._broker = broker
         self._records: deque[_Record] = deque(maxlen=_MOST_A_FLUSH)
-
-    def resumed(self, requests: list[Request]) -> None:
-        pass
 
     def answered(self, requests: list[Request]) -> None:
         for request in requests:
@@ -77,14 +74,13 @@ class Tracing:
                 "encoderq.model": request.model,
                 "encoderq.lane": request.lane,
                 "encoderq.status": request.status,
-                "encoderq.texts": len(request.lengths),
-                "encoderq.tokens": sum(request.lengths),
+                "encoderq.texts": len(request.output.lengths),
+                "encoderq.tokens": sum(request.output.lengths),
             }
             if request.failure:
                 attributes["error.type"] = request.failure.code
-            if attributes.get("error.type") != DELAYED:
-                times = moments(request, self._broker.clock_offset_s, time.monotonic())
-                self._records.append(_Record(parent, request.task, attributes, times))
+            times = moments(request, self._broker.clock_offset_s, time.monotonic())
+            self._records.append(_Record(parent, request.task, attributes, times))
 
     def flush(self) -> None:
         to_wall_clock = time.time() - time.monotonic()

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 
-from encoderq_worker.engine.request import TaskParams
 from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
 from encoderq_worker.tasks.embed_sparse import EmbedSparse

@@ -1,11 +1,62 @@
-"""From logits to scores."""
+"""What a task is to the worker, and helpers for turning logits into scores."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoderq.keys import Lane
 from encoderq_kernels import reference
+from encoderq_worker.engine.request import Decoding, EngineOutput, EngineRequest
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.sequences import Sequences, of_texts
+
+
+class TaskParams(ABC):
+    """One request's checked fields. Each task has a subclass, which reads them from `Fields`.
+
+    The worker calls `tokenize`, then `engine_request`, and when the engine has ended, `result`.
+    """
+
+    texts: Sequence[str] = ()
+    #: Whether a text over the model's limit is cut. If not, it fails the request.
+    may_truncate: bool
+    #: The size of the engine's output, in FP32.
+    bytes_per_text = bytes_per_token = 0
+    #: Whether the default `tokenize` is all it needs, so that requests can be tokenised together.
+    is_plain = True
+    #: Whether even a few bytes can keep `tokenize` busy for long.
+    is_slow = False
+    # As in `EngineRequest`.
+    output_bytes = 0
+    normalize = False
+    wants = 0
+    audio_features: Sequence[NDArray[Any]] = ()
+    decoding = Decoding()
+
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        """The sequences to run, a share at a time. By default, one for each of `texts`."""
+        return of_texts(self.texts, tokenizer)
+
+    def engine_request(
+        self, sequences: Sequences, tokenizer: Tokenizer, key: int, lane: Lane, deadline: float
+    ) -> EngineRequest:
+        """The engine's input. It also keeps what `result` needs, and lets go of the texts."""
+        self.tokenizer, self.truncated, self.items = tokenizer, sequences.truncated, sequences.items
+        self.texts, tokens = (), sequences.tokens
+        self.output_bytes = len(tokens) * self.bytes_per_text
+        if self.bytes_per_token:
+            self.output_bytes += sum(map(len, tokens)) * self.bytes_per_token
+        options = self.normalize, self.wants, sequences.splits, self.items, self.audio_features
+        return EngineRequest(
+            key, lane, deadline, tokens, self.output_bytes, *options, self.decoding
+        )
+
+    @abstractmethod
+    def result(self, output: EngineOutput) -> dict[str, Any]:
+        """The reply's `result`."""
 
 
 def scores_of(logits: NDArray[Any], activation: reference.Activation | None) -> NDArray[Any]:

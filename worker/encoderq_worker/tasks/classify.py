@@ -1,38 +1,42 @@
 """`classify`: the labels of each text or pair of texts, with their scores."""
 
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from encoderq_kernels.reference import Activation
-from encoderq_worker.engine.request import WANTS_SPLITS, Request, TaskParams
+from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.tasks.base import best_first, scores_of
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.base import TaskParams, best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import of_pairs
+from encoderq_worker.tasks.sequences import Sequences, of_pairs
 
 
 class Classify(TaskParams):
     def __init__(self, fields: Fields) -> None:
         self._spec = fields.spec
-        firsts, seconds = fields.texts_or_pairs("texts")
-        self.texts = firsts
-        if any(second is not None for second in seconds):
-            self.tokenize, self.wants = partial(of_pairs, firsts, seconds), WANTS_SPLITS
+        self.bytes_per_text = 4 * len(self._spec.labels)
+        self.texts, self._seconds = fields.texts_or_pairs("texts")
+        if any(second is not None for second in self._seconds):
+            self.is_plain, self.wants = False, WANTS_SPLITS
         self._top_k = fields.top_k()
         self.may_truncate = fields.may_truncate()
 
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return texts * len(self._spec.labels) * 4
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        if self.is_plain:
+            return super().tokenize(tokenizer)
+        seconds, self._seconds = self._seconds, []
+        return of_pairs(self.texts, seconds, tokenizer)
 
-    def result(self, request: Request) -> dict[str, Any]:
+    def result(self, output: EngineOutput) -> dict[str, Any]:
         names = self._spec.labels
-        logits = request.output(len(names))
+        logits = output.rows(len(names))
         scores = scores_of(logits, _activation(self._spec)).tolist()
         labels = [
             [{"label": names[number], "score": row[number]} for number in order]
             for row, order in zip(scores, best_first(logits, self._top_k).tolist(), strict=True)
         ]
-        return {"labels": labels, "truncated": request.truncated}
+        return {"labels": labels, "truncated": self.truncated}
 
 
 def _activation(spec: ModelSpec) -> Activation | None:

@@ -1,7 +1,6 @@
 """`embed`: one vector for each text."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,11 @@ from numpy.typing import NDArray
 
 from encoderq_kernels.reference import unit_length
 from encoderq_worker.core.errors import invalid
-from encoderq_worker.engine.request import WANTS_SPLITS, Request, TaskParams
+from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import after_prompt, of_windows
+from encoderq_worker.tasks.sequences import Sequences, after_prompt, of_windows
 
 # The same for every vector, so that none depends on its batch mates.
 INT8_SCALE = 127
@@ -21,6 +22,7 @@ class Embed(TaskParams):
     def __init__(self, fields: Fields) -> None:
         spec, prompt = fields.spec, fields.prompt()
         self._width = spec.pooled_width
+        self.bytes_per_text = 4 * self._width
         self.texts = fields.texts("texts", prompt)
         dimensions = fields.whole("dimensions", spec.dimensions)
         self._dimensions = dimensions or spec.dimensions
@@ -39,19 +41,21 @@ class Embed(TaskParams):
 
         overflow = fields.choice("overflow", ("truncate", "error", "chunk"))
         self.may_truncate = overflow == "truncate"
-        if overflow == "chunk":
-            self.tokenize = partial(of_windows, self.texts, prompt, spec.include_prompt)
-        if prompt and not spec.include_prompt:
-            self.tokenize = self.tokenize or partial(after_prompt, self.texts, prompt)
-            self.wants = WANTS_SPLITS
+        self._prompt, self._is_chunked = prompt, overflow == "chunk"
+        self.wants = WANTS_SPLITS if prompt and not spec.include_prompt else 0
+        self.is_plain = not (self._is_chunked or self.wants)
 
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return texts * self._width * 4
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        if self._is_chunked:
+            return of_windows(self.texts, self._prompt, not self.wants, tokenizer)
+        if self.wants:
+            return after_prompt(self.texts, self._prompt, tokenizer)
+        return super().tokenize(tokenizer)
 
-    def result(self, request: Request) -> dict[str, Any]:
-        vectors, tokens, truncated = request.output(self._width), request.lengths, request.truncated
-        if request.items:
-            vectors, tokens = self._mean_of_windows(vectors, tokens, request.items)
+    def result(self, output: EngineOutput) -> dict[str, Any]:
+        vectors, tokens, truncated = output.rows(self._width), output.lengths, self.truncated
+        if self.items:
+            vectors, tokens = self._mean_of_windows(vectors, tokens, self.items)
             truncated = [False] * len(tokens)
         if self._dimensions < self._width:
             vectors = vectors[:, : self._dimensions]

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_worker.engine.request import WANTS_HEAD, Request, TaskParams
+from encoderq_worker.engine.request import WANTS_HEAD, EngineOutput
+from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields
 
 
@@ -13,21 +14,19 @@ class EmbedSparse(TaskParams):
     wants = WANTS_HEAD
 
     def __init__(self, fields: Fields) -> None:
-        self._words: int = fields.spec.config["vocab_size"]
+        self._vocab_size: int = fields.spec.config["vocab_size"]
+        # As if dense: how sparse the vectors are is not known before they are made.
+        self.bytes_per_text = 4 * self._vocab_size
         self._most_terms = fields.spec.max_active_dims
         self.texts = fields.texts("texts", fields.prompt())
         self.may_truncate = fields.may_truncate()
 
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        """As if dense: how sparse the vectors are is not known before they are made."""
-        return texts * self._words * 4
-
-    def result(self, request: Request) -> dict[str, Any]:
+    def result(self, output: EngineOutput) -> dict[str, Any]:
         vectors = [
             {"indices": terms["index"].tolist(), "values": terms["value"].tolist()}
-            for terms in map(self._largest, request.output(self._words))
+            for terms in map(self._largest, output.rows(self._vocab_size))
         ]
-        return {"vectors": vectors, "truncated": request.truncated}
+        return {"vectors": vectors, "truncated": self.truncated}
 
     def _largest(self, terms: NDArray[np.void]) -> NDArray[np.void]:
         """They stay in the order of their ids."""

@@ -1,7 +1,6 @@
 """`encode`: the last hidden state of every token."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -9,11 +8,12 @@ from numpy.typing import NDArray
 
 from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
-from encoderq_worker.engine.request import WANTS_HIDDEN, Request, Sequences, TaskParams
+from encoderq_worker.engine.request import WANTS_HIDDEN, EngineOutput
 from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields, as_text
-from encoderq_worker.tasks.sequences import of_ids
+from encoderq_worker.tasks.sequences import Sequences, of_ids
 
 
 class Encode(TaskParams):
@@ -21,6 +21,7 @@ class Encode(TaskParams):
 
     def __init__(self, fields: Fields) -> None:
         self._width = fields.spec.architecture.width
+        self.bytes_per_token = 4 * self._width
         self._read_items(fields)
         self._dtype = fields.choice("dtype", ("float32", "float16"))
         self.may_truncate = fields.may_truncate()
@@ -35,20 +36,24 @@ class Encode(TaskParams):
         if fields.has("texts"):
             self.texts = fields.texts("texts")
         else:
-            self.tokenize = partial(of_ids, fields.token_ids("input_ids"))
+            self.is_plain, self._ids = False, fields.token_ids("input_ids")
 
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return tokens * self._width * 4
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        return super().tokenize(tokenizer) if self.is_plain else of_ids(self._ids, tokenizer)
 
-    def result(self, request: Request) -> dict[str, Any]:
-        hidden = request.output(self._width).astype(self._dtype, copy=False)
-        return {"hidden": hidden, "lengths": request.lengths, "truncated": request.truncated}
+    def result(self, output: EngineOutput) -> dict[str, Any]:
+        hidden = output.rows(self._width).astype(self._dtype, copy=False)
+        return {"hidden": hidden, "lengths": output.lengths, "truncated": self.truncated}
 
 
 _TYPES = {"float16": "<f2", "float32": "<f4", "float64": "<f8"}
 
 
 class EncodeAudio(Encode):
+    """`encode` for an audio model, which takes windows of log-mel features."""
+
+    is_plain = False
+
     def _read_items(self, fields: Fields) -> None:
         if fields.has("texts") or fields.has("input_ids"):
             raise RequestFailure(
@@ -66,7 +71,7 @@ class EncodeAudio(Encode):
         self.audio_features = list(features.astype(np.float32).transpose(0, 2, 1))
 
     def tokenize(self, _tokenizer: Tokenizer) -> Iterator[Sequences]:
-        count = len(self.audio_features or ())
+        count = len(self.audio_features)
         yield Sequences([self._positions] * count, [False] * count)
 
 

@@ -4,17 +4,35 @@ Each gives them a share at a time, so that a large request can be ended between 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
+from typing import Self
 
 import numpy as np
 
 from encoderq_worker.core.errors import invalid
 from encoderq_worker.core.types import TokenIds
-from encoderq_worker.engine.request import Sequences
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 _SHARE_CHARS = 262_144
 _SHARE_TEXTS = 1024
+
+
+@dataclass(slots=True)
+class Sequences:
+    """What the model runs for some of a request's items."""
+
+    tokens: list[TokenIds]
+    truncated: list[bool]
+    #: As in `EngineRequest`.
+    splits: list[int] = field(default_factory=list)
+    items: list[int] = field(default_factory=list)
+
+    @classmethod
+    def join(cls, parts: list[Self]) -> Self:
+        names = cls.__match_args__
+        return cls(*(list(chain.from_iterable(getattr(x, name) for x in parts)) for name in names))
 
 
 def shares(sizes: list[int]) -> Iterator[slice]:
@@ -87,7 +105,7 @@ _GROWTH = 4
 
 
 def of_pairs(
-    firsts: list[str], seconds: list[str | None], tokenizer: Tokenizer
+    firsts: Sequence[str], seconds: Sequence[str | None], tokenizer: Tokenizer
 ) -> Iterator[Sequences]:
     """An item with no second text is a lone text. A text that is repeated is tokenised once."""
     known: dict[str, tuple[TokenIds, bool]] = {}

@@ -2,48 +2,54 @@
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from encoderq_worker.core.types import TokenIds
-from encoderq_worker.engine.request import WANTS_HEAD, Request, Sequences, TaskParams
+from encoderq_worker.engine.request import WANTS_HEAD, EngineOutput
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from encoderq_worker.tasks.base import scores_of
+from encoderq_worker.tasks.base import TaskParams, scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import of_texts
+from encoderq_worker.tasks.sequences import Sequences, of_texts
 
 _OUTSIDE = "O"
 
 
 class Tag(TaskParams):
     wants = WANTS_HEAD
+    is_plain = False
 
     def __init__(self, fields: Fields) -> None:
         self._labels = fields.spec.labels
-        self._source = _Source(fields.texts("texts"))
-        self.tokenize = self._source.tokenize
+        self.bytes_per_token = 4 * len(self._labels)
+        # Both are kept until the result, so that only entities need be located in their text.
+        self._texts, self._tokens = fields.texts("texts"), list[TokenIds]()
         self.may_truncate = fields.may_truncate()
 
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return tokens * len(self._labels) * 4
+    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        for part in of_texts(self._texts, tokenizer):
+            self._tokens += part.tokens
+            yield part
 
-    def result(self, request: Request) -> dict[str, Any]:
-        logits = request.output(len(self._labels))
+    def result(self, output: EngineOutput) -> dict[str, Any]:
+        logits = output.rows(len(self._labels))
         entities = [
             self._entities(index, logits[start:end])
-            for index, (start, end) in enumerate(pairwise(request.offsets))
+            for index, (start, end) in enumerate(pairwise([0, *accumulate(output.lengths)]))
         ]
-        return {"entities": entities, "truncated": request.truncated}
+        return {"entities": entities, "truncated": self.truncated}
 
     def _entities(self, index: int, logits: NDArray[Any]) -> list[dict[str, Any]]:
-        logits = self._source.tokenizer.template.body(logits)
+        logits = self.tokenizer.template.body(logits)
         if not (groups := group(logits.argmax(axis=1), self._labels)):
             return []
         scores = scores_of(logits, None).max(axis=1).tolist()
-        starts, ends = self._source.spans(index, groups[-1][2])
+        # One token more, since where an unknown word ends can depend on the token after it.
+        body = self.tokenizer.template.body(self._tokens[index])[: groups[-1][2] + 1]
+        starts, ends = (x.tolist() for x in self.tokenizer.spans.find(self._texts[index], body))
         return [
             {
                 "label": label,
@@ -72,26 +78,3 @@ def _scheme(labels: tuple[str, ...]) -> tuple[NDArray[np.intp], NDArray[np.bool_
         np.array([label.startswith("B-") for label in labels]),
         [label.split("-", 1)[-1] for label in labels],
     )
-
-
-class _Source:
-    """Keeps the texts and their ids until the result, so that only entities need be located."""
-
-    tokenizer: Tokenizer
-
-    def __init__(self, texts: list[str]) -> None:
-        self._texts = texts
-        self._tokens: list[TokenIds] = []
-
-    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
-        self.tokenizer = tokenizer
-        for part in of_texts(self._texts, tokenizer):
-            self._tokens += part.tokens
-            yield part
-
-    def spans(self, index: int, tokens: int) -> tuple[list[int], list[int]]:
-        """The starts and ends of at least the first `tokens` of a text."""
-        # One more, since where an unknown word ends can depend on the token after it.
-        body = self.tokenizer.template.body(self._tokens[index])[: tokens + 1]
-        starts, ends = self.tokenizer.spans.find(self._texts[index], body)
-        return starts.tolist(), ends.tolist()

@@ -8,11 +8,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from encoderq_worker.core.errors import invalid
-from encoderq_worker.engine.generation.sequence import Decoding
-from encoderq_worker.engine.request import Request, Sequences
+from encoderq_worker.engine.request import Decoding, EngineOutput
 from encoderq_worker.models.architectures.whisper import SAMPLE_RATE, Whisper
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields, kind_of, quoted, read_lookahead
+from encoderq_worker.tasks.sequences import Sequences
 
 # Whisper makes words up for noise, but its first step tells how likely those are.
 _NO_SPEECH = 0.6
@@ -23,12 +24,11 @@ _WAIT_S = 0.05
 _windows_held = WeakValueDictionary[int, Any]()
 
 
-class Transcribe(Decoding):
-    is_slow = True
+class Transcribe(TaskParams):
+    is_plain, is_slow = False, True
     may_truncate = True
 
     def __init__(self, fields: Fields) -> None:
-        super().__init__()
         self._model = model = cast(Whisper, fields.spec.architecture)
         self._most_s = fields.config.max_audio_s
         if not fields.has("audio"):
@@ -41,13 +41,16 @@ class Transcribe(Decoding):
         if self._language not in (None, *known):
             message = f"language is {quoted(self._language)}, but must be one of {', '.join(known)}"
             raise invalid(message)
-        self.lookahead = read_lookahead(fields)
-        self._opened = 0
+        self.bytes_per_text = 4 * model.search.positions
+        # With no language, the first window that holds speech decides it for all.
+        prompt = model.prompt(self._language) if self._language else model.prompt(known[0])[1:]
+        lookahead = read_lookahead(fields)
+        self.decoding = Decoding(None, lookahead, prompt, not self._language, _NO_SPEECH)
 
-    def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+    def tokenize(self, _tokenizer: Tokenizer) -> Iterator[Sequences]:
         from encoderq_worker.tasks.audio import decode, windows
 
-        self._decode, self.audio_features = tokenizer.decode, []
+        self.audio_features = kept = list[Any]()
         file, self._file = self._file, b""
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
         parts = decode.decode(file, SAMPLE_RATE, self._most_s)
@@ -55,33 +58,18 @@ class Transcribe(Decoding):
             if window is None or windows.is_silent(window):
                 yield nothing
                 continue
-            while len(self.audio_features) == 1 and len(_windows_held) >= _MOST_WINDOWS:
+            while len(kept) == 1 and len(_windows_held) >= _MOST_WINDOWS:
                 time.sleep(_WAIT_S)
                 yield nothing
-            if self.audio_features:
+            if kept:
                 _windows_held[id(window)] = window
-            self.audio_features.append(window)
+            kept.append(window)
             yield Sequences([positions], [False], items=[0])
 
-    def may_start(self, index: int) -> bool:
-        """The first window that holds speech decides the language for all."""
-        return self._language is not None or index <= self._opened
-
-    def opening(self, index: int, chosen: int, watched: float) -> list[int]:
-        self._opened = index + 1
-        if watched > _NO_SPEECH:
-            return [self._model.search.end_id]
-        if self._language is None:
-            self._language = next(
-                x for x, token in self._model.languages.items() if token == chosen
-            )
-        return self._model.prompt(self._language)
-
-    def output_bytes(self, texts: int, tokens: int) -> int:  # noqa: ARG002
-        return texts * self._model.search.positions * 4
-
-    def result(self, request: Request) -> dict[str, Any]:
-        windows = (self.generated[index][0] for index in range(len(request.lengths)))
+    def result(self, output: EngineOutput) -> dict[str, Any]:
+        tokens = [token for ids, _ in output.in_order() for token in ids]
         # The tokens after the end token are all special, and not all tokenizers say so.
-        words = [token for ids in windows for token in ids if token < self._model.search.end_id]
-        return {"text": self._decode(words).strip(), "language": self._language}
+        text = self.tokenizer.decode([x for x in tokens if x < self._model.search.end_id])
+        codes = {token: code for code, token in self._model.languages.items()}
+        detected = (codes[ids[0]] for ids, _ in output.in_order() if ids[0] in codes)
+        return {"text": text.strip(), "language": self._language or next(detected, None)}

@@ -15,11 +15,10 @@ from celery.utils.time import utcoffset
 from kombu.exceptions import OperationalError
 
 from encoderq import keys
-from encoderq_worker.engine.request import Request, Stage
-from encoderq_worker.frontend.context import WorkerContext
-from encoderq_worker.frontend.protocols.base import DELAYED
+from encoderq_worker.frontend.context import Observer, WorkerContext
 from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
 from encoderq_worker.frontend.protocols.celery.states import celery_failure, has_expired
+from encoderq_worker.frontend.request import Request
 
 Event = dict[str, Any]
 
@@ -43,7 +42,7 @@ def sizes(request: Request) -> dict[str, Any]:
     return {"model": request.model, "lane": request.lane, "bytes": request.size}
 
 
-class Events:
+class Events(Observer):
     def __init__(self, context: WorkerContext, app: Celery) -> None:
         self._context = context
         self._app = app
@@ -60,15 +59,18 @@ class Events:
         """Flower may know these from another worker, so it must hear how they end."""
         with self._lock:
             for request in requests:
-                self._unsent += self._news(request)
+                self._unsent += self._progress_events(request)
+
+    def delayed(self, requests: list[Request]) -> None:
+        self.resumed(requests)
 
     def answered(self, requests: list[Request]) -> None:
         with self._lock:
             for request in requests:
-                is_slow = request.ended_at - request.claimed_at > _ALWAYS_AFTER_S
+                is_slow = request.output.ended_at - request.claimed_at > _ALWAYS_AFTER_S
                 if request.reported or request.failure or is_slow or self._is_sampled():
-                    self._unsent += self._news(request)
-                    self._unsent += self._ending(request)
+                    self._unsent += self._progress_events(request)
+                    self._unsent += self._final_events(request)
                 request.reported = _ENDED
 
     def run(self) -> None:
@@ -96,10 +98,10 @@ class Events:
         with self._lock:
             self._allowed = min(self._allowed + self._rate * _SEND_EVERY_S, self._rate)
             for request in held:
-                if request.reported >= _STARTED or request.stage is Stage.ENDED:
+                if request.reported >= _STARTED or request.has_ended:
                     continue
                 if request.reported or request.claimed_at < slow_before or self._is_sampled():
-                    self._unsent += self._news(request)
+                    self._unsent += self._progress_events(request)
 
     def _is_sampled(self) -> bool:
         if self._allowed < 1:
@@ -107,7 +109,7 @@ class Events:
         self._allowed -= 1
         return True
 
-    def _news(self, request: Request) -> Iterator[Event]:
+    def _progress_events(self, request: Request) -> Iterator[Event]:
         if request.id and request.reported == _NOTHING:
             request.reported = _RECEIVED
             envelope = request.envelope
@@ -123,20 +125,20 @@ class Events:
                 parent_id=envelope and envelope.parent_id,
                 retries=0,
             )
-        if request.reported == _RECEIVED and request.started_at:
+        if request.reported == _RECEIVED and (started_at := self._context.progress(request)[1]):
             request.reported = _STARTED
-            yield _event("started", request, request.started_at)
+            yield _event("started", request, started_at)
 
-    def _ending(self, request: Request) -> Iterator[Event]:
-        now = time.monotonic()
+    def _final_events(self, request: Request) -> Iterator[Event]:
+        now, output = time.monotonic(), request.output
         if request.failure is None:
-            runtime = request.ended_at - (request.started_at or request.ended_at)
-            result = {"texts": len(request.lengths), "tokens": sum(request.lengths)}
+            runtime = output.ended_at - (output.started_at or output.ended_at)
+            result = {"texts": len(output.lengths), "tokens": sum(output.lengths)}
             yield _event("succeeded", request, now, runtime=runtime, result=repr(result))
-        elif request.id and request.failure.code != DELAYED:
+        elif request.id:
             state, error = celery_failure(request)
             if state == "REVOKED":
-                ran, expired = bool(request.started_at), has_expired(request)
+                ran, expired = bool(output.started_at), has_expired(request)
                 yield _event("revoked", request, now, terminated=ran, signum=None, expired=expired)
             else:
                 # Not the message, which can quote the name of a field.

@@ -12,8 +12,9 @@ from encoderq import keys
 from encoderq.redis_url import without_secrets
 from encoderq_worker.app.celery_node.events import sizes, task_name
 from encoderq_worker.app.worker import Worker
-from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.engine.request import Stage
 from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.tasks import tasks_of
 
 _MOST_REVOKED = 10_000
@@ -38,7 +39,7 @@ class Inspection:
     def query_task(self, _state: Any, ids: Any, **_options: Any) -> dict[str, Any]:
         wanted = set(maybe_list(ids))
         return {
-            request.id: (_standing(request), self._info(request))
+            request.id: (self._standing(request), self._info(request))
             for request in self._in_flight.snapshot()
             if request.id in wanted
         }
@@ -66,10 +67,11 @@ class Inspection:
 
     def _held(self, standing: str) -> list[dict[str, Any]]:
         held = self._in_flight.snapshot()
-        return [self._info(request) for request in held if _standing(request) == standing]
+        return [self._info(request) for request in held if self._standing(request) == standing]
 
     def _info(self, request: Request) -> dict[str, Any]:
-        started_at = request.started_at and request.started_at + time.time() - time.monotonic()
+        _, started_at = self._worker.context.progress(request)
+        started_at = started_at and started_at + time.time() - time.monotonic()
         queue = keys.celery_queue(request.model)
         return {
             "id": request.id,
@@ -84,8 +86,6 @@ class Inspection:
             "worker_pid": os.getpid(),
         }
 
-
-def _standing(request: Request) -> str:
-    if request.stage is Stage.ENDED:
-        return "ready"
-    return "active" if request.stage is Stage.RUNNING else "reserved"
+    def _standing(self, request: Request) -> str:
+        stage, _ = self._worker.context.progress(request)
+        return {Stage.ENDED: "ready", Stage.RUNNING: "active"}.get(stage, "reserved")

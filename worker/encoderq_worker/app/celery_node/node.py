@@ -75,9 +75,8 @@ class _Running:
     def __len__(self) -> int:
         # The heartbeat reads this next, as `processed`.
         state.all_total_count[0] = sum(self._worker.stats.by_task().values())
-        return sum(
-            each.stage is Stage.RUNNING for each in self._worker.context.in_flight.snapshot()
-        )
+        context = self._worker.context
+        return sum(context.progress(x)[0] is Stage.RUNNING for x in context.in_flight.snapshot())
 
 
 class _Shutdown:

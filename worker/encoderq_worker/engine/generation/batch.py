@@ -10,7 +10,7 @@ from encoderq_kernels.reference import Ints
 from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.core.types import Lookahead
 from encoderq_worker.engine.generation.lookahead import MaskLayout, NgramProposer
-from encoderq_worker.engine.generation.sequence import Sequence
+from encoderq_worker.engine.generation.slots import Sequence
 
 CAUSAL = MaskLayout(np.arange(MAX_FED, dtype=np.int32), pack_masks(np.tri(MAX_FED, dtype=np.bool_)))
 
@@ -84,11 +84,11 @@ class DecodeBatch:
     def join(self, sequence: Sequence) -> None:
         slot, buffers, search = sequence.slot, self._buffers, self._search
         self._sequences[slot] = self._in_context[slot] = sequence
-        if sequence.params.lookahead:
+        if sequence.decoding.lookahead:
             self._asking_for_lookahead[slot] = sequence
         self._known[slot] = 0
         self._append(slot, [search.start_id, *sequence.tokens])
-        self._limit[slot] = 1 + (sequence.params.max_new_tokens or search.positions - 1)
+        self._limit[slot] = 1 + (sequence.decoding.max_new_tokens or search.positions - 1)
         self._steps[slot] = sequence.steps
         buffers.past[slot] = buffers.moved[slot] = 0
         buffers.encoded[slot] = sequence.length
@@ -122,7 +122,7 @@ class DecodeBatch:
         self._guessing = []
         is_small = len(slots) <= backend.lookahead_batch_size
         for slot, sequence in (stepping if is_small else asking).items():
-            wish = sequence.params.lookahead
+            wish = sequence.decoding.lookahead
             shape = wish if isinstance(wish, Lookahead) else backend.lookahead
             if wish is not False and slot not in self._in_context and shape.most_fed <= 1 + spare:
                 spare -= self._look_ahead(sequence, shape) - 1
@@ -152,8 +152,8 @@ class DecodeBatch:
 
     def _look_ahead(self, sequence: Sequence, shape: Lookahead) -> int:
         if sequence.proposer is None:
-            is_text = sequence.params.audio_features is None
-            seed = sequence.request.tokens[sequence.index].tolist() if is_text else []
+            is_text = not sequence.state.request.audio_features
+            seed = sequence.state.request.tokens[sequence.index].tolist() if is_text else []
             sequence.proposer = NgramProposer(shape, seed)
         slot, proposer = sequence.slot, sequence.proposer
         tokens = proposer.feed(self._history[slot, : self._known[slot]][-3:].tolist())
@@ -181,7 +181,9 @@ class DecodeBatch:
             return
         chosen, watched = choices[self._first_rows[slot] + fed - 1].item()
         is_first = self._known[slot] == 1 and chosen >= 0
-        tokens = sequence.params.opening(sequence.index, chosen, watched) if is_first else [chosen]
+        tokens = (
+            sequence.first_tokens(chosen, watched, self._search.end_id) if is_first else [chosen]
+        )
         self._append(slot, tokens)
         if len(tokens) == 1:
             del self._in_context[slot]

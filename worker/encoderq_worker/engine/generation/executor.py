@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from encoderq.keys import LANES
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.backends.seq2seq.base import DecoderBackend, DecoderStep, EncoderInput
-from encoderq_worker.core.errors import RequestFailure, failed_twice, not_finite
+from encoderq_worker.core.errors import failed_twice, not_finite
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
 from encoderq_worker.engine.generation.batch import DecodeBatch
-from encoderq_worker.engine.generation.sequence import Decoding, Sequence
-from encoderq_worker.engine.generation.slots import SlotScheduler
+from encoderq_worker.engine.generation.slots import Sequence, SlotScheduler
 from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
-from encoderq_worker.engine.request import WANTS_HIDDEN, Request, Stage
+from encoderq_worker.engine.request import WANTS_HIDDEN, Stage
 
 log = structlog.get_logger()
 
@@ -35,36 +34,33 @@ class InFlightStep(NamedTuple):
 
 
 class GenerationExecutor(BaseExecutor[SlotScheduler]):
-    """A request that is terminated ends at once. Its slots are freed when no step holds them."""
+    """Runs an encoder-decoder, one decoding step at a time.
+
+    A request that is terminated ends at once. Its slots are freed when no step holds them.
+    """
 
     def __init__(
         self,
         backend: DecoderBackend,
         capacity: CapacityScheduler,
-        deliver: Callable[[list[Request]], None],
         clock: Callable[[], float] = time.monotonic,
         traffic: Traffic | None = None,
     ) -> None:
         self._backend = backend
         self._batch = DecodeBatch(backend)
         scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
-        super().__init__(scheduler, capacity, deliver, clock, traffic or Traffic())
-        self._flight: InFlightStep | None = None
+        super().__init__(scheduler, capacity, clock, traffic or Traffic())
+        self._in_flight: InFlightStep | None = None
         self._bulk_resumes_at = -math.inf
         self._is_yielding = False
         # Within a step: when it last went on, and how long it has waited for other models.
         self._went_on_at = self._gave_way_s = 0.0
         backend.give_way = self._give_way
 
-    @property
-    def free_slots(self) -> int:
-        return len(self._scheduler.free)
-
-    def step(self, sleep_s: float = LONGEST_SLEEP_S) -> None:
-        self.stepped_at = self._clock()
-        if flight := self._flight:
-            self._flight = None
-            self._forward_sync(flight)
+    def _step(self, sleep_s: float) -> None:
+        if step := self._in_flight:
+            self._in_flight = None
+            self._forward_sync(step)
         elif not self._scheduler.has_work:
             self._sleep(sleep_s)
         elif self._is_yielding:
@@ -78,7 +74,6 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         started = self._scheduler.start(live_only)
         if started or (self._scheduler.running_in("live") if live_only else self._batch):
             self._forward_async(started, live_only)
-        self._deliver_ended()
 
     def _must_yield(self) -> bool:
         """While any model on the device has live work, bulk steps get only their share of time."""
@@ -104,7 +99,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         sources = [self._begin(sequence, now) for sequence in started]
         rows = self._batch.next_rows(self._scheduler.running_in("live") if live_only else None)
         bulk_rows = 0 if live_only else len(self._scheduler.running_in("bulk"))
-        bulk = [each.length for each in started if each.request.lane == "bulk"]
+        bulk = [each.length for each in started if each.state.lane == "bulk"]
         self._traffic.note_bulk_tokens(bulk_rows + sum(bulk))
         try:
             self._backend.forward_async(DecoderStep(sources, rows))
@@ -112,19 +107,16 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._fail(error)
         else:
             tokens = len(rows) + sum(each.length for each in started)
-            self._flight = InFlightStep(started, tokens, now, has_bulk=bulk_rows > 0)
+            self._in_flight = InFlightStep(started, tokens, now, has_bulk=bulk_rows > 0)
 
     def _begin(self, sequence: Sequence, now: float) -> EncoderInput:
-        request, audio_features = sequence.request, sequence.params.audio_features
-        if request.stage is not Stage.RUNNING:
-            request.stage, request.started_at = Stage.RUNNING, now
-        source = (
-            request.tokens[sequence.index],
-            audio_features[sequence.index] if audio_features else None,
-        )
-        return EncoderInput(*source, None if request.wants & WANTS_HIDDEN else sequence.slot)
+        sequence.state.mark_running(now)
+        request, index = sequence.state.request, sequence.index
+        features = request.audio_features[index] if request.audio_features else None
+        slot = None if request.wants & WANTS_HIDDEN else sequence.slot
+        return EncoderInput(request.tokens[index], features, slot)
 
-    def _forward_sync(self, flight: InFlightStep) -> None:
+    def _forward_sync(self, step: InFlightStep) -> None:
         start = self._went_on_at = self._clock()
         self._gave_way_s = 0.0
         try:
@@ -132,39 +124,33 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         except Exception as error:  # noqa: BLE001 (as above)
             self._fail(error)
             return
-        if flight.has_bulk:
+        if step.has_bulk:
             self._bulk_resumes_at = start + (self._clock() - start - self._gave_way_s) / BULK_SHARE
-        sizes = self._scheduler.requests_running, len(flight.started), flight.tokens
-        self.iterations.record(*sizes, flight.launched_at, self._clock(), flight.launched_at)
+        sizes = self._scheduler.requests_running, len(step.started), step.tokens
+        self.iterations.record(*sizes, step.launched_at, self._clock(), step.launched_at)
         # What came while we waited applies to this step too.
         self._read_inbox()
         for sequence in self._batch.accept(choices):
             self._finish(sequence, None)
         encoded = []
-        for sequence in flight.started:
-            if sequence.request.wants & WANTS_HIDDEN:
+        for sequence in step.started:
+            if sequence.state.request.wants & WANTS_HIDDEN:
                 encoded.append(sequence)
             else:
                 self._batch.join(sequence)
         for sequence, states in zip(encoded, hidden, strict=True):
             self._finish(sequence, states)
 
-    def _finish(self, sequence: Sequence, states: NDArray[Any] | None) -> None:
+    def _finish(self, sequence: Sequence, hidden: NDArray[Any] | None) -> None:
         self._scheduler.release(sequence)
-        request, index = sequence.request, sequence.index
-        if request.stage is Stage.ENDED:
+        state, index = sequence.state, sequence.index
+        if state.stage is Stage.ENDED:
             return
-        if sequence.tokens[-1] < 0 if states is None else not np.isfinite(states).all():
-            item = request.items[index] if request.items else index
-            self.terminate_request_sync(request, not_finite(item))
-            return
-        if states is None:
-            sequence.params.generated[index] = sequence.tokens, sequence.steps
+        if sequence.tokens[-1] < 0 if hidden is None else not np.isfinite(hidden).all():
+            self.terminate_request_sync(state, not_finite(state.item_of(index)))
         else:
-            request.outputs[index] = states
-        request.finished += 1
-        if request.finished == len(request.lengths):
-            self.terminate_request_sync(request, None)
+            part = (sequence.tokens, sequence.steps) if hidden is None else hidden
+            self._finish_texts(state, index, 1, part)
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, EngineLost):
@@ -174,11 +160,6 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         )
         for sequence in self._scheduler.running:
             if sequence.is_suspect:
-                self.terminate_request_sync(sequence.request, failed_twice(error))
+                self.terminate_request_sync(sequence.state, failed_twice(error))
             else:
                 self._scheduler.retry(sequence)
-
-    def terminate_request_sync(self, request: Request, reason: RequestFailure | None) -> None:
-        if reason and request.stage is not Stage.ENDED and isinstance(request.params, Decoding):
-            request.params.generated.clear()
-        super().terminate_request_sync(request, reason)

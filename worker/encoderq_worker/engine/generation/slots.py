@@ -1,12 +1,54 @@
-"""The slot scheduler: which sequences hold a slot of the caches, and which give theirs up."""
+"""Sequences, and the scheduler that decides which of them hold a slot of the KV cache."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 from encoderq.keys import LANES, Lane
-from encoderq_worker.engine.generation.sequence import Sequence
+from encoderq_worker.engine.generation.lookahead import NgramProposer
 from encoderq_worker.engine.micro_batch import BULK_SHARE
-from encoderq_worker.engine.request import Request, Stage
+from encoderq_worker.engine.request import Decoding, RequestState, Stage
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One text or audio window of a request, from its encoder pass to its last token."""
+
+    state: RequestState
+    index: int
+    #: Those after the start token, as they were when it last left a slot.
+    tokens: list[int] = field(default_factory=list)
+    steps: int = 0
+    slot: int = -1
+    proposer: NgramProposer | None = None
+    #: It was in a step that failed.
+    is_suspect: bool = False
+
+    @property
+    def decoding(self) -> Decoding:
+        return self.state.request.decoding
+
+    @property
+    def length(self) -> int:
+        """In the encoder's tokens."""
+        return self.state.lengths[self.index]
+
+    def first_tokens(self, chosen: int, no_speech: float, end_id: int) -> list[int]:
+        """The tokens to follow the start token, given the first step's choice."""
+        state, decoding = self.state, self.decoding
+        state.prompted = self.index + 1
+        if no_speech > decoding.no_speech_above:
+            return [end_id]
+        if not decoding.detects_language:
+            return list(decoding.prompt or [chosen])
+        state.language_id = chosen if state.language_id is None else state.language_id
+        return [state.language_id, *decoding.prompt]
+
+
+def may_start_next(state: RequestState) -> bool:
+    """Until a request's language is known, each of its sequences waits for the one before."""
+    is_known = not state.request.decoding.detects_language or state.language_id is not None
+    return is_known or state.scheduled <= state.prompted
 
 
 class SlotScheduler:
@@ -18,19 +60,19 @@ class SlotScheduler:
         self._leave = leave
         self._kept_for_bulk = min(max(int(BULK_SHARE * slots), 1), slots - 1)
         self.free = list(reversed(range(slots)))
-        self._waiting = {lane: OrderedDict[Request, None]() for lane in LANES}
+        self._waiting = {lane: OrderedDict[RequestState, None]() for lane in LANES}
         # In the order in which they started.
         self._running = {lane: dict[Sequence, None]() for lane in LANES}
-        self._by_request: dict[Request, set[Sequence]] = {}
+        self._by_state: dict[RequestState, set[Sequence]] = {}
         self._paused: deque[Sequence] = deque()
         self._suspects: deque[Sequence] = deque()
-        self._ended: list[Request] = []
+        self._ended: list[RequestState] = []
         self._turns = 0
 
     @property
     def has_work(self) -> bool:
         waiting = self._paused or self._suspects or any(self._waiting.values())
-        return bool(self._by_request or waiting)
+        return bool(self._by_state or waiting)
 
     @property
     def running(self) -> list[Sequence]:
@@ -38,7 +80,7 @@ class SlotScheduler:
 
     @property
     def requests_running(self) -> int:
-        return len(self._by_request)
+        return len(self._by_state)
 
     @property
     def has_suspects(self) -> bool:
@@ -47,32 +89,32 @@ class SlotScheduler:
 
     @property
     def _suspect_runs(self) -> bool:
-        return len(self._by_request) == 1 and next(iter(*self._by_request.values())).is_suspect
+        return len(self._by_state) == 1 and next(iter(*self._by_state.values())).is_suspect
 
     def running_in(self, lane: Lane) -> Collection[Sequence]:
         return self._running[lane]
 
-    def add(self, request: Request) -> None:
-        self._waiting[request.lane][request] = None
+    def add(self, state: RequestState) -> None:
+        self._waiting[state.lane][state] = None
 
-    def remove(self, request: Request) -> None:
+    def remove(self, state: RequestState) -> None:
         """Its slots may be in a step, so they are only noted for `release_ended`."""
-        self._waiting[request.lane].pop(request, None)
-        if request in self._by_request:
-            self._ended.append(request)
+        self._waiting[state.lane].pop(state, None)
+        if state in self._by_state:
+            self._ended.append(state)
 
     def release_ended(self) -> None:
         while self._ended:
-            for sequence in list(self._by_request.get(self._ended.pop(), ())):
+            for sequence in list(self._by_state.get(self._ended.pop(), ())):
                 self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self._leave(sequence)
         self.free.append(sequence.slot)
-        del self._running[sequence.request.lane][sequence]
-        self._by_request[sequence.request].remove(sequence)
-        if not self._by_request[sequence.request]:
-            del self._by_request[sequence.request]
+        del self._running[sequence.state.lane][sequence]
+        self._by_state[sequence.state].remove(sequence)
+        if not self._by_state[sequence.state]:
+            del self._by_state[sequence.state]
 
     def retry(self, sequence: Sequence) -> None:
         """It goes on alone, so that a second failure is surely its own."""
@@ -109,27 +151,26 @@ class SlotScheduler:
             return not has_bulk or len(self.free) + beyond_share > 0
         return beyond_share > 0 and next(reversed(bulk)) not in started
 
-    def _could_start(self, lane: Lane) -> Request | None:
-        waiting = self._waiting[lane]
-        return next((x for x in waiting if x.params and x.params.may_start(x.scheduled)), None)
+    def _could_start(self, lane: Lane) -> RequestState | None:
+        return next(filter(may_start_next, self._waiting[lane]), None)
 
     def _next(self, lane: Lane, tokens: int) -> Sequence | None:
         if lane == "bulk" and (paused := _first_alive(self._paused)):
             return self._paused.popleft() if paused.length <= tokens else None
-        request = self._could_start(lane)
-        if request is None or request.lengths[request.scheduled] > tokens:
+        state = self._could_start(lane)
+        if state is None or state.lengths[state.scheduled] > tokens:
             return None
-        request.scheduled += 1
-        if request.scheduled < len(request.lengths):
-            self._waiting[lane].move_to_end(request)
+        state.scheduled += 1
+        if state.scheduled < len(state.lengths):
+            self._waiting[lane].move_to_end(state)
         else:
-            del self._waiting[lane][request]
-        return Sequence(request, request.scheduled - 1)
+            del self._waiting[lane][state]
+        return Sequence(state, state.scheduled - 1)
 
     def _seat(self, sequence: Sequence) -> Sequence:
         sequence.slot = self.free.pop()
-        self._running[sequence.request.lane][sequence] = None
-        self._by_request.setdefault(sequence.request, set()).add(sequence)
+        self._running[sequence.state.lane][sequence] = None
+        self._by_state.setdefault(sequence.state, set()).add(sequence)
         return sequence
 
     def _pause_newest(self) -> None:
@@ -140,6 +181,6 @@ class SlotScheduler:
 
 
 def _first_alive(sequences: deque[Sequence]) -> Sequence | None:
-    while sequences and sequences[0].request.stage is Stage.ENDED:
+    while sequences and sequences[0].state.stage is Stage.ENDED:
         sequences.popleft()
     return sequences[0] if sequences else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
-from encoderq_worker.engine.request import Request
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks import refusal, tasks_of
 from encoderq_worker.tasks.fields import Fields
@@ -15,10 +15,6 @@ from encoderq_worker.tasks.fields import Fields
 PROTOCOL_VERSION = 1
 
 EntryFields = Mapping[bytes, bytes]
-
-
-# The code of a request that has not ended, but goes back to Redis to wait for its time.
-DELAYED = "delayed"
 
 
 class Outcome(NamedTuple):

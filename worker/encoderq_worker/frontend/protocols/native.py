@@ -10,7 +10,6 @@ from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.base import (
     EntryFields,
     Outcome,
@@ -19,6 +18,7 @@ from encoderq_worker.frontend.protocols.base import (
     read_params,
 )
 from encoderq_worker.frontend.protocols.unpacking import salvage, unpack
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.fields import as_label, kind_of
 
@@ -71,7 +71,7 @@ class NativeProtocol:
         else:
             reply["result"] = request.result()
         key = keys.REPLIES + (request.reply_to or request.id)
-        is_small = request.output_bytes < _SMALL_BYTES
+        is_small = request.params is None or request.params.output_bytes < _SMALL_BYTES
         body = self._pack(reply) if is_small else msgpack.packb(reply, default=wire.tensor)
         return Outcome("reply", key, commit_deadline_ms(request), body)
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from encoderq import keys
 from encoderq.keys import Lane
+from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
-from encoderq_worker.engine.request import Origin, Request
 from encoderq_worker.frontend.cancel_set import Label, digest, shared_labels
 from encoderq_worker.frontend.protocols.base import (
-    DELAYED,
     EntryFields,
     Outcome,
     commit_deadline_ms,
@@ -21,6 +20,7 @@ from encoderq_worker.frontend.protocols.base import (
 from encoderq_worker.frontend.protocols.celery import decoding
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope, stamp_labels
 from encoderq_worker.frontend.protocols.celery.states import RESULTS, encode_state
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.fields import as_label, quoted
 
@@ -71,13 +71,13 @@ class CeleryProtocol:
         request.deadline_ms = min(taken_ms + 1000 * envelope.limit_s, envelope.expires_ms)
         request.enqueued_ms = int(entry.get(b"sent", taken_ms))
         if envelope.eta_ms > taken_ms < envelope.expires_ms:
-            raise RequestFailure(DELAYED, "the task waits for its eta")
+            request.delay()
 
     def outcome(self, request: Request) -> Outcome:
         envelope: Envelope = request.envelope
         if envelope.is_continued:
             return Outcome("none")
-        if request.failure and request.failure.code == DELAYED:
+        if request.is_delayed:
             due_ms = min(envelope.eta_ms, envelope.expires_ms)
             labels = "".join(map(digest, shared_labels(request)))
             return Outcome(

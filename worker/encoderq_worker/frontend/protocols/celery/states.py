@@ -8,8 +8,8 @@ import orjson
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from encoderq import wire
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope
+from encoderq_worker.frontend.request import Request
 
 RESULTS = "celery-task-meta-"
 _CODES_OF_BAD_REQUESTS = ("invalid_request", "unsupported", "too_large", "wrong_revision")

@@ -17,16 +17,14 @@ from celery.exceptions import TaskRevokedError
 
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.threads import Stopped
-from encoderq_worker.engine.request import Request
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp, unless_refused
 from encoderq_worker.frontend.protocols.celery.chords import COUNTED, ChordPart, Chords
 from encoderq_worker.frontend.protocols.celery.envelope import Envelope
 from encoderq_worker.frontend.protocols.celery.outbox import Message
 from encoderq_worker.frontend.protocols.celery.states import RESULTS, decode_state
+from encoderq_worker.frontend.request import Request
 
 _LOOK_AGAIN_S = 0.5
-
-Done = Callable[[list[Request]], None]
 
 
 @dataclass(slots=True)
@@ -52,28 +50,31 @@ class _Step(NamedTuple):
 
 
 class Workflows:
-    """Each lane has its own, with a thread, since a step costs as much as many requests."""
+    """Continues one lane's workflows, on a thread of its own: a step costs as much as many requests.
 
-    def __init__(self, app: CanvasApp, broker: Broker) -> None:
+    A task passes the writer twice: once to store its result, and after this to delete its entry.
+    """
+
+    def __init__(self, app: CanvasApp, broker: Broker, ended: SimpleQueue[list[Request]]) -> None:
+        self._ended = ended
         self._app = app
         self._chords = Chords(app, broker)
         self._retry_forever: Callable[..., Any] = partial(unless_refused, broker)
-        self._inbox: SimpleQueue[tuple[dict[Request, bytes | None], Done]] = SimpleQueue()
+        self._inbox: SimpleQueue[dict[Request, bytes | None]] = SimpleQueue()
 
-    def follow(self, bodies: dict[Request, bytes | None], done: Done) -> None:
-        self._inbox.put((bodies, done))
+    def follow(self, bodies: dict[Request, bytes | None]) -> None:
+        """Take tasks whose results are stored. A body is None if another was stored before."""
+        self._inbox.put(bodies)
 
     def run(self) -> None:
         self._app.connect()
         while True:
-            bodies, done = self._inbox.get()
+            bodies = self._inbox.get()
             for _ in range(self._inbox.qsize()):
-                bodies |= self._inbox.get()[0]
-            self._follow(
-                [_Ended(each, body, _context(each)) for each, body in bodies.items()], done
-            )
+                bodies |= self._inbox.get()
+            self._follow([_Ended(each, body, _context(each)) for each, body in bodies.items()])
 
-    def _follow(self, tasks: list[_Ended], done: Done) -> None:
+    def _follow(self, tasks: list[_Ended]) -> None:
         for task in tasks:
             with _dead_lettering(task):
                 task.state, task.value = self._retry_forever(partial(self._stored, task))
@@ -92,9 +93,9 @@ class Workflows:
         settled = [task.request for task in tasks if task.request not in unsettled]
         for request in settled:
             request.envelope.is_continued = True
-        done(settled)
+        self._ended.put(settled)
         if unsettled:
-            timer = threading.Timer(_LOOK_AGAIN_S, self.follow, (unsettled, done))
+            timer = threading.Timer(_LOOK_AGAIN_S, self.follow, [unsettled])
             timer.daemon = True
             timer.start()
 

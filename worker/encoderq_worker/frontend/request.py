@@ -1,0 +1,82 @@
+"""A claimed request as the front end knows it: where it came from, and where its reply goes."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from encoderq.keys import Lane
+from encoderq_worker.broker.streams import Origin
+from encoderq_worker.core.errors import RequestFailure
+from encoderq_worker.engine.request import EngineOutput
+from encoderq_worker.tasks.base import TaskParams
+
+_NO_OUTPUT = EngineOutput(0, None, [], {})
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """The front end's record of one stream entry, from its claim to its commit.
+
+    The consumer fills it in, `EngineClient` ends it, and from then on only the writer changes it.
+    The engine never sees it.
+    """
+
+    # From the claim.
+    origin: Origin
+    model: str
+    lane: Lane
+    size: int
+    enqueued_ms: int
+    #: The run id of the Redis that it was claimed from.
+    server: bytes = b""
+    #: On the monotonic clock.
+    claimed_at: float = 0.0
+    #: Names it to the engine.
+    key: int = field(default_factory=count().__next__)
+
+    # From its protocol. An empty id means that none could be read.
+    id: str = ""
+    reply_to: str | None = None
+    #: For a Celery task, its `Envelope`.
+    envelope: Any = None
+    task: str = ""
+    params: TaskParams | None = None
+    job: str | None = None
+    #: Further (field, value) pairs of the cancels that cover it.
+    labels: tuple[tuple[str, str], ...] = ()
+    traceparent: str | None = None
+    #: On Redis's clock, which has the last word at commit, and on the monotonic clock.
+    deadline_ms: float = math.inf
+    deadline: float = math.inf
+
+    # How it has ended.
+    has_ended: bool = False
+    #: Whether it goes back to Redis unanswered, to wait for its `eta`.
+    is_delayed: bool = False
+    failure: RequestFailure | None = None
+    output: EngineOutput = _NO_OUTPUT
+    #: Why the entry is copied to the dead-letter stream, if it is.
+    dead_letter: str = ""
+    #: Whether its reply waits for free memory in Redis.
+    is_paused: bool = False
+    #: How many of its Celery events have been sent.
+    reported: int = 0
+
+    def end(self, failure: RequestFailure | None) -> None:
+        self.has_ended, self.is_delayed, self.failure = True, False, failure
+        if failure:
+            self.output.parts.clear()
+
+    def delay(self) -> None:
+        self.has_ended = self.is_delayed = True
+
+    @property
+    def status(self) -> str:
+        """The reply's `status`, once it has ended."""
+        return self.failure.status if self.failure else "ok"
+
+    def result(self) -> dict[str, Any]:
+        if self.params is None or self.failure:
+            raise RuntimeError("only a request that ran to its end has a result")
+        return self.params.result(self.output)
