@@ -1,1 +1,1 @@
-"""The command line and the tools behind it. The worker is imported only where it is needed."""
+"""The command line and the tools behind it. Only commands that load a model need the worker extra."""

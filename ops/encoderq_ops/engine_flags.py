@@ -1,48 +1,45 @@
-"""The flags of every command that loads a model, and the worker's objects that they become."""
+"""The flags that set up a worker, made from `WorkerConfig`, and the objects that they become."""
 
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import click
 
 from encoderq.keys import split_model
-from encoderq_ops.flags import COUNT, flag, flags, ignored_variables
+from encoderq_ops.flags import Command, flag, flags, ignored_variables, switch
+from encoderq_worker import WorkerConfig
 
 if TYPE_CHECKING:
-    from encoderq_worker import ModelSpec, WorkerConfig
+    from encoderq_worker import ModelSpec
 
-# A flag that is left out has the default of WorkerConfig, which this module must not need in order
-# to print its help.
-engine_flags = flags(
-    flag("--gpu", metavar="N|UUID", help="The GPU to use.  [default: the first]"),
-    flag(
-        "--engine-cache",
-        type=click.Path(file_okay=False, path_type=Path),
-        help="Where engines are kept.  [default: ~/.cache/encoderq]",
-    ),
-    flag(
-        "--max-num-tokens",
-        type=COUNT,
-        help="Tokens in a micro-batch.  [default: on a GPU 16384, or 32768 for a narrow model; on "
-        "the CPU by measurement]",
-    ),
-    flag(
-        "--matmul",
-        type=click.Choice(["auto", "tensorrt", "cublaslt"]),
-        help="What does the matrix products on a GPU.  [default: auto, which is TensorRT unless "
-        "FP8 needs cuBLASLt]",
-    ),
-    flag(
-        "--precision",
-        type=click.Choice(["fp16", "fp8"]),
-        help="Of the matrix products on a GPU. fp8 is faster and less exact.  [default: fp16]",
-    ),
-    flag(
-        "--gpu-weights-percent",
-        type=click.FloatRange(0, 100),
-        metavar="0..100",
-        help="Weights kept on the GPU. The rest stream from host memory.  [default: 100]",
-    ),
+
+def setting_flags(*names: str) -> Callable[[Command], Command]:
+    """A flag for each of these fields of `WorkerConfig`, or with no names for all of them."""
+    settings = [each for each in fields(WorkerConfig) if each.metadata]
+    return flags(*(_flag_of(each) for each in settings if each.name in names or not names))
+
+
+def _flag_of(setting: Field[Any]) -> Callable[[Command], Command]:
+    name, about, hint = setting.name.replace("_", "-"), setting.metadata, setting.type
+    default = None if setting.default is MISSING else setting.default
+    shown = f"  [default: {about['shown']}]" if "shown" in about else ""
+    options = {"default": default, "help": about["help"] + shown, "metavar": about.get("metavar")}
+    if hint is bool:
+        return switch(name, **options) if default else flag(f"--{name}", is_flag=True, **options)
+    least, most = about.get("least"), about.get("most")
+    types: dict[object, click.ParamType[Any]] = {
+        int: click.IntRange(least or 1, most),
+        float: click.FloatRange(least or 0, most, min_open=least is None),
+        Path: click.Path(file_okay=False, path_type=Path),
+    }
+    first = (get_args(hint) or [hint])[0]
+    kind = click.Choice(get_args(hint)) if get_origin(hint) is Literal else types.get(first)
+    return flag(f"--{name}", type=kind, **options)
+
+
+log_flags = flags(
     flag("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info"),
     flag(
         "--log-format",
@@ -51,12 +48,17 @@ engine_flags = flags(
         help="auto is console on a terminal, else json.",
     ),
 )
+#: Those of every command that loads a model.
+engine_flags = flags(
+    setting_flags("gpu", "engine_cache", "max_num_tokens", "matmul", "precision"),
+    setting_flags("gpu_weights_percent"),
+    log_flags,
+)
 
 
-def configure(settings: dict[str, Any]) -> "WorkerConfig":
+def configure(settings: dict[str, Any]) -> WorkerConfig:
     import structlog
 
-    from encoderq_worker import WorkerConfig
     from encoderq_worker.core.log import configure_logging
 
     given = {name: value for name, value in settings.items() if value is not None}

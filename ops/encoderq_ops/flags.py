@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import click
@@ -11,6 +12,7 @@ from click.core import ParameterSource
 from encoderq import keys
 from encoderq.connection import RedisTarget
 from encoderq.redis_url import DEFAULT_URL, BadUrl
+from encoderq_worker import StartupError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -116,7 +118,7 @@ served_name_flag = flag(
 def worker_package() -> Iterator[None]:
     """Around the import and use of `encoderq_worker`: its refusals become one clear line."""
     try:
-        from encoderq_worker import StartupError
+        import_module("encoderq_worker.app.serve")
     except ModuleNotFoundError as error:
         raise click.ClickException(
             f"this command needs {error.name}: install encoderq with its worker or gpu extra"

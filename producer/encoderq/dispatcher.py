@@ -25,8 +25,8 @@ from encoderq.errors import (
 from encoderq.keys import Lane
 from encoderq.pending import OpenRequests, PendingRequest
 from encoderq.presence import served_models
-from encoderq.results import read_reply
 from encoderq.retries import OUTAGES, CommandTooLarge, Retries, moment
+from encoderq.tasks import read_reply
 from encoderq.transport import GRACE_S, Command, T, Transport
 from encoderq.transport.poller import arrived
 

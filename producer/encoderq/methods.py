@@ -21,7 +21,7 @@ from encoderq.results import (
     TagResult,
     TranscribeResult,
 )
-from encoderq.transport import Transport
+from encoderq.transport import T, Transport
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
@@ -62,8 +62,13 @@ class BaseClient:
     def _open(self, url: str) -> Transport:
         raise NotImplementedError
 
-    async def _call(self, task: str, timeout: float | None, /, **fields: Any) -> Any:
-        return await self._dispatcher.call(task, timeout, fields)
+
+async def _call(task: str, _result: type[T], arguments: dict[str, Any]) -> T:
+    """Send a request whose fields are a task method's arguments, and wait for its result."""
+    fields = dict(arguments)
+    client, timeout, options = map(fields.pop, ("self", "timeout", "options"))
+    result: T = await client._dispatcher.call(task, timeout, fields | options)
+    return result
 
 
 async def embed(
@@ -84,19 +89,7 @@ async def embed(
 
     If `timeout` seconds pass first, the request is cancelled and `TimeoutError` is raised.
     """
-    result: EmbedResult = await self._call(
-        "embed",
-        timeout,
-        texts=texts,
-        prompt_name=prompt_name,
-        prompt=prompt,
-        normalize=normalize,
-        dimensions=dimensions,
-        dtype=dtype,
-        overflow=overflow,
-        **options,
-    )
-    return result
+    return await _call("embed", EmbedResult, locals())
 
 
 async def encode(
@@ -114,16 +107,7 @@ async def encode(
     """The last hidden state of every token, of `texts`, `input_ids` or `input_features`."""
     if input_features is not None:
         options["input_features"] = wire.tensor(np.asarray(input_features, np.float32))
-    result: EncodeResult = await self._call(
-        "encode",
-        timeout,
-        texts=texts,
-        input_ids=input_ids,
-        dtype=dtype,
-        overflow=overflow,
-        **options,
-    )
-    return result
+    return await _call("encode", EncodeResult, locals())
 
 
 async def rerank(
@@ -138,10 +122,7 @@ async def rerank(
     **options: Any,
 ) -> RerankResult:
     """`texts` in the order of how well they answer `query`. See `embed`."""
-    result: RerankResult = await self._call(
-        "rerank", timeout, query=query, texts=texts, top_k=top_k, overflow=overflow, **options
-    )
-    return result
+    return await _call("rerank", RerankResult, locals())
 
 
 async def classify(
@@ -155,10 +136,7 @@ async def classify(
     **options: Any,
 ) -> ClassifyResult:
     """Labels for each text, or for each pair of texts. See `embed`."""
-    result: ClassifyResult = await self._call(
-        "classify", timeout, texts=texts, top_k=top_k, overflow=overflow, **options
-    )
-    return result
+    return await _call("classify", ClassifyResult, locals())
 
 
 async def tag(
@@ -171,8 +149,7 @@ async def tag(
     **options: Any,
 ) -> TagResult:
     """The entities in each text. See `embed`."""
-    result: TagResult = await self._call("tag", timeout, texts=texts, overflow=overflow, **options)
-    return result
+    return await _call("tag", TagResult, locals())
 
 
 async def embed_sparse(
@@ -185,10 +162,7 @@ async def embed_sparse(
     **options: Any,
 ) -> EmbedSparseResult:
     """Weights over the model's vocabulary, for each text. See `embed`."""
-    result: EmbedSparseResult = await self._call(
-        "embed_sparse", timeout, texts=texts, overflow=overflow, **options
-    )
-    return result
+    return await _call("embed_sparse", EmbedSparseResult, locals())
 
 
 async def generate(
@@ -203,16 +177,7 @@ async def generate(
     **options: Any,
 ) -> GenerateResult:
     """What the model writes for each text, by greedy search. See `embed`."""
-    result: GenerateResult = await self._call(
-        "generate",
-        timeout,
-        texts=texts,
-        max_new_tokens=max_new_tokens,
-        lookahead=lookahead,
-        overflow=overflow,
-        **options,
-    )
-    return result
+    return await _call("generate", GenerateResult, locals())
 
 
 async def transcribe(
@@ -229,10 +194,7 @@ async def transcribe(
     if isinstance(audio, IOBase):
         raise TypeError("audio must be bytes or a Path, not an open file; pass file.read()")
     audio = audio.read_bytes() if isinstance(audio, Path) else audio
-    result: TranscribeResult = await self._call(
-        "transcribe", timeout, audio=audio, language=language, lookahead=lookahead, **options
-    )
-    return result
+    return await _call("transcribe", TranscribeResult, locals())
 
 
 async def cancel(self: BaseClient, *ids: str) -> None:

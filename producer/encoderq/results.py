@@ -1,14 +1,10 @@
 """Replies as Python objects."""
 
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from encoderq import wire
-from encoderq.errors import Cancelled, RequestError, TimedOut
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -122,55 +118,3 @@ class TranscribeResult:
     model: str
     revision: str
     precision: str | None = None
-
-
-def read_reply(task: str, reply: dict[str, Any]) -> Any:
-    """The result of an `ok` reply. Any other reply raises."""
-    if reply["status"] != "ok":
-        error = reply["error"]
-        if reply["status"] == "cancelled":
-            raise Cancelled(error["message"])
-        if reply["status"] == "timed_out":
-            raise TimedOut(error["message"])
-        raise RequestError(error["message"], error["code"], error.get("index"))
-
-    return _result(task, reply)
-
-
-def _result(task: str, reply: dict[str, Any]) -> Any:
-    result = reply["result"]
-    shared = {
-        "truncated": result.get("truncated"),
-        "model": reply["model"],
-        "revision": reply["revision"],
-        "precision": reply.get("precision"),
-    }
-    match task:
-        case "embed":
-            vectors = wire.array(result["vectors"])
-            return EmbedResult(vectors=vectors, tokens=result["tokens"], **shared)
-        case "encode":
-            hidden = wire.array(result["hidden"])
-            return EncodeResult(hidden=hidden, lengths=result["lengths"], **shared)
-        case "rerank":
-            return RerankResult(ranking=_each(Ranked, result["ranking"]), **shared)
-        case "classify":
-            return ClassifyResult(labels=[_each(Label, x) for x in result["labels"]], **shared)
-        case "tag":
-            return TagResult(entities=[_each(Entity, x) for x in result["entities"]], **shared)
-        case "embed_sparse":
-            return EmbedSparseResult(vectors=_each(SparseVector, result["vectors"]), **shared)
-        case "generate":
-            names = ("texts", "finish_reasons", "tokens", "steps")
-            return GenerateResult(**{name: result[name] for name in names}, **shared)
-        case "transcribe":
-            del shared["truncated"]
-            return TranscribeResult(text=result["text"], language=result["language"], **shared)
-    # A task that only a newer worker knows.
-    return result
-
-
-def _each(kind: Any, maps: list[dict[str, Any]]) -> list[Any]:
-    """Fields that only a newer worker knows are left out."""
-    values = itemgetter(*kind.__match_args__)
-    return [kind(*values(each)) for each in maps]

@@ -15,6 +15,7 @@ from encoderq.errors import ModelChanged, RequestError, RequestLost
 from encoderq.pending import PendingRequest
 from encoderq.results import EmbedResult
 from encoderq.retries import moment
+from encoderq.tasks import TASKS
 
 BATCH_SIZE = 256
 WINDOW = 16
@@ -24,6 +25,8 @@ BATCH_CHARS = 1 << 18
 # The vectors of some texts in a row, or the failure of one.
 BatchResult = EmbedResult | RequestError
 
+_TASK = "embed"
+_ITEMS = TASKS[_TASK].items
 _FAULTS_OF_THE_SETTINGS = ("invalid_request", "unsupported", "wrong_revision")
 
 
@@ -105,8 +108,8 @@ class Window:
         self._open.clear()
 
     async def _send(self, texts: list[Any]) -> PendingRequest:
-        fields = {**self._fields, "texts": texts}
-        return await self._dispatcher.send("embed", fields, moment(self._timeout), self._on_wait)
+        fields = {**self._fields, _ITEMS: texts}
+        return await self._dispatcher.send(_TASK, fields, moment(self._timeout), self._on_wait)
 
     async def _receive(self, batch: _Batch, texts: list[Any]) -> EmbedResult:
         give_up = moment(self._timeout)
@@ -160,7 +163,7 @@ class Window:
 
 def _without_index(message: str, index: int) -> str:
     """A place in some batch means nothing to the caller."""
-    return message.replace(f"texts[{index}]", "the text").replace(f"item {index}", "the text")
+    return message.replace(f"{_ITEMS}[{index}]", "the text").replace(f"item {index}", "the text")
 
 
 Vector = NDArray[Any]

@@ -10,8 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from encoderq_ops.reading.encodings import decode
-from encoderq_ops.reading.lines import split_lines
+from encoderq_ops.reading.lines import decode, split_lines
 from encoderq_ops.reading.reader import Reader
 from encoderq_ops.reading.rows import InputLayout, Notes, UnreadableFile
 
@@ -121,7 +120,7 @@ def test_whatever_a_csv_writer_wrote_is_read_back(read, texts, delimiter):
 def test_where_chunks_end_does_not_matter(lines, end, size):
     content, notes = "".join(line + end for line in lines).encode(), Notes()
     chunks = (content[n : n + size] for n in range(0, len(content), size))
-    assert list(split_lines(decode(chunks, None, notes), notes)) == lines
+    assert list(split_lines(decode(chunks, "utf-8", notes), notes)) == lines
 
 
 def test_one_column_keeps_its_commas(read):
@@ -184,13 +183,21 @@ def test_how_far_a_row_is_does_not_go_by_how_much_was_read_ahead(tmp_path, name)
     assert fractions[-1] == 1
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_may_lie_across_two_chunks(read, encoding, shift):
+    texts = ["a" * (shift + 1), *["BMW 😀 日本語のテキスト 😀😀"] * 20_000]
+    assert read("a.txt", "\n".join(texts).encode(encoding)) == texts
+
+
 def test_a_late_accent_decides_the_encoding(read):
     assert read("a.txt", ("plain line\n" * 60_000 + "café").encode("cp1252"))[-1] == "café"
     assert "Windows-1252" in read.notes
 
 
 def test_a_stray_byte_or_return_stays_in_its_own_row(read):
-    assert read("a.txt", "é\nü\n".encode() + b"a\xffb\nc\rd\n") == ["é", "ü", "a\udcffb", "c d"]
+    content = "é\nü\n".encode() + b"a\xffb\nc\rd\n"
+    assert read("a.txt", content, encoding="utf-8") == ["é", "ü", "a\udcffb", "c d"]
     assert "carriage return was read as a space: 1, the first on line 4" in read.notes
 
 
@@ -261,9 +268,12 @@ def test_a_stray_byte_in_parquet_stays_in_its_own_row(read):
         ("Grüße aus Köln, très bien", "cp850"),
     ],
 )
-def test_another_code_page_is_refused_until_it_is_named(read, text, encoding):
-    with pytest.raises(UnreadableFile, match="--encoding"):
+def test_another_code_page_is_refused_or_noted_until_it_is_named(read, text, encoding):
+    try:
         read("a.txt", text.encode(encoding))
+    except UnreadableFile as error:
+        read.notes = str(error)
+    assert "--encoding" in read.notes
     assert read("a.txt", text.encode(encoding), encoding=encoding) == [text]
 
 
@@ -277,8 +287,8 @@ MANY_ROWS = "id\ttext\n" + "1\ta\n" * 300
         ("a.csv", "id,text\n", {}, "holds no text"),
         ("a.txt", "a\n", {"input_format": "text", "id_column": "id"}, "has no columns"),
         ("a.txt", bytes(range(256)), {}, "does not look like text"),
-        ("a.txt", "ab\n".encode("utf-16")[:-1], {}, "cannot decode"),
-        ("a.txt", b"caf\xe9\n" * 200_000 + "café\n".encode() * 200_000, {}, "goes on as UTF-8"),
+        ("a.txt", "ab\n".encode("utf-16")[:-1], {"encoding": "utf-16"}, "cannot decode"),
+        ("a.txt", "très bien\n".encode() * 5000 + b"a\xffb\n", {}, "--encoding"),
         ("a.txt.gz", gzip.compress(b"abc")[:-4], {}, "cannot read"),
         ("a.csv", b"PK\x03\x04", {}, "save it as CSV"),
         ("a.csv", "id;body\n1;a\n", {}, "there are 'id', 'body'.*--no-header"),

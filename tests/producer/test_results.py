@@ -1,5 +1,5 @@
 from encoderq import Entity, Label, Ranked, SparseVector
-from encoderq.results import read_reply
+from encoderq.tasks import read_reply
 
 
 def read(task, **result):

@@ -10,7 +10,7 @@ from encoderq_worker.backends.cpu.backend import CpuBackend
 from encoderq_worker.models.architectures import ARCHITECTURES, EncoderDecoder
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks import TASK_PARAMS
 from tests import reference
 from tests.support.models import without_weights, write_saved_model
 from tests.support.recordings import assert_equals_its_recording, real_model
@@ -36,7 +36,7 @@ def test_the_tiny_models_cover_every_encoder_and_its_tasks():
     kinds = {files.get("config.json", {}).get("model_type") for files in TINY_MODELS.values()}
     tasks = {case["task"] for name in TINY_MODELS for case in reference.answers_of(name)[0]}
     assert kinds >= encoders
-    assert tasks == set(TASKS) - {"generate", "transcribe"}
+    assert tasks == set(TASK_PARAMS) - {"generate", "transcribe"}
 
 
 @pytest.mark.parametrize("model_id", reference.REAL_MODELS)

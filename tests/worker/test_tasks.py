@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from encoderq.tasks import TASKS
 from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends.base import BatchOutput
 from encoderq_worker.backends.cpu.backend import CpuEncoder
@@ -9,10 +10,11 @@ from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import EngineOutput, RequestState
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from encoderq_worker.tasks import TASKS
+from encoderq_worker.tasks import TASK_PARAMS
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import Sequences
-from tests.support.models import write_saved_model
+from tests.reference.generation import T5, WHISPER
+from tests.support.models import source, write_saved_model
 
 
 def sliced(params, tokenizer):
@@ -22,12 +24,32 @@ def sliced(params, tokenizer):
 
 
 def prepared(spec, task, **fields):
-    return sliced(TASKS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec))
+    return sliced(TASK_PARAMS[task](Fields(fields, spec, WorkerConfig())), Tokenizer(spec))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_table_of_tasks_has_the_fields_that_the_worker_reads(task):
+    class Noting(dict):
+        def get(self, name):
+            read.add(name)
+            return super().get(name)
+
+        def pop(self, name, default):
+            read.add(name)
+            return super().pop(name, default)
+
+    read, spec = set(), ModelSpec.load(source({"transcribe": WHISPER}.get(task, T5)))
+    given = Noting(texts=["a"], query="q", audio=b"")
+    TASK_PARAMS[task](Fields(given, spec, WorkerConfig()))
+    assert read == {TASKS[task].items, *TASKS[task].options}
+    assert TASKS.keys() == TASK_PARAMS.keys()
 
 
 def test_high_logits_in_fp16_keep_their_order(tmp_path):
     spec = ModelSpec.load(write_saved_model("one-label", tmp_path))
-    params = TASKS["rerank"](Fields({"query": "q", "texts": list("abcde")}, spec, WorkerConfig()))
+    params = TASK_PARAMS["rerank"](
+        Fields({"query": "q", "texts": list("abcde")}, spec, WorkerConfig())
+    )
     lengths = sliced(params, Tokenizer(spec)).state.lengths
     logits = np.float16([[9], [11], [10], [50], [60]])
     ranking = params.result(EngineOutput(0, None, lengths, {0: logits}))["ranking"]

@@ -21,7 +21,7 @@ import msgpack
 from encoderq import Client, EmbedResult, EncoderqError, Handle, keys, wire
 from encoderq.connection import connect
 from encoderq.keys import Lane
-from encoderq.results import read_reply
+from encoderq.tasks import read_reply
 
 _PATIENCE_S = 300
 _OPEN_LOOP_THREADS = 64

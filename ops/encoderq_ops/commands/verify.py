@@ -6,18 +6,14 @@ from typing import Any
 
 import click
 
-from encoderq_ops.engine_flags import configure, engine_flags, load_spec
+from encoderq_ops.engine_flags import configure, engine_flags, load_spec, setting_flags
 from encoderq_ops.flags import flag, worker_package
 from encoderq_ops.reading.reader import read_texts
 
 
 @click.command("verify")
 @click.argument("model", metavar="ID")
-@flag(
-    "--backend",
-    type=click.Choice(["auto", "tensorrt", "cpu"]),
-    help="The back end to verify.  [default: auto]",
-)
+@setting_flags("backend")
 @flag(
     "--reference-python",
     metavar="PATH",

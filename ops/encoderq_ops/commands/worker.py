@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from encoderq_ops.engine_flags import configure, engine_flags, load_spec
-from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, switch, worker_package
+from encoderq_ops.engine_flags import configure, load_spec, log_flags, setting_flags
+from encoderq_ops.flags import flag, redis_flag, worker_package
 
 if TYPE_CHECKING:
     from encoderq_worker import ModelSpec
@@ -71,50 +71,8 @@ class _Json(click.types.StringParamType):
     help='Prompts by name, over the model\'s own: {"query": "query: "}, or {"MODEL": {...}}.',
 )
 @redis_flag
-@flag(
-    "--backend",
-    type=click.Choice(["auto", "tensorrt", "cpu"]),
-    help="auto takes the GPU if it can; tensorrt never falls back.  [default: auto]",
-)
-@engine_flags
-@flag("--name", help="The Celery node's name.  [default: encoderq-PID@HOST]")
-@flag("--replace", is_flag=True, help="Take a name over from workers that serve other weights.")
-@flag("--max-batch-size", type=COUNT, help="Texts in a micro-batch.  [default: 1024]")
-@flag("--decoder-slots", type=COUNT, help="Sequences generated at once.  [default: by memory]")
-@flag("--max-audio-s", type=POSITIVE, help="Longest audio.  [default: 1800]")
-@flag("--max-request-bytes", type=COUNT, help="Largest request.  [default: 32 MiB]")
-@flag("--max-texts", type=COUNT, help="Texts in a request.  [default: 8192]")
-@flag("--max-text-chars", type=COUNT, help="Longest text.  [default: 4000000]")
-@flag(
-    "--max-reply-bytes",
-    # Redis takes no value over 512 MiB.
-    type=click.IntRange(1, 480 << 20),
-    help="Largest output, as FP32.  [default: 256 MiB]",
-)
-@flag("--result-ttl", type=POSITIVE, help="Seconds that a reply is kept.  [default: 3600]")
-@switch("pause-bulk", default=True, help="Hold bulk replies back while Redis is over maxmemory.")
-@flag("--lease-s", type=POSITIVE, help="Until a dead worker's work is taken over.  [default: 7]")
-@flag("--drain-s", type=click.FloatRange(0), help="To finish held work on SIGTERM.  [default: 8]")
-@flag(
-    "--engine-timeout-s",
-    type=click.FloatRange(1),
-    help="Until a batch counts as hung.  [default: 120]",
-)
-@flag(
-    "--result-backend",
-    metavar="URL|N",
-    help="The database of the same Redis for Celery's results.  [default: that of --redis]",
-)
-@flag("--result-serializer", type=click.Choice(["json", "msgpack"]), help="[default: json]")
-@flag("--result-expires", type=POSITIVE, help="Seconds that a result is kept.  [default: 86400]")
-@flag("--default-queue", help="For workflow steps that name no queue.  [default: celery]")
-@flag(
-    "--event-rate",
-    type=click.FloatRange(0),
-    help="Quick successes a second that Flower is told of.  [default: 500]",
-)
-@flag("--metrics-port", type=click.IntRange(1, 65535), help="Serve /metrics, /live and /ready.")
-@flag("--metrics-host", help="The address to serve them on.  [default: 127.0.0.1]")
+@setting_flags()
+@log_flags
 def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
     """Serve models from Redis. With --gpu all or a list, start one worker for each GPU."""
     with worker_package():

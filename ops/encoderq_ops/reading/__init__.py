@@ -1,4 +1,4 @@
 """Reads rows of text from files as people save them, in bounded memory.
 
-source -> decoding -> plain, table or json_lines -> reader; parquet reads the source itself.
+source -> lines -> table or json_lines -> reader; parquet reads the source itself.
 """

@@ -1,15 +1,52 @@
-"""Text as lines. Form feeds and the like stay in their line, unlike with `str.splitlines`."""
+"""Bytes as lines of text. Form feeds and the like stay in their line, unlike in `str.splitlines`."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterator
 
-from encoderq_ops.reading.rows import Notes, UnreadableFile
+import charset_normalizer
 
+from encoderq_ops.reading.rows import Notes, UnreadableFile
+from encoderq_ops.reading.source import CHUNK_BYTES
+
+_ENCODINGS = ["ascii", "utf_8", "cp1252"]
+_ENCODINGS += [f"utf_{bits}{order}" for bits in (16, 32) for order in ("", "_le", "_be")]
 _LONGEST_LINE_CHARS = 1 << 26
 _WINDOWS_END = re.compile(r"\r+\n")
 _ANY_END = re.compile(r"\r+\n|\r|\n")
 _MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
+
+
+def decode(chunks: Iterator[bytes], encoding: str | None, notes: Notes) -> Iterator[str]:
+    """Decode a file's chunks. A bad byte becomes a lone surrogate, so that only its row fails."""
+    decoder = codecs.getincrementaldecoder(encoding or "ascii")("surrogateescape")
+    is_settled = encoding is not None
+    for number, chunk in enumerate(chunks):
+        # While all is ASCII there is nothing to choose by, and no need to.
+        if not is_settled and not (number and chunk.isascii()):
+            found = charset_normalizer.from_bytes(
+                _whole_characters(chunk), cp_isolation=_ENCODINGS, preemptive_behaviour=False
+            ).best()
+            if found is None:
+                raise UnreadableFile(
+                    "it does not look like text in UTF-8, UTF-16, UTF-32 or Windows-1252; save it "
+                    "as UTF-8, or name its encoding with --encoding"
+                )
+            encoding = found.encoding.replace("ascii", "utf_8")
+            decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+            is_settled = encoding != "utf_8" or not chunk.isascii()
+            if encoding != "utf_8" and not found.bom:
+                name = encoding.upper().replace("_", "-").replace("CP", "Windows-")
+                notes.add(f"it is not UTF-8, and was read as {name} (see --encoding)")
+        yield decoder.decode(chunk)
+    yield decoder.decode(b"", final=True)
+
+
+def _whole_characters(chunk: bytes) -> bytes:
+    """A full chunk may end within a character. Four bytes at a time keep UTF-16 aligned."""
+    ends = range(len(chunk), 0, -4) if len(chunk) == CHUNK_BYTES else ()
+    return chunk[: next((end for end in ends if chunk[end - 2 : end].isascii()), None)]
 
 
 def split_lines(

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from encoderq_ops.reading import json_lines, parquet, table
-from encoderq_ops.reading.encodings import decode
-from encoderq_ops.reading.lines import split_lines
+from encoderq_ops.reading.lines import decode, split_lines
 from encoderq_ops.reading.rows import (
     BLANK,
     DEFAULT_COLUMN,

@@ -13,7 +13,7 @@ from typing import BinaryIO, cast
 from encoderq_ops.reading.rows import UnreadableFile
 
 STANDARD_INPUT = Path("-")
-_CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 18
 _OTHER_KINDS = {
     rb"PK\x03\x04": "a spreadsheet, document or zip archive; save it as CSV, or unpack it",
     rb"\xd0\xcf\x11\xe0": "an Office file; save it as CSV or text",
@@ -34,13 +34,13 @@ class InputFile(ExitStack):
             status = os.fstat(self.file.fileno())
             self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
             self._version = status.st_size, status.st_mtime_ns
-            self.head = self.file.read(_CHUNK_BYTES)
+            self.head = self.file.read(CHUNK_BYTES)
             self.is_packed = self.head.startswith(b"\x1f\x8b")
             self._unpacked = self._stored = self.file
             if self.is_packed:
                 self._stored = cast("BinaryIO", _Rewound(self.head, self.file))
                 self._unpacked = cast("BinaryIO", gzip.GzipFile(fileobj=self._stored, mode="rb"))
-                self.head = self._unpacked.read(_CHUNK_BYTES)
+                self.head = self._unpacked.read(CHUNK_BYTES)
             for start, kind in _OTHER_KINDS.items():
                 if re.match(start, self.head, re.DOTALL):
                     raise UnreadableFile(f"it is {kind}")
@@ -65,7 +65,7 @@ class InputFile(ExitStack):
             self.check_unchanged()
             self.fraction = self._stored.tell() / self.size if self.size else None
             yield chunk
-            chunk = self._unpacked.read(_CHUNK_BYTES)
+            chunk = self._unpacked.read(CHUNK_BYTES)
         self.check_unchanged()
 
 

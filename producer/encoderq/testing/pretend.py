@@ -11,45 +11,29 @@ from numpy.typing import NDArray
 
 from encoderq import wire
 from encoderq.errors import RequestError
+from encoderq.tasks import COMMON_FIELDS, TASKS
 
 _VOCABULARY = 30_000
-_ENVELOPE = {
-    "id",
-    "task",
-    "allotted_ms",
-    "job",
-    "revision",
-    "traceparent",
-    "v",
-    "texts",
-    "overflow",
-}
-_FIELDS = {
-    "embed": {"prompt_name", "prompt", "normalize", "dimensions", "dtype"},
-    "encode": {"input_ids", "dtype"},
-    "rerank": {"query", "top_k"},
-    "classify": {"top_k"},
-    "tag": set(),
-    "embed_sparse": set(),
-    "generate": {"max_new_tokens", "lookahead"},
-    "transcribe": {"audio", "language", "lookahead"},
-}
 
 
 class PretendModel:
+    """Makes up results. Each task has a method of its name, after an underscore."""
+
     def __init__(self, dimensions: int, labels: Sequence[str]) -> None:
         self._width = dimensions
         self._labels = labels
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        if (task := request["task"]) not in _FIELDS:
+        task = request["task"]
+        if task not in TASKS or not (pretend := getattr(self, f"_{task}", None)):
             raise RequestError(f"the fake has no task {task!r}", "unsupported")
-        if unknown := request.keys() - _ENVELOPE - _FIELDS[task]:
+        spec = TASKS[task]
+        if unknown := request.keys() - COMMON_FIELDS - {spec.items, *spec.options}:
             raise RequestError(f"{task} has no field {unknown.pop()!r}", "invalid_request")
-        if task == "transcribe":
-            return _transcribe(request)
+        if spec.items != "texts":
+            return dict(pretend(request.get(spec.items), request))
         items = request["input_ids"] if "input_ids" in request else _texts(request)
-        return {**getattr(self, f"_{task}")(items, request), "truncated": [False] * len(items)}
+        return {**pretend(items, request), "truncated": [False] * len(items)}
 
     def _embed(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
         texts = [request.get("prompt", "") + text for text in texts]
@@ -102,6 +86,12 @@ class PretendModel:
             "steps": counts,
         }
 
+    def _transcribe(self, audio: object, request: dict[str, Any]) -> dict[str, Any]:
+        """It hears the bytes as UTF-8, so that a test can choose what is said."""
+        if not isinstance(audio, bytes):
+            raise RequestError("audio must be the bytes of a file", "invalid_request")
+        return {"text": audio.decode(errors="ignore"), "language": request.get("language", "en")}
+
     def _ranked(
         self, query: str, texts: Sequence[str], request: dict[str, Any]
     ) -> list[dict[str, Any]]:
@@ -117,13 +107,6 @@ class PretendModel:
     def _states(self, ids: Sequence[int]) -> NDArray[Any]:
         states = [np.random.default_rng(number).normal(size=self._width) for number in ids]
         return np.reshape(states, (len(ids), self._width))
-
-
-def _transcribe(request: dict[str, Any]) -> dict[str, Any]:
-    """It hears the bytes as UTF-8, so that a test can choose what is said."""
-    if not isinstance(audio := request.get("audio"), bytes):
-        raise RequestError("audio must be the bytes of a file", "invalid_request")
-    return {"text": audio.decode(errors="ignore"), "language": request.get("language", "en")}
 
 
 def _ids(text: str) -> list[int]:

@@ -1,12 +1,13 @@
-"""Every setting of a worker."""
+"""Every setting of a worker, with its default, its limits and its help text."""
 
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from encoderq.redis_url import default_url
 
+T = TypeVar("T")
 MIB = 1 << 20
 
 
@@ -14,41 +15,71 @@ def default_engine_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "encoderq"
 
 
+def _setting(default: T, about: str, **more: Any) -> T:
+    """Declare a setting, from which the command line makes a flag.
+
+    `more` may have `shown`, the default in words; `metavar`; and a number's `least` and `most`.
+    Without `least`, a number must be positive.
+    """
+    return field(default=default, metadata={"help": about, **more})
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
-    """The flags of `encoderq worker`, under the same names. docs/operating.md explains each."""
+    """The flags of `encoderq worker`, under the same names."""
 
+    # URLs are not shown, since they may hold a password.
     redis: str = field(default_factory=default_url, repr=False)
-    name: str | None = None
-    replace: bool = False
+    name: str | None = _setting(None, "The Celery node's name.", shown="encoderq-PID@HOST")
+    replace: bool = _setting(False, "Take a name over from workers that serve other weights.")
 
-    backend: Literal["auto", "tensorrt", "cpu"] = "auto"
-    gpu: str | None = None
-    engine_cache: Path = field(default_factory=default_engine_cache)
-    max_batch_size: int = 1024
-    max_num_tokens: int | None = None
-    matmul: Literal["auto", "tensorrt", "cublaslt"] = "auto"
-    precision: Literal["fp16", "fp8"] = "fp16"
-    gpu_weights_percent: float = 100.0
-    decoder_slots: int | None = None
+    backend: Literal["auto", "tensorrt", "cpu"] = _setting(
+        "auto", "auto takes the GPU if it can; tensorrt never falls back."
+    )
+    gpu: str | None = _setting(None, "The GPU to use.", shown="the first", metavar="N|UUID")
+    engine_cache: Path = field(
+        default_factory=default_engine_cache,
+        metadata={"help": "Where engines are kept.", "shown": "~/.cache/encoderq"},
+    )
+    max_batch_size: int = _setting(1024, "Texts in a batch.")
+    max_num_tokens: int | None = _setting(None, "Tokens in a batch.", shown="by model and device")
+    matmul: Literal["auto", "tensorrt", "cublaslt"] = _setting(
+        "auto", "What does the matrix products on a GPU. auto is TensorRT, unless FP8 is asked for."
+    )
+    precision: Literal["fp16", "fp8"] = _setting(
+        "fp16", "Of the matrix products on a GPU. fp8 is faster and less exact."
+    )
+    gpu_weights_percent: float = _setting(
+        100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100
+    )
+    decoder_slots: int | None = _setting(None, "Sequences generated at once.", shown="by memory")
 
-    max_request_bytes: int = 32 * MIB
-    max_texts: int = 8192
-    max_text_chars: int = 4_000_000
-    max_audio_s: float = 1800.0
-    max_reply_bytes: int = 256 * MIB
+    max_request_bytes: int = _setting(32 * MIB, "Largest request.")
+    max_texts: int = _setting(8192, "Texts in a request.")
+    max_text_chars: int = _setting(4_000_000, "Longest text.")
+    max_audio_s: float = _setting(1800.0, "Longest audio.")
+    # Redis takes no value over 512 MiB.
+    max_reply_bytes: int = _setting(256 * MIB, "Largest output, as FP32.", most=480 * MIB)
 
-    result_ttl: float = 3600.0
-    pause_bulk: bool = True
-    lease_s: float = 7.0
-    drain_s: float = 8.0
-    engine_timeout_s: float = 120.0
+    result_ttl: float = _setting(3600.0, "Seconds that a reply is kept.")
+    pause_bulk: bool = _setting(True, "Hold bulk replies back while Redis is over maxmemory.")
+    lease_s: float = _setting(7.0, "Until the work of a worker that hangs is taken over.")
+    drain_s: float = _setting(8.0, "To finish held work on SIGTERM.", least=0)
+    engine_timeout_s: float = _setting(120.0, "Until a batch counts as hung.", least=1)
 
-    result_backend: str | None = field(default=None, repr=False)
-    result_serializer: Literal["json", "msgpack"] = "json"
-    result_expires: float = 86400.0
-    default_queue: str = "celery"
-    event_rate: float = 500.0
+    result_backend: str | None = field(
+        default=None,
+        repr=False,
+        metadata={
+            "help": "The database of the same Redis for Celery's results.",
+            "shown": "that of --redis",
+            "metavar": "URL|N",
+        },
+    )
+    result_serializer: Literal["json", "msgpack"] = _setting("json", "Of Celery's results.")
+    result_expires: float = _setting(86400.0, "Seconds that a Celery result is kept.")
+    default_queue: str = _setting("celery", "For workflow steps that name no queue.")
+    event_rate: float = _setting(500.0, "Quick successes a second that Flower is told of.", least=0)
 
-    metrics_port: int | None = None
-    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = _setting(None, "Serve /metrics, /live and /ready.", most=65535)
+    metrics_host: str = _setting("127.0.0.1", "The address to serve them on.")

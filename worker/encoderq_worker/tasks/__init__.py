@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import cache
 
+from encoderq.tasks import TASKS
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.classify import Classify
@@ -17,7 +18,8 @@ from encoderq_worker.tasks.transcribe import Transcribe
 
 Tasks = Mapping[str, Callable[[Fields], TaskParams]]
 
-TASKS: Tasks = {
+#: For each task of `encoderq.tasks.TASKS`, the class that reads its fields.
+TASK_PARAMS: Tasks = {
     "embed": Embed,
     "encode": Encode,
     "rerank": Rerank,
@@ -28,16 +30,6 @@ TASKS: Tasks = {
     "transcribe": Transcribe,
 }
 
-_NEEDS = {
-    "embed": "a model that was trained to give vectors",
-    "rerank": "a cross-encoder with one label",
-    "classify": "a head that classifies texts",
-    "tag": "a head that classifies tokens",
-    "embed_sparse": "a masked-language head, as SPLADE has",
-    "generate": "a decoder that writes from text, as T5 has",
-    "transcribe": "a decoder that writes from audio, as Whisper has",
-}
-
 
 def tasks_of(spec: ModelSpec) -> Tasks:
     """The tasks that a model can do."""
@@ -46,7 +38,7 @@ def tasks_of(spec: ModelSpec) -> Tasks:
 
 def refusal(spec: ModelSpec, task: str) -> str:
     """Why a model cannot do a task, and what it can do."""
-    why = f", which needs {_NEEDS[task]}" if task in _NEEDS else ""
+    why = f", which needs {TASKS[task].needs}" if task in TASKS else ""
     if task == "rerank" and "classify" in spec.tasks:
         why += f", and this one has {len(spec.labels)}"
     return f"{spec.name} cannot do the task {quoted(task)}{why}; it can do {', '.join(spec.tasks)}"
@@ -54,5 +46,5 @@ def refusal(spec: ModelSpec, task: str) -> str:
 
 @cache
 def _named(names: tuple[str, ...], takes_audio: bool) -> Tasks:
-    tasks = {**TASKS, "encode": EncodeAudio} if takes_audio else TASKS
+    tasks = {**TASK_PARAMS, "encode": EncodeAudio} if takes_audio else TASK_PARAMS
     return {name: tasks[name] for name in names}

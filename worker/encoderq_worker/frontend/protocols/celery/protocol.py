@@ -6,6 +6,7 @@ from typing import Any
 
 from encoderq import keys
 from encoderq.keys import Lane
+from encoderq.tasks import TASKS
 from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
@@ -163,7 +164,7 @@ def _fields(headers: dict[str, Any], args: object, kwargs: object) -> dict[str, 
         raise invalid("task is not a keyword argument; the task's name says it")
     fields["task"] = task
     if args:
-        first = "audio" if task == "transcribe" else "texts"
+        first = TASKS[task].items if task in TASKS else "texts"
         if len(args) > 1 or fields.get(first) is not None:
             raise invalid(
                 f"the only positional argument is {first}, and it was given more than once; in a "
