@@ -157,9 +157,9 @@ def test_drop_removes_all_of_a_name_that_is_not_served(served):
     def drop(name):
         return encoderq("drop", name, "--yes", "--redis", served.url)
 
-    served.client.submit("embed", texts="a", model="typo")
-    served.redis.lpush("encoderq.typo", "a message")
-    assert drop("typo").stdout == "Dropped typo, with 2 request(s).\n"
-    assert served.redis.keys("encoderq:*:typo*") == served.redis.keys("encoderq.typo*") == []
-    assert "no queue for typo" in drop("typo").stderr
+    served.client.submit("embed", texts="a", model="dropped")
+    served.redis.lpush("encoderq.dropped", "a message")
+    assert drop("dropped").stdout == "Dropped dropped, with 2 request(s).\n"
+    assert served.redis.keys("encoderq:*:dropped*") == served.redis.keys("encoderq.dropped*") == []
+    assert "no queue for dropped" in drop("dropped").stderr
     assert "a live worker serves tiny" in drop("tiny").stderr
