@@ -27,7 +27,7 @@ _ENOUGH_BLOCKS = 90
 
 
 def log_mel(samples: Array, filters: Array, out: Array) -> None:
-    """`filters` and `out` are FP32."""
+    """Compute a window's log-mel features. `filters` and `out` are FP32."""
     frames, mels = out.shape
     arguments = (samples, np.int32(len(samples)), filters, np.int32(mels), out)
     kernel(decoder_sources.log_mel())((frames,), (THREADS,), arguments)
@@ -69,7 +69,7 @@ def project(
     places: Array | None = None,
     few_rows: bool = False,
 ) -> None:
-    """`out` is FP16 or FP32. The number of rows never changes a row's result."""
+    """Run a linear layer into FP16 or FP32. The number of rows never changes a row's result."""
     rows, (columns, depth), fp32 = len(x), weight.shape, out.dtype == np.float32
     sizes = _ints(rows, columns, add)
     arguments = (x, weight, np.int32(depth), bias, places, out, *sizes, np.float32(scale))
@@ -95,7 +95,7 @@ def gated_activation(x: Array, scale: float, out: Array) -> None:
 
 
 def attend_texts(tiles: Array, qkv: Array, heads: int, bias: Array | None, out: Array) -> None:
-    """`tiles` are those of `launch.plan_tiles`."""
+    """Run the encoder's attention. `tiles` are those of `launch.plan_tiles`."""
     launch.attention(tiles, qkv, out, heads, bias=bias)
 
 
@@ -123,7 +123,7 @@ def attend_encoded(rows: Array, queries: Array, cache: Array, heads: int, out: A
 
 
 def argmax(rows: Array, logits: Array, allowed: Array, watched: int | None, out: Array) -> None:
-    """`out` is int32, with a `decoder_reference.CHOICE` in each row."""
+    """Pick each row's token. `out` is int32, with a `decoder_reference.CHOICE` in each row."""
     words, number = _ints(logits.shape[1], -1 if watched is None else watched)
     arguments = (rows, logits, words, allowed, number, out)
     kernel(decoder_sources.argmax())((len(rows),), (WIDE_THREADS,), arguments)

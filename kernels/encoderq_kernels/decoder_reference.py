@@ -94,7 +94,7 @@ def project(
     places: Ints | None = None,
     few_rows: bool = False,
 ) -> None:
-    """`scale * activation(x @ weight.T + bias)`, which replaces `out` or is added to it.
+    """Compute `scale * activation(x @ weight.T + bias)`, which replaces `out` or is added to it.
 
     Row `i` goes to row `places[i]`, or nowhere if that is negative. `few_rows` says that there
     are seldom more than some hundreds.
@@ -127,7 +127,7 @@ def attend_texts(offsets: Ints, qkv: Floats, heads: int, bias: Floats | None, ou
 
 
 def keep_accepted(rows: Rows, cache: Floats) -> None:
-    """`cache` is `[layers, slots, places, keys and values]`."""
+    """Move accepted guesses into place in `cache`, `[layers, slots, places, keys and values]`."""
     for row in rows[(rows["moved"] > 0) & (rows["number"] == 0)]:
         slot, past, count, source = (row[x] for x in ("slot", "past", "moved", "moved_from"))
         cache[:, slot, past - count : past] = cache[:, slot, source : source + count]
@@ -136,7 +136,7 @@ def keep_accepted(rows: Rows, cache: Floats) -> None:
 def attend_self(
     rows: Rows, qkv: Floats, cache: Floats, heads: int, bias: Floats | None, out: Floats
 ) -> None:
-    """Also stores each row's key and value in one layer's `cache`, at `past + number`.
+    """Run self-attention, storing each row's key and value in `cache` at `past + number`.
 
     `bias[head, n]` is for a key that is `n` places before its query. Its end goes on.
     """
@@ -206,7 +206,7 @@ def _attend(queries: Floats, pairs: Floats, heads: int, added: Floats | None) ->
 
 
 def _gelu(x: NDArray[Any]) -> Floats:
-    """As in activations.cuh, within 1.5e-7. NumPy has no erf, and Python's is too slow to serve."""
+    """GELU as in activations.cuh, within 1.5e-7. NumPy has no erf, and Python's is too slow."""
     size = abs(x)
     t = 1 / (1 + 0.3275911 * math.sqrt(0.5) * size)
     tail = 1.061405429 * t

@@ -48,7 +48,7 @@ def project_few(activation: Activation, fp32: bool, tile: Tile) -> KernelSource:
 
 
 def project_together(activation: Activation, fp32: bool, tile: Tile) -> KernelSource:
-    """For Hopper alone."""
+    """The source of the linear layer for Hopper alone."""
     shape = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STAGES": tile.stages}
     number = ACTIVATIONS.index(activation)
     return source("project_together", ACTIVATION=number, FP32=fp32, THREADS=tile.threads, **shape)

@@ -51,7 +51,7 @@ def capability() -> int:
 
 @cache
 def kernel(source: sources.KernelSource, shared_bytes: int = 0) -> cupy.cuda.Function:
-    """`shared_bytes` is the shared memory that its launches will ask for."""
+    """Compile a kernel. `shared_bytes` is the shared memory that its launches will ask for."""
     module = cupy.cuda.Module()
     module.load(compile_for(source, capability())[0])
     function = module.get_function(source.name)
@@ -75,7 +75,7 @@ def embed(
     second_segment: cupy.ndarray | None = None,
     splits: cupy.ndarray | None = None,
 ) -> None:
-    """The caller must keep ids within `token_embeddings`, and lengths within `positions`."""
+    """Embed tokens. Ids must lie within `token_embeddings`, and lengths within `positions`."""
     rows, width = out.shape
     padding = np.int32(-1 if padding_id is None else padding_id)
     segment = None if splits is None else second_segment
@@ -101,7 +101,7 @@ def gated_gelu(x: cupy.ndarray, out: cupy.ndarray) -> None:
 
 
 def rotate(texts: Texts, qkv: cupy.ndarray, cos_sin_cache: cupy.ndarray) -> None:
-    """In place. The caller must keep lengths within `cos_sin_cache`."""
+    """Apply RoPE in place. The caller must keep lengths within `cos_sin_cache`."""
     head_size = 2 * cos_sin_cache.shape[2]
     heads = qkv.shape[1] // 3 // head_size
     kernel(sources.rotate(head_size))(
@@ -163,7 +163,7 @@ def attention(
     window: int | None = None,
     bias: cupy.ndarray | None = None,
 ) -> None:
-    """`out` is FP16 or FP8. Its rows past the last text are left as they are."""
+    """Run attention into FP16 or FP8. The rows past the last text are left as they are."""
     rows, width = out.shape
     head_size = width // heads
     # Enough that a batch of long texts has a block for each tile. With short ones, blocks loop.
@@ -185,7 +185,7 @@ def pool(
     mode: PoolingMode,
     skips: cupy.ndarray | None = None,
 ) -> None:
-    """`out` is FP32 or FP16, with a row for as many texts as there can be. Rows may lie apart."""
+    """Pool into FP32 or FP16. `out` has a row for as many texts as can be, which may lie apart."""
     stride = np.int32(out.strides[0] // out.dtype.itemsize)
     kernel(sources.pool(hidden.shape[1], mode, out.dtype == np.float32))(
         (len(out),),
@@ -202,7 +202,7 @@ def dense(
     activation: Activation = "identity",
     added: cupy.ndarray | None = None,
 ) -> None:
-    """`out` is FP32 or FP16. Any columns that it has beyond `weight`'s rows become zero."""
+    """Run a dense layer into FP32 or FP16. Columns of `out` beyond `weight`'s rows become zero."""
     rows, stride = out.shape
     kernel(sources.dense(activation, out.dtype == np.float32))(
         _tiles(rows, stride),
@@ -223,7 +223,7 @@ def dense(
 def normalize_rows(
     texts: Texts | None, normalize: cupy.ndarray | None, x: cupy.ndarray, out: cupy.ndarray
 ) -> None:
-    """Each is FP32 or FP16, and `x` may have spare columns. With None, every row is normalised."""
+    """Scale rows of FP32 or FP16 to unit length; with None, all. `x` may have spare columns."""
     rows, width = out.shape
     count = None if texts is None else texts.count
     kernel(sources.normalize_rows(x.dtype == np.float32, out.dtype == np.float32))(
@@ -251,7 +251,7 @@ def pool_sparse(
 
 
 def list_terms(weights: cupy.ndarray, spans: cupy.ndarray, terms: cupy.ndarray) -> None:
-    """`terms` has room for a `reference.TERM` for each weight. `spans` is int64, `[1 + rows, 2]`.
+    """List the weights that are not zero, as `reference.TERM`s. `spans` is int64, `[1 + rows, 2]`.
 
     It gets the start and end within `terms` of all the lists together, and then of each row's.
     """

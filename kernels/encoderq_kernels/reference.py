@@ -55,7 +55,7 @@ def embed(
     second_segment: Floats | None = None,
     splits: Ints | None = None,
 ) -> Floats:
-    """With a `padding_id`, that token has position 0 and the others are counted from 1.
+    """Embed tokens. With a `padding_id`, that token has position 0 and the others count from 1.
 
     `second_segment` is added to each text's tokens from its split on, unless the split is 0.
     """
@@ -121,7 +121,7 @@ def plan_tiles(offsets: Ints, rows: int) -> list[tuple[int, int, int]]:
 
 
 def distances(length: int) -> Ints:
-    """`[query, key]`: how far the key comes after the query."""
+    """How far each key comes after each query, as `[query, key]`."""
     place = np.arange(length, dtype=np.int32)
     return place - place[:, None]
 
@@ -193,7 +193,7 @@ def normalize_rows(normalize: Ints, vectors: Floats) -> Floats:
 
 
 def pool_sparse(offsets: Ints, logits: Floats, pooling: SparsePooling) -> Floats:
-    """`[texts, words]`, and mostly zero."""
+    """Pool SPLADE's weights into `[texts, words]`, which is mostly zero."""
     weights = np.maximum(logits[: offsets[-1]], 0)
     if pooling.reduce == "max":
         # The logarithm keeps the order, so it need only be taken of the greatest.
@@ -215,7 +215,7 @@ LARGEST = 448.0
 
 
 def quantise(values: Floats, scale: float) -> NDArray[np.uint8]:
-    """`values * scale`, rounded to FP8. What is too large for it becomes NaN."""
+    """Round `values * scale` to FP8. What is too large for it becomes NaN."""
     scaled = np.multiply(values, scale, dtype=np.float32)
     scaled[np.abs(scaled) > LARGEST] = np.nan
     return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)

@@ -73,7 +73,7 @@ def plan_tiles() -> KernelSource:
 def attention(
     head_size: int, fp8: bool = False, window: int | None = None, reach: int = 0
 ) -> KernelSource:
-    """`reach` is the farthest distance that has a bias of its own."""
+    """The attention kernel. `reach` is the farthest distance that has a bias of its own."""
     # The most blocks for which each thread still has the registers that it needs.
     blocks = 5 if head_size == 32 else 4
     distances = {"WINDOW": -1 if window is None else window, "REACH": reach}

@@ -1,1 +1,1 @@
-"""The command line and the tools behind it. Only commands that load a model need the worker extra."""
+"""The command line and its tools. Only the commands that load a model need the worker extra."""

@@ -24,7 +24,7 @@ _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.+:\d+")
 
 class _Flag(click.Option):
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        """For a service named encoderq-metrics, Kubernetes sets ENCODERQ_METRICS_PORT to a URL."""
+        """Read the variable, unless Kubernetes has set it to a service's URL."""
         value = super().resolve_envvar_value(ctx)
         if value and str(self.envvar).endswith("_PORT") and _SERVICE_LINK.fullmatch(value):
             ctx.meta.setdefault(_IGNORED, {})[self.envvar] = value
@@ -59,12 +59,12 @@ def flag(
 
 
 def switch(name: str, **settings: Any) -> Callable[[Command], Command]:
-    """`--NAME` and `--no-NAME`."""
+    """A pair of flags, `--NAME` and `--no-NAME`."""
     return flag(f"--{name}", f" /--no-{name}", **settings)
 
 
 def ignored_variables() -> dict[str, str]:
-    """Those of the running command's variables that Kubernetes has set, with their values."""
+    """The running command's variables that Kubernetes has set, with their values."""
     context = click.get_current_context(silent=True)
     return context.meta.get(_IGNORED, {}) if context else {}
 
@@ -90,7 +90,7 @@ redis_flag = flag("--redis", default=DEFAULT_URL, metavar="URL", callback=_check
 
 
 def served_name(context: click.Context, parameter: click.Parameter, given: str | None) -> Any:
-    """It also takes a worker's `[NAME=]ID[@REVISION]`, since both read ENCODERQ_MODEL."""
+    """Check a served name, or take it from a worker's `[NAME=]ID[@REVISION]` in ENCODERQ_MODEL."""
     if given is None:
         return None
     if context.get_parameter_source(parameter.name or "") is ParameterSource.ENVIRONMENT:

@@ -33,7 +33,7 @@ def free_port() -> int:
 
 
 class Child:
-    """Starts on entry and stops on exit. Its output goes to the file `log`."""
+    """A process that starts on entry and stops on exit. Its output goes to the file `log`."""
 
     def __init__(
         self, command: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
@@ -88,7 +88,7 @@ class Child:
 
 
 class PrivateRedis(Child):
-    """Listens on a free loopback port, and keeps nothing unless `options` say so."""
+    """A Redis on a free loopback port, which keeps nothing unless `options` say so."""
 
     def __init__(self, folder: Path, *options: str) -> None:
         program = shutil.which("redis-server") or shutil.which("valkey-server")

@@ -50,7 +50,7 @@ def _memory(redis: Any) -> dict[str, int]:
 
 
 def render(now: Status, earlier: Status | None = None) -> str:
-    """With an `earlier` status, it also shows rates."""
+    """Lay a status out as tables. With an `earlier` one, it also shows rates."""
     lanes = [
         [name, lane, len(model["workers"]), q["waiting"], q["held"], q["delayed"], _age(q["age_s"])]
         for name, model in now["models"].items()

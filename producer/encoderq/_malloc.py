@@ -1,4 +1,4 @@
-"""A setting of the whole process, so only the worker and the commands use it, never a client."""
+"""Tunes malloc. That is for the whole process, so the worker and commands do it, never a client."""
 
 import ctypes
 from contextlib import suppress
@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_buffers() -> None:
-    """By default glibc gives each batch's buffers back, and then faults every page in again.
+    """Stop glibc from giving each batch's buffers back, only to fault every page in again.
 
     That cost as much as all the rest of a short text's way through the worker.
     """

@@ -75,7 +75,7 @@ class AsyncClient(BaseClient):
     async def submit(
         self, task: str, *, model: str | None = None, lane: Lane = "live", **fields: Any
     ) -> AsyncHandle[Any]:
-        """As `Client.submit`."""
+        """Enqueue a request without waiting for it, as `Client.submit` does."""
         pending = await self._dispatcher.send(task, {"model": model, "lane": lane, **fields})
         return AsyncHandle(self._dispatcher, pending)
 
@@ -98,7 +98,7 @@ class AsyncClient(BaseClient):
         timeout: float | None = None,
         **options: Any,
     ) -> AsyncGenerator[Vector | RequestError]:
-        """As `Client.embed_iter`, for `async for`. `texts` may be asynchronous too."""
+        """Give vectors as `Client.embed_iter` does, for `async for`. `texts` may be async."""
         source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
         async with aclosing(source):
             async for taken in source:

@@ -27,7 +27,7 @@ def store(redis: Any, field: str, values: Iterable[str | bytes]) -> None:
 def store_and_describe(
     redis: Any, ids: Sequence[str], job: str | None, patience_s: float
 ) -> Iterator[str]:
-    """For the commands that cancel."""
+    """Store cancels for a command, and give the lines that it prints."""
     if ids:
         retry_outages(lambda: store(redis, "id", ids), patience_s)
         yield f"Stored a cancel for {len(ids)} request(s)."

@@ -92,7 +92,7 @@ def _options(given: dict[str, Any], primary: Primary, timeout_s: float) -> dict[
 
 
 def _sentinels(url: redis_url.RedisUrl) -> Sentinels:
-    """Unless they have a login of their own, they get the primary's, and only if they want one."""
+    """Open the Sentinels. One that asks for a login gets its own, or else the primary's."""
     tls = {name: value for name, value in url.options.items() if name.startswith("ssl_")}
     shared = {name: value for name, value in url.options.items() if name in _LOGIN}
     logins = [url.sentinel_login] if url.sentinel_login or not shared else [{}, shared]

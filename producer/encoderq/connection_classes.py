@@ -35,7 +35,7 @@ _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 @contextmanager
 def deadline(moment: float) -> Iterator[None]:
-    """Within it, blocking connections wait for Redis only until then, on the monotonic clock."""
+    """Make blocking connections wait for Redis only until this moment of the monotonic clock."""
     token = _deadline.set(moment)
     try:
         yield
@@ -134,7 +134,7 @@ class _Blocking(_Shared):
         return self._guarded(super().read_response, *arguments, **options)
 
     def read_answer(self) -> Any:
-        """As `read_response`, but an error that leaves the connection sound is the answer."""
+        """Read a response. An error that leaves the connection sound is given, not raised."""
         try:
             return self.read_response()
         except redis.ResponseError as error:

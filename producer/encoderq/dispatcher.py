@@ -47,7 +47,7 @@ OnWait = Callable[[str], None]
 
 
 class RequestDispatcher:
-    """`give_up` is always a moment on the monotonic clock."""
+    """Sends requests and waits for replies. `give_up` is always on the monotonic clock."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class RequestDispatcher:
         give_up: float = math.inf,
         on_wait: OnWait | None = None,
     ) -> PendingRequest:
-        """`fields` may also hold `model` and `lane`."""
+        """Enqueue a request. `fields` may also hold `model` and `lane`."""
         pending, packed = await self._prepare(task, fields, give_up)
         await self._post(pending, packed, fields, give_up, on_wait)
         self._held.add(pending)
@@ -124,8 +124,8 @@ class RequestDispatcher:
                 is_lost, is_full = await self._check(pending, give_up)
                 if is_lost:
                     raise RequestLost(
-                        f"Redis holds neither request {pending.id} nor its reply: it lost its data, "
-                        "or the reply expired unread"
+                        f"Redis holds neither request {pending.id} nor its reply: it lost its "
+                        "data, or the reply expired unread"
                     )
                 if is_last and pending.reply is None:
                     hint = await self._hint(pending.model) or (f", and {_FULL}" if is_full else "")
@@ -137,7 +137,7 @@ class RequestDispatcher:
         return (await self._check(pending, give_up))[0]
 
     async def wait_for_redis(self, give_up: float) -> None:
-        """Short waits, one after another, would never find that `reconnect_s` has run out."""
+        """Wait out an outage in one piece, so that `reconnect_s` can run out."""
         await self._retry_outages(lambda: self._transport.execute("PING"), give_up)
 
     async def cancel(self, ids: Sequence[str]) -> None:
@@ -218,7 +218,7 @@ class RequestDispatcher:
     async def _enqueue(
         self, pending: PendingRequest, packed: bytes, give_up: float, on_wait: OnWait | None
     ) -> bytes:
-        """Waits while the queue is full. A request that has an entry already is one whose entry is lost."""
+        """Add a request to its stream, waiting while that is full. An earlier entry was lost."""
         until, tell_at = min(give_up, moment(self._queue_timeout_s)), moment(CHECK_S)
         while True:
             try:

@@ -44,7 +44,7 @@ class AsyncHandle(_Handle, Generic[Result]):
     """A `Handle` to await. `AsyncClient.submit` makes these."""
 
     async def get(self, timeout: float | None = None) -> Result:
-        """As `Handle.get`. Cancelling the task that awaits this cancels the request."""
+        """Wait for the result, as `Handle.get` does. Cancelling this task cancels the request."""
         try:
             result: Result = await self._dispatcher.receive(self._pending, moment(timeout))
         except asyncio.CancelledError:
@@ -53,5 +53,5 @@ class AsyncHandle(_Handle, Generic[Result]):
         return result
 
     async def cancel(self) -> None:
-        """As `Handle.cancel`."""
+        """Cancel the request, as `Handle.cancel` does."""
         await self._cancel()

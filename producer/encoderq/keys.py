@@ -70,7 +70,7 @@ def envelopes(model: str, lane: Lane) -> str:
 
 
 def streams(model: str, lane: Lane) -> list[str]:
-    """One for each protocol."""
+    """A lane's streams, one for each protocol."""
     return [requests(model, lane), envelopes(model, lane)]
 
 

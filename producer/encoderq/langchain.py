@@ -14,7 +14,7 @@ _OF_BATCHES = ("batch_size", "window")
 
 
 class EncoderqEmbeddings(Embeddings):
-    """Queries go by the live lane. Documents, however many, go by the bulk lane in batches.
+    """Embeds queries by the live lane, and any number of documents by the bulk lane in batches.
 
     Args:
         url: As for `Client`.

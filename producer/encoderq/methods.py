@@ -40,7 +40,7 @@ class BaseClient:
         reconnect_s: float = 15.0,
         wait_replicas: int = 0,
     ) -> None:
-        """Nothing is opened before the first call. A client can be pickled, by its settings.
+        """Make a client, which connects at its first call. It can be pickled, by its settings.
 
         Args:
             url: Of Redis. By default `ENCODERQ_REDIS`, or else `redis://localhost:6379/0`.
@@ -121,7 +121,7 @@ async def rerank(
     timeout: float | None = None,
     **options: Any,
 ) -> RerankResult:
-    """`texts` in the order of how well they answer `query`. See `embed`."""
+    """Put `texts` in the order of how well they answer `query`. See `embed`."""
     return await _call("rerank", RerankResult, locals())
 
 

@@ -20,7 +20,7 @@ class Sentinels:
     """Asks the Sentinels of one service for its primary."""
 
     def __init__(self, service: str, clients: list[list[Any]]) -> None:
-        """`clients` has, for each Sentinel, a redis-py client for each login that it may want."""
+        """Take, for each Sentinel, a redis-py client for each login that it may want."""
         self._service = service
         self._clients = clients
 
@@ -60,7 +60,7 @@ class Sentinels:
 
 
 class Primary:
-    """When one connection finds the server silent or demoted, all the others are closed too.
+    """Tracks open connections, and closes all when one finds the server silent or demoted.
 
     Else each would have to find out for itself, and one that only listens never would. There is no
     lock for a fork to leave held.
@@ -78,7 +78,7 @@ class Primary:
         self._ask_at = 0.0
 
     def locate(self) -> Address | None:
-        """By the Sentinels' word, if there are any. If none answers, their last word stands."""
+        """The primary's address, if there are Sentinels. If none answers, the last known one."""
         if self.sentinels is None:
             return None
         try:
@@ -102,7 +102,7 @@ class Primary:
                 threading.Thread(target=self.locate, name="encoderq.sentinel", daemon=True).start()
 
     def add(self, connection: object, close: Callable[[], object]) -> None:
-        """`close` may be called from any thread, and must wake one that waits on the connection."""
+        """Track a connection. `close` must work from any thread, and wake one that waits on it."""
         self._forget_the_parents()
         self._closers[id(connection)] = close
 

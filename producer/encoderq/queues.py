@@ -24,7 +24,7 @@ class Depth(NamedTuple):
 
 
 def lane_keys(models: Iterable[str]) -> list[str]:
-    """For each lane of each model, its two streams and then its two lists."""
+    """The keys of each lane of each model: its two streams, and then its two lists."""
     return [
         key
         for model in models
@@ -43,6 +43,6 @@ def depths(redis: Any, models: list[str]) -> dict[tuple[str, Lane], Depth]:
 
 
 def queued_models(redis: Any) -> set[str]:
-    """Also names that no worker ever served. It looks at every key of the database."""
+    """The names that have queues, served or not. It looks at every key of the database."""
     matches = map(_QUEUE.fullmatch, redis.scan_iter("encoderq[.:]*", _KEYS_A_SCAN))
     return {(match[1] or match[2]).decode() for match in matches if match}

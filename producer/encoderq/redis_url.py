@@ -32,7 +32,7 @@ Address = tuple[str, int]
 
 
 class BadUrl(ValueError):
-    """Its message never quotes the URL, which may hold a password."""
+    """A URL that cannot be used. The message never quotes it, since it may hold a password."""
 
     def __init__(self, cause: str = _FORMS) -> None:
         super().__init__(cause)

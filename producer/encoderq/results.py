@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _Result:
-    """`truncated` has a flag for each text. `model`, `revision` and `precision` say what gave
+    """What results share. `truncated` has a flag for each text. The other three say what gave
     the answer; workers of version 0.1 do not tell their precision.
     """
 
@@ -21,7 +21,7 @@ class _Result:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EmbedResult(_Result):
-    """`vectors` has a row for each text, and `tokens` has a count for each."""
+    """The result of `embed`: `vectors` has a row for each text, and `tokens` a count."""
 
     vectors: NDArray[Any]
     tokens: list[int]
@@ -29,7 +29,7 @@ class EmbedResult(_Result):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EncodeResult(_Result):
-    """`hidden` has a row for each token, text after text. `lengths` says how many each text has."""
+    """The result of `encode`: `hidden` has a row for each token, and `lengths` counts a text's."""
 
     hidden: NDArray[Any]
     lengths: list[int]
@@ -41,7 +41,7 @@ class EncodeResult(_Result):
 
 @dataclass(frozen=True, slots=True)
 class Ranked:
-    """`index` is the text's place in the request."""
+    """A text's score. `index` is its place in the request."""
 
     index: int
     score: float
@@ -49,7 +49,7 @@ class Ranked:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RerankResult(_Result):
-    """`ranking` has the best text first."""
+    """The result of `rerank`, with the best text first."""
 
     ranking: list[Ranked]
 
@@ -62,14 +62,14 @@ class Label:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ClassifyResult(_Result):
-    """`labels` has a list for each text, with the likeliest label first."""
+    """The result of `classify`: a list for each text, with the likeliest label first."""
 
     labels: list[list[Label]]
 
 
 @dataclass(frozen=True, slots=True)
 class Entity:
-    """Its words are `text[start:end]`."""
+    """A named entity, whose words are `text[start:end]`."""
 
     label: str
     start: int
@@ -79,14 +79,14 @@ class Entity:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TagResult(_Result):
-    """`entities` has a list for each text."""
+    """The result of `tag`: a list of entities for each text."""
 
     entities: list[list[Entity]]
 
 
 @dataclass(frozen=True, slots=True)
 class SparseVector:
-    """`values[n]` is the weight of the token whose id is `indices[n]`."""
+    """A sparse vector: `values[n]` is the weight of the token whose id is `indices[n]`."""
 
     indices: list[int]
     values: list[float]
@@ -94,14 +94,14 @@ class SparseVector:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EmbedSparseResult(_Result):
-    """`vectors` has one for each text."""
+    """The result of `embed_sparse`: a sparse vector for each text."""
 
     vectors: list[SparseVector]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GenerateResult(_Result):
-    """Each list has an entry for each text. `tokens` counts the end token too."""
+    """The result of `generate`: lists with an entry for each text. `tokens` counts the end."""
 
     texts: list[str]
     finish_reasons: list[str]
@@ -111,7 +111,7 @@ class GenerateResult(_Result):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TranscribeResult:
-    """`language` is a code such as `en`, or None if none was given and there is no speech."""
+    """The result of `transcribe`. `language` is None if none was given and there is no speech."""
 
     text: str
     language: str | None

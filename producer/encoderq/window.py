@@ -38,7 +38,7 @@ class _Batch:
 
 
 class Window:
-    """`put` batches until it is full, `take` the oldest, and `close` it however that ends.
+    """Keeps some batches in flight: `put` until it is full, `take` the oldest, and `close` it.
 
     Args:
         fields: Of every request.
@@ -79,7 +79,7 @@ class Window:
         self._texts_put += len(texts)
 
     async def take(self) -> list[BatchResult]:
-        """All of the oldest batch. A failure's `index` counts from the first text ever put.
+        """Receive the oldest batch. A failure's `index` counts from the first text ever put.
 
         Raises:
             RequestError: No text is at fault, so the rest would fail too.

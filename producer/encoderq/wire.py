@@ -12,7 +12,7 @@ _ITEM_FIELDS = ("texts", "input_ids")
 
 
 def tensor(array: NDArray[Any]) -> dict[str, Any]:
-    """For msgpack to write. Its data is a view of the array."""
+    """An array as a map that msgpack can write. Its data is a view of the array."""
     name, little = _on_the_wire(array.dtype)
     return {"dtype": name, "shape": array.shape, "data": np.ascontiguousarray(array, little).data}
 

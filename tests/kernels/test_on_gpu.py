@@ -1,4 +1,4 @@
-"""Each kernel against its reference in FP64. Outputs start as NaN, so an unwritten element shows."""
+"""Each kernel against its reference in FP64. Outputs start as NaN, so an unwritten one shows."""
 
 import numpy as np
 import pytest

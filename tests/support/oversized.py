@@ -1,4 +1,4 @@
-"""A request past each default limit, at each protocol, with the words that its refusal must have."""
+"""A request past each default limit, in each protocol, with the words its refusal must have."""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""The steps that a GPU is given, run here by the kernels' reference ops in the buffers assigned to them."""
+"""The steps that a GPU is given, run here by the reference ops in their own buffers."""
 
 from dataclasses import replace
 

@@ -19,7 +19,7 @@ _HEAD_START_S = 0.05
 
 
 def run(*loads: tuple[LoadPlan, int]) -> list[Figures]:
-    """Each load is a plan and how many producers follow it. All of them start together.
+    """Run loads together. Each is a plan, and how many producers follow it.
 
     Rates count from the first request to the last reply, so they include filling and draining.
     """

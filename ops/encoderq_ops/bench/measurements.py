@@ -22,7 +22,7 @@ _ARRIVALS_A_PRODUCER = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Bench:
-    """Each measurement gives one or more named rows."""
+    """The measurements of `encoderq bench`. Each gives one or more named rows."""
 
     #: One text at a time on the live lane, which the others vary.
     plan: LoadPlan
@@ -64,7 +64,7 @@ class Bench:
         return replace(self._query(), pattern="arrivals", rate=rate / producers), producers
 
     def _run(self, **loads: tuple[LoadPlan, int]) -> Iterator[Row]:
-        """They run at the same time. The workers' own figures go with the first."""
+        """Run loads at the same time. The workers' own figures go with the first."""
         results = load.run(*loads.values())
         rows = [{"name": name, **figures} for name, figures in zip(loads, results, strict=True)]
         plan, producers = next(iter(loads.values()))
@@ -84,7 +84,7 @@ MEASUREMENTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
 
 
 def run_peer(name: str, command: Sequence[str]) -> Row:
-    """Its last line must be a JSON object, with such figures as `texts_per_s` or `p50_ms`."""
+    """Run another program, whose last line is a JSON object of figures such as `texts_per_s`."""
     try:
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
         return {**json.loads(output.splitlines()[-1]), "name": name}

@@ -29,7 +29,7 @@ _OPEN_LOOP_THREADS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class LoadPlan:
-    """`window` keeps that many requests open. `arrivals` sends `rate` a second, come what may.
+    """A producer's load: `window` keeps that many requests open; `arrivals` sends `rate` a second.
 
     `pipelined` is `window` without `Client`, as any language can do it: XADDs sent together, and
     replies popped together from one `reply_to` list.

@@ -37,7 +37,7 @@ def as_line(row: Row) -> str:
 
 
 def save_plot(rows: list[Row], title: str, path: Path) -> None:
-    """Needs matplotlib."""
+    """Draw the rows to a file, with matplotlib."""
     from matplotlib.figure import Figure
 
     panels = {

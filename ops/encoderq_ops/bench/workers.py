@@ -22,7 +22,7 @@ class Workers:
         return [{"backend": each["backend"], "device": each["device"]} for each in reports]
 
     def since_last_asked(self, lane: str, seconds: float) -> dict[str, Any]:
-        """`seconds` is how long they were under load. The times by stage are those of `lane`."""
+        """The workers' figures over `seconds` of load. The times by stage are those of `lane`."""
         before, self._counts = self._counts, self._next_counts()
         done = {name: count - before[name] for name, count in self._counts.items()}
         requests = max(done.get(f"{lane}.requests", 0), 1)

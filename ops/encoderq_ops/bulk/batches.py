@@ -16,7 +16,7 @@ from encoderq_ops.reading.rows import Failure, Id, Row
 
 @dataclass(slots=True)
 class Batch:
-    """A row that has failed already is sent as an empty text, which keeps its place."""
+    """The rows of one request. One that has failed already is an empty text, to keep its place."""
 
     lines: Sequence[int]
     ids: Sequence[Id]
@@ -61,7 +61,7 @@ def _id_lines(ids: Sequence[Id]) -> bytes:
 
 
 def _joined(texts: list[str]) -> bytes:
-    """Each text ends with a byte that UTF-8 never uses, so where batches end does not matter."""
+    """Join texts with a byte that UTF-8 never uses, so that where batches end does not matter."""
     try:
         encoded = list(map(str.encode, texts))
     except UnicodeError:

@@ -26,7 +26,7 @@ def beside(out: Path, name: str) -> Path:
 
 
 class Output(ExitStack):
-    """`out` appears whole, and last, or not at all."""
+    """Writes the output file, which appears whole, and last, or not at all."""
 
     def __init__(self, out: Path, spool: Spool) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class Output(ExitStack):
                 first += rows
 
     def _wait_for_rows(self, first: int) -> int:
-        """Blocks are full ones, so that the file does not depend on how the run went."""
+        """Wait for a full block, so that the file does not depend on how the run went."""
         while not self._is_closed.is_set():
             if self._is_complete or self._spool.state.rows >= first + _ROWS_A_BLOCK:
                 return min(self._spool.state.rows - first, _ROWS_A_BLOCK)

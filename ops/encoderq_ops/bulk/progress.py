@@ -1,4 +1,4 @@
-"""Says how far a run is: in place on a terminal, and else in a line now and then."""
+"""Watches a run: shows how far it is, and notices a cancel of its job."""
 
 import sys
 import time
@@ -59,6 +59,8 @@ _AT_ONCE = 10_000
 
 
 class JobWatch:
+    """Notices a job's cancel, which its requests would not if none was open at that moment."""
+
     def __init__(self, redis: Any, job: str) -> None:
         self._redis = redis
         self._job = job.encode()

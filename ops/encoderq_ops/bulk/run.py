@@ -37,7 +37,7 @@ _PATIENCE_S = 600.0
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
-    """`fields` are those of the `embed` task."""
+    """The settings of a run. `fields` are those of the `embed` task."""
 
     redis: str
     model: str | None
@@ -141,7 +141,7 @@ def _oldest(
 
 
 def _try_one(plan: RunPlan) -> EmbedResult:
-    """This checks the flags, and shows the model's revision and the shape of its vectors."""
+    """Embed one text, which checks the flags and shows the revision and the vectors' shape."""
     with Client(plan.redis, reconnect_s=RedisTarget(plan.redis).patience_s) as client:
         served = client.models()
         if not served:

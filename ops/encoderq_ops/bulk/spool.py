@@ -26,7 +26,7 @@ _SAVE_EVERY_S = 0.5
 
 
 class Spool(ExitStack):
-    """`state` changes at a stroke, after a batch is written, so it can be saved at any moment.
+    """The finished rows on disk. `state` changes at a stroke, so it can be saved at any moment.
 
     Args:
         fresh: Of a run that has done nothing yet.
@@ -87,7 +87,7 @@ class Spool(ExitStack):
         )
 
     def allow_mending(self) -> None:
-        """The input must change before the run can go on. The rows that are done still may not."""
+        """Let the input change before the run resumes, though not in the rows that are done."""
         self.state = replace(self.state, input_bytes=None)
 
     def seal(self) -> None:
@@ -142,7 +142,7 @@ class Spool(ExitStack):
             state.save(self.folder / _CHECKPOINT)
 
     def _npy_header(self) -> bytes:
-        """Of a fixed length, so that the number of rows can be filled in at the end."""
+        """A .npy header of fixed length, so that the number of rows can be filled in at the end."""
         shape = (self.state.rows, len(self.no_vector))
         fields = {"descr": self.no_vector.dtype.str, "fortran_order": False, "shape": shape}
         start = np.lib.format.magic(1, 0) + struct.pack("<H", NPY_HEADER_BYTES - 10)

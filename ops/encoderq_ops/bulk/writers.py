@@ -33,7 +33,7 @@ def _write_json_lines(file: BinaryIO, blocks: Blocks) -> None:
 
 
 def _write_parquet(file: BinaryIO, blocks: Blocks) -> None:
-    """Ids are 64-bit integers if all of them are, and else strings."""
+    """Write Parquet. Ids are 64-bit integers if all of them are, and else strings."""
     try:
         _write_row_groups(file, blocks(), _integers)
     except _NotIntegers:
@@ -67,7 +67,7 @@ def _write_row_groups(
 
 
 def _lists(block: RowBlock) -> Any:
-    """Not of a fixed size: pyarrow has not always been able to read those with nulls among them."""
+    """Vectors as lists of no fixed size: pyarrow could not always read fixed ones with nulls."""
     pa, is_failed = arrow(), block.is_failed
     ends = np.cumsum([0, *np.where(is_failed, 0, block.vectors.shape[1]).tolist()], dtype=np.int32)
     numbers = block.vectors[~is_failed] if is_failed.any() else block.vectors

@@ -131,6 +131,6 @@ def command(
 
 
 def _shown(row: Row) -> Row:
-    """At once, so that a run that is cut short still leaves what it measured."""
+    """Print a row at once, so that a run that is cut short still leaves what it measured."""
     click.echo(report.as_line(row), err=True)
     return row

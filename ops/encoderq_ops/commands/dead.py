@@ -72,7 +72,7 @@ def _choose(connection: Any, entries: tuple[str, ...], everything: bool) -> list
 
 
 def _read(connection: Any) -> Iterator[dict[str, Any]]:
-    """One at a time, since each can be as large as a request."""
+    """Read the dead letters one at a time, since each can be as large as a request."""
     after = "-"
     while found := connection.xrange(keys.DEAD, after, count=1):
         entry, fields = found[0][0].decode(), found[0][1]

@@ -20,7 +20,7 @@ _PROMPTS_FORM = (
 
 
 def _read_prompts(_context: click.Context, _flag: click.Parameter, given: tuple[str, ...]) -> Any:
-    """By model, where None stands for the only one."""
+    """Parse --prompts into prompts by model, where None stands for the only one."""
     by_model: dict[str | None, dict[str, str]] = {}
     try:
         for key, value in (item for text in given for item in json.loads(text).items()):
@@ -47,7 +47,7 @@ def _with_prompts(
 
 
 class _Json(click.types.StringParamType):
-    """A variable holds one value, spaces and all."""
+    """A flag of JSON, whose variable holds one value, spaces and all."""
 
     def split_envvar_value(self, rv: str) -> list[str]:
         return [rv]

@@ -20,7 +20,7 @@ _Record = tuple[int, int, list[str]]
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
-    """`first` and `last` are its lines, from 1. With no header, `names` are numbers."""
+    """A table's header, on the lines `first` to `last`. With none, `names` are numbers."""
 
     delimiter: str
     names: list[str]
@@ -61,7 +61,7 @@ def find(head: list[str], layout: InputLayout) -> Header | None:
 
 
 def require(head: list[str], layout: InputLayout) -> Header:
-    """A row of data may happen to hold the default name. Hardly one that was given."""
+    """Find the header or refuse. Data may hold the default name, but hardly a given one."""
     header = find(head, layout)
     if header is None:
         raise _explain_absence(head, layout)
@@ -95,7 +95,7 @@ def dialect(head: list[str], header: Header, layout: InputLayout) -> dict[str, A
 
 
 def _may_be_data(records: list[_Record], place: int) -> bool:
-    """It goes on from a table above it, or this delimiter leaves most rows below it whole."""
+    """Whether it goes on from a table above, or this delimiter leaves most rows below it whole."""
     top, (first, _, cells) = records[0][2], records[place]
     if place == 0 or len(cells) == 1:
         return False
@@ -117,7 +117,7 @@ def _has_bare_quotes(lines: list[str]) -> bool:
 
 
 def _numbered(head: list[str], layout: InputLayout) -> Header:
-    """The delimiter is that which gives the most rows the same number of cells."""
+    """Number the columns, by the delimiter that gives the most rows the same number of cells."""
     best, width, chosen = 0.5, 1, NO_DELIMITER
     preferred = "\t" if layout.input_format == "tsv" else ""
     declared = _declared(head)
@@ -141,13 +141,13 @@ def _delimiters(head: list[str], layout: InputLayout) -> str:
 
 
 def _declared(head: list[str]) -> str | None:
-    """By a first line that is meant for Excel."""
+    """The delimiter that a first line for Excel declares."""
     found = re.fullmatch(r'"?sep=(.)"?', head[0], re.IGNORECASE) if head else None
     return found[1] if found else None
 
 
 def _records(head: list[str], delimiter: str, layout: InputLayout) -> list[_Record]:
-    """Those that are not blank."""
+    """Give the records that are not blank."""
     quoting: Any = csv.QUOTE_NONE if layout.quotes is False else csv.QUOTE_MINIMAL
     lines = (line + "\n" for line in head)
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True)

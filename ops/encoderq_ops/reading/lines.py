@@ -1,4 +1,4 @@
-"""Bytes as lines of text. Form feeds and the like stay in their line, unlike in `str.splitlines`."""
+"""Bytes as lines of text. Form feeds and the like stay in a line, unlike in `splitlines`."""
 
 import codecs
 import re
@@ -44,7 +44,7 @@ def decode(chunks: Iterator[bytes], encoding: str | None, notes: Notes) -> Itera
 
 
 def _whole_characters(chunk: bytes) -> bytes:
-    """A full chunk may end within a character. Four bytes at a time keep UTF-16 aligned."""
+    """Drop what may be half a character from a full chunk's end, keeping UTF-16 aligned."""
     ends = range(len(chunk), 0, -4) if len(chunk) == CHUNK_BYTES else ()
     return chunk[: next((end for end in ends if chunk[end - 2 : end].isascii()), None)]
 
@@ -52,7 +52,7 @@ def _whole_characters(chunk: bytes) -> bytes:
 def split_lines(
     texts: Iterator[str], notes: Notes, on_split: Callable[[int], None] = lambda _lines: None
 ) -> Iterator[str]:
-    """`on_split` is told how many lines each text has added, before they are given."""
+    """Give the lines. `on_split` is told how many each text has added, before they are given."""
     for lines in _lists_of_lines(texts, notes):
         on_split(len(lines))
         yield from lines

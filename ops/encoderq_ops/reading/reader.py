@@ -35,7 +35,7 @@ _HEAD_LINES = 200
 
 
 class Reader:
-    """Iterate over it once. Texts come without the white space around them.
+    """Gives a file's rows, once. Texts come without the white space around them.
 
     Raises:
         UnreadableFile: At any point, if the file as a whole cannot be trusted.
@@ -114,7 +114,7 @@ class Reader:
 
     @contextmanager
     def _blaming_a_change(self) -> Iterator[None]:
-        """It would else show as a broken archive or table."""
+        """Report a changed file as that, and not as a broken archive or table."""
         try:
             yield
         except (UnreadableFile, UnicodeError, OSError, EOFError, zlib.error):
@@ -136,7 +136,7 @@ __all__ = ["UnreadableFile", "read_texts"]
 
 
 def read_texts(path: Path, column: str = DEFAULT_COLUMN) -> list[str]:
-    """It takes what `encoderq embed` does, but a row that fails stops it."""
+    """Read all texts of any file that `encoderq embed` takes. A row that fails stops it."""
     texts = []
     with Reader(path, InputLayout(column=None if column == DEFAULT_COLUMN else column)) as reader:
         for line, _, text in reader:

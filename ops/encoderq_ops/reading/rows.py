@@ -12,7 +12,7 @@ _MOST_EXACT_FLOAT = 1 << 53
 
 
 class UnreadableFile(EncoderqError):
-    """The message names the file, the line if there is one, and the way out."""
+    """A file cannot be read. The message names it, the line if there is one, and the way out."""
 
 
 class Failure(NamedTuple):

@@ -24,7 +24,7 @@ _OTHER_KINDS = {
 
 
 class InputFile(ExitStack):
-    """`head` is the first chunk, unpacked. `size` is that of a regular file, as it is stored."""
+    """An open input. `head` is its first chunk, unpacked, and `size` a regular file's on disk."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class InputFile(ExitStack):
 
 
 class _Rewound:
-    """A pipe cannot seek back to what was read from it."""
+    """Gives again what was read from a pipe, which cannot seek back."""
 
     def __init__(self, taken: bytes, rest: BinaryIO) -> None:
         self._taken = taken

@@ -62,7 +62,7 @@ def read(head: list[str], rest: Iterator[str], layout: InputLayout, notes: Notes
 
 
 def _usual_width(header: Header) -> int:
-    """Some programs end each row, but not the header, with a delimiter."""
+    """The usual number of cells. Some programs end rows, but not the header, with a delimiter."""
     width = len(header.names)
     widths = Counter(len(cells) for cells in header.below if not any(cells[width:]))
     usual = [cells for cells, times in widths.items() if 2 * times > len(header.below)]

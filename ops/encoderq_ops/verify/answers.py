@@ -31,7 +31,7 @@ _NO_LIMITS = WorkerConfig(max_texts=sys.maxsize, max_text_chars=sys.maxsize)
 def ask_backend(
     spec: ModelSpec, tokenizer: Tokenizer, backend: Backend, case: Case, alone: bool = False
 ) -> Answer:
-    """As a worker would answer, but with no queue. `alone` gives each text a batch of its own."""
+    """Answer as a worker would, with no queue. `alone` gives each text a batch of its own."""
     values = deepcopy(case)
     try:
         params = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
@@ -59,7 +59,7 @@ def _slices(state: RequestState, most_texts: int, most_tokens: int) -> Iterator[
 
 
 def ask_reference(python: str, root: Path, cases: list[Case]) -> list[Answer]:
-    """`python` has sentence-transformers, and `root` is the model's folder."""
+    """Get the reference's answers for the model in `root`. `python` has sentence-transformers."""
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = Path(folder, "cases.json"), Path(folder, "answers.json")
         asked.write_text(json.dumps(cases))

@@ -52,7 +52,7 @@ _PAIR_LENGTHS = [(600, 5), (5, 600), (400, 400), (401, 400), (700, 600), (600, 7
 
 
 def cases_for(spec: ModelSpec, texts: list[str] | None = None) -> list[Case]:
-    """With `texts`, those stand in for ours."""
+    """The cases for a model's tasks, on `texts` if given, and else on our own."""
     return [
         {"task": task, **fields}
         for task in spec.tasks

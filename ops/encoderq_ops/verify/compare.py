@@ -1,4 +1,4 @@
-"""Measures how far two answers to a case are apart."""
+"""Measures how far two answers to a case are apart, and words the findings."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
@@ -140,7 +140,7 @@ def line(finding: Finding) -> str:
 
 
 def _shown(text: str | list[str]) -> str:
-    """`repr` keeps control characters from the terminal."""
+    """A text for the terminal. `repr` keeps control characters from it."""
     if isinstance(text, list):
         return " + ".join(map(_shown, text))
     return repr(text[:_SHOWN_CHARS]) + (

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 class Reference:
-    """Each task is a method, which takes the task's fields."""
+    """The reference library. Each task is a method, which takes the task's fields."""
 
     def __init__(self, root: Path) -> None:
         self._root = root

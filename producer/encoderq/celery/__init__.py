@@ -68,7 +68,7 @@ def _make_default_app() -> Celery:
 
 
 def __getattr__(name: str) -> Celery:
-    """`app` is made at first use, since every `celery` command imports this module for `revoke`."""
+    """Make `app` at first use, since every `celery` command imports this module for `revoke`."""
     if name != "app":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

@@ -42,7 +42,7 @@ def celery_url(target: RedisTarget) -> str:
 
 
 def tls_options(target: RedisTarget) -> dict[str, str]:
-    """Unlike redis-py, Celery would trust any certificate by default."""
+    """Give the TLS options for Celery, which by default would trust any certificate."""
     given = {name: value for name, value in target.parsed.options.items() if name in _TLS_OPTIONS}
     return {"ssl_cert_reqs": "required", **given} if target.parsed.scheme == "rediss" else {}
 
@@ -62,7 +62,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         base: Any = options["connection_class"]
 
         class Polled(base):  # type: ignore[misc]
-            """kombu must hear that a socket is closed, so that it stops polling it."""
+            """Tells kombu when its socket is closed, so that kombu stops polling it."""
 
             def disconnect(self, *arguments: Any, **more: Any) -> None:
                 super().disconnect(*arguments, **more)
@@ -123,7 +123,7 @@ class ResultBackend(RedisBackend):  # type: ignore[misc]
 
 
 class App(Celery):  # type: ignore[misc]
-    """A broker or backend that Celery's own flags or variables name is left to Celery."""
+    """A Celery app on our connections, unless Celery's own flags or variables name others."""
 
     channel_class: ClassVar[type[Channel]] = Channel
     backend_class: ClassVar[type[ResultBackend]] = ResultBackend

@@ -22,7 +22,7 @@ _REVISION = "fake"
 
 
 class _FakeDispatcher(RequestDispatcher):
-    """A request is answered when it is first waited for, so until then it can be cancelled."""
+    """Answers a request when it is first waited for, so that until then it can be cancelled."""
 
     def __init__(self, name: str, model: PretendModel) -> None:
         # Every method that would send something by the transport is replaced.
@@ -85,12 +85,12 @@ class _Fake(BaseClient):
         dimensions: int = 384,
         labels: Sequence[str] = ("NEGATIVE", "POSITIVE"),
     ) -> None:
-        """`dimensions` is the width of its vectors, and `labels` are those of `classify`."""
+        """Make a fake. `dimensions` is its vectors' width, and `labels` are those of `classify`."""
         self._dispatcher = _FakeDispatcher(model, PretendModel(dimensions, labels))
 
     @property
     def requests(self) -> list[dict[str, Any]]:
-        """All that were sent, each as its fields with `model` and `lane`."""
+        """The requests that were sent, each as its fields with `model` and `lane`."""
         return self._dispatcher.requests
 
     def fail_next(self, error: Exception) -> None:

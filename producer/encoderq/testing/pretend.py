@@ -76,7 +76,7 @@ class PretendModel:
         return {"vectors": [{"indices": [*x], "values": [*map(float, x.values())]} for x in counts]}
 
     def _generate(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
-        """It repeats each text, with a word for a token."""
+        """Repeat each text, with a word for a token."""
         most, words = request.get("max_new_tokens", 256), [text.split() for text in texts]
         counts = [min(len(each) + 1, most) for each in words]
         return {
@@ -87,7 +87,7 @@ class PretendModel:
         }
 
     def _transcribe(self, audio: object, request: dict[str, Any]) -> dict[str, Any]:
-        """It hears the bytes as UTF-8, so that a test can choose what is said."""
+        """Read the bytes as UTF-8, so that a test can choose what is said."""
         if not isinstance(audio, bytes):
             raise RequestError("audio must be the bytes of a file", "invalid_request")
         return {"text": audio.decode(errors="ignore"), "language": request.get("language", "en")}

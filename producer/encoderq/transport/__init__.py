@@ -26,7 +26,7 @@ _TIDYING_S = 1.0
 
 
 class Transport(ABC):
-    """Every command must be safe to repeat. A copy has connections of its own."""
+    """Carries commands, which must be safe to repeat. A copy has connections of its own."""
 
     def __init__(self, url: str) -> None:
         self._target = RedisTarget(url)
@@ -37,7 +37,7 @@ class Transport(ABC):
 
     @property
     def interruptions(self) -> int:
-        """It rises whenever Redis may have lost its latest writes."""
+        """A count that rises whenever Redis may have lost its latest writes."""
         return self._target.primary.interruptions
 
     async def execute(self, *command: Any) -> Any:
@@ -50,7 +50,7 @@ class Transport(ABC):
 
     @abstractmethod
     async def send(self, *command: Any) -> None:
-        """For a command whose answer, or failure, matters to nobody."""
+        """Send a command whose answer, or failure, matters to nobody."""
 
     @abstractmethod
     async def watch(self, key: str, seconds: float) -> bytes | None:
@@ -62,11 +62,11 @@ class Transport(ABC):
 
     @abstractmethod
     def run_detached(self, work: Callable[[Any], object]) -> None:
-        """Like `run_sync`, for tidying up: it is tried briefly, whatever becomes of the caller."""
+        """Run clean-up work as `run_sync` does, but briefly, whatever becomes of the caller."""
 
     @abstractmethod
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
-        """Await a use of this transport. If Redis is silent until then, raise its `TimeoutError`."""
+        """Await a call. If Redis is silent until `give_up`, raise its `TimeoutError`."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
@@ -79,7 +79,7 @@ class Transport(ABC):
             work(self._redis)
 
     def _close_pools(self) -> None:
-        """Their idle connections, which is safe beside other threads."""
+        """Close the pools' idle connections, which is safe beside other threads."""
         self._redis.connection_pool.disconnect(inuse_connections=False)
         if sentinels := self._target.primary.sentinels:
             sentinels.close()

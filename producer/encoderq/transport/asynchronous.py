@@ -22,7 +22,7 @@ _LATE_S = 0.05
 
 
 class AsyncTransport(Transport):
-    """Connections belong to one event loop, so each loop that uses the transport has its own."""
+    """Talks to Redis on asyncio, with connections of its own for each event loop."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)

@@ -13,7 +13,7 @@ from encoderq.transport import LONGEST_BLOCK_S, Command, T, Transport, checked
 
 
 class BlockingTransport(Transport):
-    """It keeps its own idle connections, since redis-py's pool costs as much as a command does.
+    """Talks to Redis by blocking. It keeps idle connections itself: redis-py's pool is too slow.
 
     They are in a plain list, so there is no lock for a fork to leave held.
     """

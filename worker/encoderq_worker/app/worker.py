@@ -88,7 +88,7 @@ class Worker:
         self._health.phase = "starting"
 
     def start(self, on_idle: Callable[[], None]) -> None:
-        """`on_idle` is called when other workers have replaced all of our models."""
+        """Start serving. `on_idle` is called when other workers have replaced all of our models."""
         context = self.context
         liveness = Liveness(context)
         context.broker.retry_forever(lambda: self._heartbeat.join(self.reports()))

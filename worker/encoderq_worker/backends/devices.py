@@ -31,7 +31,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def choose(gpus: list[Gpu], wanted: str | None) -> Gpu:
-    """`wanted` is an index, a UUID or the start of one. By default the first GPU."""
+    """Pick the GPU by its index, its UUID or the start of one. By default the first."""
     if not gpus:
         raise StartupError("no NVIDIA GPU is visible")
     found = _matching(gpus, wanted or "0")
@@ -42,7 +42,7 @@ def choose(gpus: list[Gpu], wanted: str | None) -> Gpu:
 
 
 def pin(gpu: Gpu) -> None:
-    """Must come before the first CUDA call. The GPU is then device 0, and the only one."""
+    """Make this GPU the only one visible, as device 0. Call it before the first CUDA call."""
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
 
 

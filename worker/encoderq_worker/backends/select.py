@@ -74,7 +74,7 @@ def open_backend(
 def open_decoder(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> DecoderBackend:
-    """For a model that has a decoder."""
+    """Open the back end of an encoder-decoder."""
     _check_batch_size(spec, config)
     model, search = load_stacks(spec)
     if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):

@@ -1,4 +1,4 @@
-"""The worker's connection to Redis, which waits out whatever Redis does."""
+"""The worker's connections to Redis, which wait out whatever Redis does."""
 
 import math
 import re
@@ -27,6 +27,8 @@ _LOG_EVERY_S = 10.0
 
 
 class Broker:
+    """The worker's Redis: a pool of connections, its Lua scripts, and the rule for retrying."""
+
     def __init__(self, url: str) -> None:
         self.shown_url = without_secrets(url)
         try:
@@ -45,7 +47,7 @@ class Broker:
         self._logged_at = -math.inf
 
     def script(self, name: str) -> Any:
-        """It loads itself again after the script cache is flushed."""
+        """The Lua script of this name, which loads itself again after a flush of Redis's cache."""
         return self.redis.register_script(lua("encoderq_worker.broker", name))
 
     def retry_forever(
@@ -94,8 +96,13 @@ _TRUSTED_S = 0.5
 
 
 class DedicatedConnection:
+    """One thread's own connection, for the calls that every request waits for.
+
+    redis-py's pool, retries and packing cost a fifth of a worker's Python, and give up the GIL.
+    """
+
     def __init__(self, client: Any) -> None:
-        """It has the settings of this redis-py client, and connects at first use."""
+        """Take the settings of a redis-py client. It connects at first use."""
         pool = client.connection_pool
         self._connection = pool.connection_class(**pool.connection_kwargs)
         self._used_at = 0.0
@@ -122,7 +129,7 @@ class DedicatedConnection:
         return checked(self._exchange([command]))[0]
 
     def run(self, script: Any, keys: Command, arguments: Command) -> Any:
-        """As calling a script of `Broker.script` does."""
+        """Call a script of `Broker.script`, and give its answer."""
         return self.run_after([], script, keys, arguments)[-1]
 
     def run_after(
@@ -161,7 +168,7 @@ class DedicatedConnection:
 
 
 def _pack(commands: list[Command]) -> bytes:
-    """It copies a reply's body once. hiredis does it three times."""
+    """Encode commands for Redis. It copies a reply's body once, and hiredis three times."""
     parts = []
     for command in commands:
         parts.append(b"*%d" % len(command))

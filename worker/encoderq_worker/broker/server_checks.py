@@ -61,7 +61,7 @@ def _run_id(connection: Any) -> str:
 
 
 def _check_channels(broker: Broker) -> None:
-    """Celery would only reconnect for ever. A new ACL user has no channels."""
+    """Refuse a user without Celery's channels, on which Celery would only reconnect for ever."""
     try:
         with broker.redis.pubsub() as listener:
             listener.psubscribe(f"/{broker.database}.celery.pidbox")

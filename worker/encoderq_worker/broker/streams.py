@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 
 
 class PrefetchBudget(NamedTuple):
-    """No entry counts for more than `heaviest` of the bytes."""
+    """How much one claim may take. No entry counts for more than `heaviest` of the bytes."""
 
     entries: int
     bytes: int
@@ -72,7 +72,7 @@ class Streams:
         self.is_drained = False
 
     def claim(self, budget: PrefetchBudget, mode: Mode, is_settled: bool) -> Claim:
-        """In the mode `new`, waits a moment for an entry if there is none.
+        """Claim entries. In the mode `new`, wait a moment for one if there is none.
 
         Unless Redis `is_settled` after an outage, only what was requeued is taken over.
         """
@@ -134,7 +134,10 @@ _BLOCK_S = 2
 
 
 class CeleryQueueWatcher:
-    """It moves one message to the stream. The consumer moves the rest, as it has capacity for them."""
+    """Wakes a consumer for a Celery message, by moving that one message to the stream.
+
+    Redis cannot wait on a stream and a list at once. The consumer moves the rest as it claims.
+    """
 
     def __init__(self, broker: Broker, model: str, lane: Lane, stopping: threading.Event) -> None:
         self._broker = broker
@@ -149,7 +152,7 @@ class CeleryQueueWatcher:
             start_thread(self._name, partial(self._watch, name))
 
     def arm(self) -> None:
-        """The consumer has emptied the lists, and is about to wait."""
+        """Start watching, since the consumer has emptied the lists and is about to wait."""
         for armed in self._armed.values():
             if not armed.is_set():
                 armed.set()

@@ -9,7 +9,7 @@ TokenIds = NDArray[np.integer[Any]]
 
 
 class Lookahead(NamedTuple):
-    """W, N and G."""
+    """The shape of lookahead decoding: the window's width, the n-gram size, and guesses a step."""
 
     window: int
     ngram: int
@@ -21,7 +21,7 @@ class Lookahead(NamedTuple):
 
 
 def with_text_keys(values: dict[Any, Any]) -> dict[Any, Any]:
-    """Some encoders write every string as bin, keys too."""
+    """Decode a map's keys, since some msgpack encoders write every string as bin."""
     if bytes not in map(type, values):
         return values
     return {k.decode(errors="replace") if type(k) is bytes else k: v for k, v in values.items()}

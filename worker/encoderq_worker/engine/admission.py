@@ -1,4 +1,4 @@
-"""The capacity scheduler: bounds how many requests take turns, and the memory for their outputs."""
+"""Which requests are admitted to the engine, and when their deadlines end them."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ from encoderq_worker.engine.request import RequestState
 
 
 class CapacityScheduler:
-    """Each lane has its own allowance, so that bulk work never keeps a live request out."""
+    """Admits requests within each lane's own count and memory, so bulk never keeps live out."""
 
     def __init__(self, max_requests: int, max_output_bytes: int) -> None:
         self._max_requests = max_requests
@@ -55,7 +55,7 @@ class Deadlines:
 
     @property
     def next(self) -> float:
-        """No deadline is earlier than this."""
+        """The earliest deadline, or an earlier moment."""
         return self._heap[0][0] if self._heap else math.inf
 
     def add(self, state: RequestState) -> None:

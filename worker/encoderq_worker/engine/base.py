@@ -26,7 +26,7 @@ class Iteration(NamedTuple):
 
 
 class Iterations:
-    """Written by the executor's thread, and read by any."""
+    """Counts the batches that have run. The executor's thread writes it, and any may read it."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -40,7 +40,7 @@ class Iterations:
     def record(
         self, requests: int, texts: int, tokens: int, start: float, end: float, busy_since: float
     ) -> None:
-        """`busy_since` is before `start` if this batch has overtaken another."""
+        """Count a batch. `busy_since` is before `start` if it has overtaken another."""
         self.count += 1
         self.texts += texts
         self.tokens += tokens

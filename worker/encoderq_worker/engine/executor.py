@@ -29,6 +29,8 @@ class InFlightBatch(NamedTuple):
 
 
 class Executor(BaseExecutor[MicroBatchScheduler]):
+    """Runs an encoder. Each step collects the oldest batch, and schedules and launches the next."""
+
     def __init__(
         self,
         backend: Backend,

@@ -30,7 +30,7 @@ class RequestSlice(NamedTuple):
 
 
 class Traffic:
-    """Shared by the models on one device, since a live request waits behind any model's batch."""
+    """Which lanes are busy on a device. Its models share this, as each waits behind others."""
 
     def __init__(self) -> None:
         #: When each lane last had work for an ordinary batch.
@@ -45,7 +45,7 @@ class Traffic:
 
 
 class MicroBatchScheduler:
-    """No text may be longer than `max_num_tokens`. One longer than a latency-capped batch runs alone."""
+    """Fills batches with admitted texts, live before bulk. No text may exceed `max_num_tokens`."""
 
     def __init__(
         self, limits: Backend, clock: Callable[[], float], traffic: Traffic | None = None
@@ -89,14 +89,14 @@ class MicroBatchScheduler:
         self._retries.append(part._replace(is_retry=True))
 
     def next_priority_batch(self) -> list[RequestSlice]:
-        """All the live work, if it is little and bulk work is in its way."""
+        """Take all the live work, if it is little and bulk work is in its way."""
         if 0 < self._waiting_tokens["live"] <= self._priority_num_tokens and self.may_overtake:
             self._traffic.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
             return self._fill(["live"], self._priority_num_tokens)
         return []
 
     def next_batch(self) -> list[RequestSlice]:
-        """As much as fits of what is here now. There is no waiting for more."""
+        """Take as much as fits of what is here now, without waiting for more."""
         while self._retries:
             if (part := self._retries.popleft()).state.stage is not Stage.ENDED:
                 return [part]

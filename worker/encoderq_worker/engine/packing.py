@@ -39,7 +39,7 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
 def unpack(
     slices: list[RequestSlice], batch: PackedBatch, output: BatchOutput
 ) -> Iterator[tuple[RequestSlice, NDArray[Any], int | None]]:
-    """Each piece, its rows, and the index in its request of a text whose rows are not finite."""
+    """Give each slice, its rows, and the index in its request of an item that is not finite."""
     finite = _finite(batch, output)
     all_finite = bool(finite.all())
 

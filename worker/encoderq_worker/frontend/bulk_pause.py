@@ -51,7 +51,7 @@ class BulkPause:
         return len(self._waiting)
 
     def admits(self, request: Request, outcome: Outcome) -> bool:
-        """If not, the outcome is kept until `release` gives it."""
+        """Whether a reply may be written now. If not, it is kept until `release` gives it."""
         size = len(outcome.body)
         if request.lane != "bulk" or request.failure or size <= request.size:
             return True

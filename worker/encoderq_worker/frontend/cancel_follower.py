@@ -53,7 +53,7 @@ class CancelFollower:
             self._broker.retry_forever(self._follow)
 
     def replay_soon(self) -> None:
-        """So that cancels which Redis no longer has are forgotten."""
+        """Have all cancels read anew, so that those which Redis no longer has are forgotten."""
         self._wants_replay = True
 
     def catch_up(self, server: bytes, entry_id: str) -> None:

@@ -19,7 +19,7 @@ _MOST_RECENT = 32_768
 
 
 def cancels_in(entry_id: bytes, fields: Iterable[tuple[bytes, bytes]]) -> list[Cancel]:
-    """Of one entry of the cancel stream."""
+    """The cancels in one entry of the cancel stream."""
     at_ms = int(entry_id.partition(b"-")[0])
     return [
         (_FIELDS[field], value.decode(errors="replace"), at_ms)
@@ -29,7 +29,7 @@ def cancels_in(entry_id: bytes, fields: Iterable[tuple[bytes, bytes]]) -> list[C
 
 
 def shared_labels(request: Request) -> Sequence[Label]:
-    """Those that other requests may have too: its job and its stamps."""
+    """A request's labels that others may have too: its job and its stamps."""
     return request.labels if request.job is None else (*request.labels, ("job", request.job))
 
 
@@ -39,7 +39,7 @@ def digest(label: Label) -> str:
 
 
 class CancelSet:
-    """For each label, the time of its latest cancel.
+    """Maps each cancelled id, job or stamp to the time of its latest cancel.
 
     Only a label's 64-bit hash is kept, which Python seeds anew in each process. With a million
     cancels, one request in 10^13 is taken for a cancelled one.
@@ -55,7 +55,7 @@ class CancelSet:
         return len(self._recent) + len(self._hashes)
 
     def add(self, cancels: Iterable[Cancel]) -> None:
-        """They come oldest first."""
+        """Add cancels, oldest first."""
         self._recent.update((hash((field, value)), at_ms) for field, value, at_ms in cancels)
         if len(self._recent) >= _MOST_RECENT:
             self._merge()
@@ -93,7 +93,7 @@ class CancelSet:
             self._times = self._times[is_kept]
 
     def rewind(self, now_ms: int) -> None:
-        """For a clock that has gone back. A job's cancel from its future would cover new requests.
+        """Allow for a clock that has gone back, so that no old job's cancel covers new requests.
 
         Such cancels become the oldest there can be, so those of ids and stamps hold until a sweep.
         """

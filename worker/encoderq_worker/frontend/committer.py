@@ -20,7 +20,7 @@ _STAGED_FROM_BYTES = 16_384
 
 
 class Committer:
-    """For one thread."""
+    """Writes outcomes through commit.lua, on a connection of its own. It is not thread-safe."""
 
     def __init__(self, context: WorkerContext) -> None:
         self._script = context.broker.script("commit")

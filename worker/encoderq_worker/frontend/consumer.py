@@ -40,7 +40,7 @@ _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, heaviest=1 << 1
 
 
 class Consumer:
-    """Claims one lane's entries from Redis, as far as its prefetch budget allows, and parses them."""
+    """Claims one lane's entries from Redis, within its prefetch budget, and parses them."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Consumer:
         limiter: PrefetchLimiter,
         stopping: threading.Event,
     ) -> None:
-        """`protocols` are by the names of their streams."""
+        """Set a lane's consumer up. `protocols` are by the names of their streams."""
         self._context = context
         self._model = model
         self._lane = lane

@@ -47,7 +47,7 @@ class WorkerContext:
 
     @property
     def consumer_name(self) -> str:
-        """Its form tells claim.lua that this worker shows whether it is alive."""
+        """Our name in the consumer group. Its form tells claim.lua that we show `Liveness`."""
         return f"{self.name}:alive-{self._life}"
 
     def progress(self, request: Request) -> tuple[Stage, float]:

@@ -42,7 +42,7 @@ class EngineClient:
         self._lock = threading.Lock()
 
     def submit(self, prepared: list[Prepared]) -> None:
-        """Those that have been aborted meanwhile are left out."""
+        """Hand requests to the engine, except those that have failed or been aborted meanwhile."""
         inputs = []
         with self._lock:
             for request, made in prepared:

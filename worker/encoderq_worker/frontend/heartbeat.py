@@ -30,7 +30,7 @@ def describe(spec: ModelSpec, precision: str | None) -> dict[str, Any]:
 
 
 class Heartbeat:
-    """Live workers never serve different weights under one name, since vectors would be mixed."""
+    """Publishes our models, and keeps live workers from serving other weights under one name."""
 
     def __init__(self, context: WorkerContext, specs: Sequence[ModelSpec]) -> None:
         self._context = context
@@ -38,7 +38,7 @@ class Heartbeat:
         self._script = context.broker.script("heartbeat")
 
     def check_may_join(self) -> None:
-        """So that nothing is built for a worker that `join` would refuse."""
+        """Refuse early what `join` would refuse, so that no engine is built in vain."""
         if not self._context.config.replace:
             self._refuse(self._context.broker.retry_forever(lambda: self._send("look", {})))
 

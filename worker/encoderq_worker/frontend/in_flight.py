@@ -1,4 +1,4 @@
-"""Every request that the worker has claimed and not yet committed, and the cancels it has heard."""
+"""The requests that the worker has claimed and not yet committed, and the limits on claiming."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from encoderq_worker.frontend.request import Request
 
 
 class InFlightRequests:
-    """One lock covers both, so that no cancel slips between a request's check and its arrival."""
+    """The claimed requests and the known cancels, under one lock, so that no cancel is missed."""
 
     def __init__(self) -> None:
         self._requests: dict[Origin, Request] = {}
@@ -81,7 +81,7 @@ class InFlightRequests:
             return list(self._requests.values())
 
     def wait_until_idle(self, timeout_s: float) -> bool:
-        """Until nothing is held but replies that wait for free memory in Redis."""
+        """Wait until nothing is held but replies that wait for free memory in Redis."""
         with self._changed:
             held = self._requests.values()
             return self._changed.wait_for(lambda: all(each.is_paused for each in held), timeout_s)
@@ -102,6 +102,8 @@ _HEAVIEST_SHARE = 8
 
 
 class PrefetchLimiter:
+    """Bounds what one lane holds: enough to keep the device busy. The rest stays in Redis."""
+
     def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
         self._entries = 4 * max_batch_size
         self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
@@ -132,6 +134,8 @@ class PrefetchLimiter:
 
 
 class IsolationLock:
+    """Lets one consumer pause all others, so that a suspected poison message runs alone."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside = 0

@@ -36,7 +36,7 @@ class Maintenance:
         envelope_labels: Callable[[bytes], Iterable[Label]],
         replay_cancels: Callable[[], None],
     ) -> None:
-        """`envelope_labels` gives the labels by which a Celery message can be cancelled."""
+        """Set it up. `envelope_labels` gives the labels by which a Celery message is cancelled."""
         self._redis = broker.redis
         self._in_flight = in_flight
         self._envelope_labels = envelope_labels
@@ -77,7 +77,7 @@ class Maintenance:
             self._delete_cancels(before_ms, needed)
 
     def _queued_labels(self, model: str, lane: Lane, stale_ms: int) -> Iterator[Iterable[Label]]:
-        """It reads in the order in which a message moves, so that it misses none that does."""
+        """Give the labels of a lane's requests, read in the order in which messages move."""
         for _, fields in self._entries(keys.requests(model, lane), stale_ms):
             found = salvage(fields.get(b"request", b""), "id", "job").items()
             yield [(name, x.decode(errors="replace")) for name, x in found if type(x) is bytes]
@@ -124,6 +124,6 @@ class Maintenance:
 
 
 def _next_count(read: list[bytes], count: int) -> int:
-    """Requests can be large, and their sizes are known only once they are read."""
+    """How many entries to read next, by the sizes of the last ones."""
     fitting = count * _BYTES_AT_ONCE // (1 + sum(map(len, read)))
     return max(min(fitting, 2 * count, _MOST_AT_ONCE), 1)

@@ -31,7 +31,7 @@ def refuse_code(folder: Path) -> None:
 
 
 def tasks(architecture: Architecture) -> tuple[str, ...]:
-    """A classifier does not embed: its states were never trained to be compared."""
+    """The tasks of a checkpoint. A classifier does not embed: its states are not for comparing."""
     if isinstance(architecture, EncoderDecoder):
         return architecture.tasks
     kind = (architecture.config.get("architectures") or [""])[0]
@@ -49,14 +49,14 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
 
 
 def refuse_colbert(architecture: Architecture) -> None:
-    """Some are published with a modules.json that pools their states, and ignores their head."""
+    """Refuse ColBERT, also where a modules.json pools its states and ignores its head."""
     kind = (architecture.config.get("architectures") or [""])[0]
     if "colbert" in kind.lower():
         _refuse_unknown_head(architecture, kind)
 
 
 def _refuse_unknown_head(architecture: Architecture, kind: str) -> None:
-    """Without it, the encoder's states would be served as if they were what the model gives."""
+    """Refuse an unknown head, or the bare encoder's states would pass for the model's answers."""
     is_classifier = kind.endswith(("ForSequenceClassification", "ForTokenClassification"))
     known = _ENCODERS | _PRETRAINING | (_CLASSIFIERS if is_classifier else set())
     if unknown := sorted(architecture.weights.roots - known):
@@ -85,7 +85,7 @@ def score_activation(config: Mapping[str, Any]) -> Activation | None:
 
 
 def token_limit(folder: Path) -> int | None:
-    """The limit in tokenizer.json is never used: the reference overrides it on every call."""
+    """The limit in tokenizer_config.json. The reference overrides that of tokenizer.json."""
     tokenizer = read_json(folder / "tokenizer_config.json", {})
     limit = tokenizer.get("model_max_length") or tokenizer.get("max_len")
     return int(limit) if limit and limit != math.inf else None

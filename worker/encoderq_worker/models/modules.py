@@ -81,7 +81,7 @@ def read_modules(root: Path) -> dict[str, Any]:
 
 
 def _kind(path: str) -> str:
-    """A class from another package is custom code, whatever it is called."""
+    """A module's kind. A class from another package is custom code, whatever it is called."""
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 
@@ -162,13 +162,13 @@ _TORCH_NORM_EPS = 1e-5
 
 
 def activation_of(class_path: str) -> Activation:
-    """A class from outside torch is custom code, whatever it is called."""
+    """The activation of this class name. One from outside torch is custom code."""
     name = class_path.rpartition(".")[2] if class_path.startswith("torch.") else class_path
     return _TORCH_ACTIVATIONS[one_of(_TORCH_ACTIVATIONS, name, "the activation")]
 
 
 def read_layers(folders: Iterable[Path], width: int) -> list[Layer]:
-    """`width` is that of the first layer's input."""
+    """Read the layers in these folders. `width` is that of the first one's input."""
     layers = []
     for folder in folders:
         layers.append(_read_layer(folder, width))
@@ -177,7 +177,7 @@ def read_layers(folders: Iterable[Path], width: int) -> list[Layer]:
 
 
 def has_weights(folder: Path) -> bool:
-    """A Normalize has none, and its folder is often left out for being empty."""
+    """Whether a layer's folder has weights. That of a Normalize is often left out altogether."""
     return not folder.name.endswith("Normalize")
 
 

@@ -55,7 +55,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Gelu:
-    """May overwrite its input, which no later op may read."""
+    """The GELU activation. It may overwrite its input, which no later op may read."""
 
     inputs: tuple[Value]
     out: Value
@@ -121,7 +121,7 @@ class Network:
 
     @property
     def embedding_arguments(self) -> dict[str, Any]:
-        """As `reference.embed` names them."""
+        """The embeddings, as the keyword arguments of `reference.embed`."""
         more = {"padding_id": self.padding_id, "second_segment": self.second_segment}
         return vars(self.embeddings) | more
 

@@ -272,7 +272,7 @@ def load_network(spec: ModelSpec) -> Network:
 
 
 def load_stacks(spec: ModelSpec) -> tuple[Stacks, GenerationConfig]:
-    """Of a model that has a decoder."""
+    """The weights and the generation settings of an encoder-decoder."""
     architecture = cast(architectures.EncoderDecoder, spec.architecture)
     with _reading(spec.folder):
         return architecture.stacks(), architecture.search

@@ -50,7 +50,7 @@ class Stack(NamedTuple):
 
     @property
     def inner_width(self) -> int:
-        """Of all the heads together."""
+        """The width of all the heads together."""
         return int(self.blocks[0].attention.out.weight.shape[1])
 
 

@@ -31,7 +31,7 @@ class Ending(NamedTuple):
 
 @dataclass
 class Times:
-    """Of one lane's successful requests."""
+    """How long one lane's successful requests took."""
 
     #: How many took, from enqueue to commit, up to each of `BOUNDS_S`, and longer.
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))

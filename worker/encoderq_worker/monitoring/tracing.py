@@ -55,7 +55,7 @@ def find_provider() -> TracerProvider | None:
 
 
 class Tracing(Observer):
-    """Spans are made afterwards, from a request's recorded moments, and off its path."""
+    """Makes spans afterwards, from a request's recorded moments, and off its path."""
 
     def __init__(self, provider: TracerProvider, broker: Broker) -> None:
         self._tracer = provider.get_tracer("encoderq")

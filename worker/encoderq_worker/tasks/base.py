@@ -60,7 +60,7 @@ class TaskParams(ABC):
 
 
 def scores_of(logits: NDArray[Any], activation: reference.Activation | None) -> NDArray[Any]:
-    """With no activation, a softmax over each row. In FP64, so that high scores stay apart."""
+    """Apply the activation, or else a softmax by row. In FP64, so that high scores stay apart."""
     logits = logits.astype(np.float64)
     if activation:
         return reference.activate(logits, activation)
@@ -69,5 +69,5 @@ def scores_of(logits: NDArray[Any], activation: reference.Activation | None) -> 
 
 
 def best_first(logits: NDArray[Any], top_k: int | None) -> NDArray[np.intp]:
-    """Along the last axis. By logit, because a sigmoid rounds high ones to the same score."""
+    """Sort the last axis by logit, since a sigmoid rounds high ones to the same score."""
     return np.argsort(-logits, axis=-1, kind="stable")[..., :top_k]

@@ -29,7 +29,7 @@ class EmbedSparse(TaskParams):
         return {"vectors": vectors, "truncated": self.truncated}
 
     def _largest(self, terms: NDArray[np.void]) -> NDArray[np.void]:
-        """They stay in the order of their ids."""
+        """Keep the `max_active_dims` largest terms, in the order of their ids."""
         if self._most_terms is None:
             return terms
         return terms[np.sort(np.argsort(-terms["value"], kind="stable")[: self._most_terms])]

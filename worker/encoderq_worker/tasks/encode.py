@@ -1,4 +1,4 @@
-"""`encode`: the last hidden state of every token."""
+"""`encode`: the last hidden state of every token, or of every frame of audio."""
 
 from collections.abc import Iterator
 from typing import Any, cast

@@ -71,7 +71,7 @@ def _known_prompts(prompts: Mapping[str, str]) -> str:
 
 
 class Fields:
-    """Each method takes its field out, so that those left at the end are the unknown ones."""
+    """Reads a request's fields. Each method takes its field out, so those left are unknown."""
 
     __slots__ = ("_values", "config", "spec")
 
@@ -102,7 +102,7 @@ class Fields:
         raise invalid(f"{name} must be true or false, not {kind_of(value)}")
 
     def choice(self, name: str, choices: tuple[Choice, ...]) -> Choice:
-        """The first choice is the default."""
+        """Take a field that must be one of `choices`. The first is the default."""
         if (value := self.text(name)) is None:
             return choices[0]
         if value not in choices:

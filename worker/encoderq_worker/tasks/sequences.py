@@ -36,7 +36,7 @@ class Sequences:
 
 
 def shares(sizes: list[int]) -> Iterator[slice]:
-    """`sizes` are the items' numbers of characters."""
+    """Cut items into runs of bounded size. `sizes` are their numbers of characters."""
     first = chars = 0
     for end, size in enumerate(sizes, 1):
         chars += size
@@ -56,7 +56,7 @@ def of_ids(rows: list[TokenIds], tokenizer: Tokenizer) -> Iterator[Sequences]:
 
 
 def after_prompt(texts: Sequence[str], prompt: str, tokenizer: Tokenizer) -> Iterator[Sequences]:
-    """For a model that does not pool its prompt. `texts` begin with it."""
+    """Tokenise for a model that does not pool its prompt. `texts` begin with it."""
     skip = _unpooled(prompt, tokenizer)
     for part in of_texts(texts, tokenizer):
         part.splits = [min(skip, len(ids) - 1) for ids in part.tokens]
@@ -97,7 +97,7 @@ def _windows(ids: TokenIds, prompt_ids: TokenIds, tokenizer: Tokenizer) -> list[
 
 
 def _unpooled(prompt: str, tokenizer: Tokenizer) -> int:
-    """As sentence-transformers counts: the opening special tokens belong to the prompt."""
+    """How many tokens the prompt takes, with the opening special ones, as the reference counts."""
     return len(tokenizer.encode([prompt])[0][0]) - len(tokenizer.template.closing) if prompt else 0
 
 

@@ -56,7 +56,7 @@ class Events(Observer):
         self._connection = app.connection_for_write()
 
     def resumed(self, requests: list[Request]) -> None:
-        """Flower may know these from another worker, so it must hear how they end."""
+        """Report these at once. Flower may know them already, so it must hear how they end."""
         with self._lock:
             for request in requests:
                 self._unsent += self._progress_events(request)
@@ -79,7 +79,7 @@ class Events(Observer):
             self.send()
 
     def send(self) -> None:
-        """Events are a view, and are lost with an outage as stock Celery's can be."""
+        """Publish the unsent events. An outage loses them, as it can lose stock Celery's."""
         if not self._sending.acquire(timeout=_LONGEST_WAIT_S):
             return
         try:

@@ -32,7 +32,7 @@ class Inspection:
         inspect_command(name="reserved")(lambda _state, **_: self._held("reserved"))
 
     def active_queues(self, _state: Any) -> list[dict[str, Any]]:
-        """Never a stream: Flower calls LLEN on each, and one failure blanks its page."""
+        """List our queues, but no stream: Flower calls LLEN on each, and fails on a stream."""
         names = map(keys.celery_queue, self._worker.pipelines)
         return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
 

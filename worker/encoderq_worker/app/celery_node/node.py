@@ -1,4 +1,4 @@
-"""The Celery worker that hosts the service, and gives it remote control and signals."""
+"""The Celery node that hosts the worker, and gives it remote control and signals."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ _CELERYS_TURN_S = 2.5
 
 
 class _WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """A step of the consumer, so the service starts only when control commands are heard.
+    """Starts the worker as a step of Celery's consumer, so only once control commands are heard.
 
     Such steps stop and start on every reconnect, which the service must not follow.
     """
@@ -80,7 +80,7 @@ class _Running:
 
 
 class _Shutdown:
-    """Stops the service once. Celery's thread may be stuck on a Redis that is away or silent."""
+    """Stops the worker once. Celery's thread may be stuck on a Redis that is away or silent."""
 
     def __init__(self, worker: Worker, events: Events) -> None:
         self._worker = worker

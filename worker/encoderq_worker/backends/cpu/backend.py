@@ -1,4 +1,4 @@
-"""The CPU path, in FP32: ONNX Runtime, between the NumPy reference ops of the first and last kernels."""
+"""The CPU path, in FP32: ONNX Runtime, with embedding and pooling in NumPy."""
 
 import time
 from collections.abc import Callable
@@ -112,7 +112,7 @@ class CpuBackend:
         return int(psutil.Process().memory_info().rss)
 
     def _tokens_within(self, seconds: float, spec: ModelSpec) -> int:
-        """Also warms the session."""
+        """Measure how many tokens run in this time, which also warms the session."""
         batch = PackedBatch.of([np.zeros(min(64, spec.max_tokens), np.int32)] * 4)
         times = []
         for _ in range(3):

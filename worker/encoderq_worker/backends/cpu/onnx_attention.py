@@ -14,7 +14,7 @@ _UNSEEN = np.float32(-1e30)
 
 
 def by_text(graph: GraphBuilder, qkv: str, heads: int, bias: str | None) -> str:
-    """One text at a time, so that nothing is padded. `bias` is `[1, heads, longest, longest]`."""
+    """Add attention, a text at a time and unpadded. `bias` is `[1, heads, longest, longest]`."""
     lengths = graph.input("lengths", TensorProto.INT64, rank=1)
     texts = graph.node("SplitToSequence", qkv, lengths, axis=1)
     text, attended, length, ends, corner = (f"{texts}.{part}" for part in range(5))

@@ -1,4 +1,4 @@
-"""A network's ops as one ONNX graph, from embedded tokens to hidden states."""
+"""A network's ops, and a head's layers, as ONNX graphs."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ from encoderq_worker.models.weights import Weight
 
 
 class OnnxEncoder:
-    """Within the graph, an activation is `[1, tokens, width]`."""
+    """Runs a network's ops. Within the graph, an activation is `[1, tokens, width]`."""
 
     def __init__(self, network: Network) -> None:
         writer = _Writer(network)
@@ -89,7 +89,7 @@ class _Writer:
         return self._tables[id(bias)][0]
 
     def _rotate(self, qkv: str, op: RoPE) -> str:
-        """Each token goes as a batch of its own, since ONNX Runtime limits a sequence's length."""
+        """Add RoPE. Each token is a batch of its own, since ONNX Runtime limits their length."""
         graph, third = self.graph, op.out.width // 3
         if id(op.cos_sin_cache) not in self._tables:
             self._tables[id(op.cos_sin_cache)] = [

@@ -19,7 +19,7 @@ def declared(name: str, kind: int = TensorProto.FLOAT, rank: int = 3) -> Any:
 
 
 class GraphBuilder:
-    """Tensors are known by their names. Matrices stay outside the model, which cannot pass 2 GB."""
+    """Builds a graph of named tensors. Matrices stay outside the model, which cannot pass 2 GB."""
 
     def __init__(self) -> None:
         self.inputs: list[Any] = []

@@ -153,7 +153,7 @@ class GpuBackend:
         self._with_head[number] = batch
 
     def _lazy_token_head(self, network: Network) -> Callable[[], GpuTokenHead]:
-        """It is opened at first use: a masked-language head is large, and many never ask for it."""
+        """Open the token head at first use: a masked-language head is large, and often unused."""
         head, sizes, words = network.token_head, self._slot_tokens, None
         # The head reads all of the table for every few tokens, and the host is too far for that.
         if (

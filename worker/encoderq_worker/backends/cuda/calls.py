@@ -1,4 +1,4 @@
-"""What stands around a back end's calls to CUDA."""
+"""Helpers around a back end's calls to CUDA: errors, memory, profiling ranges and waiting."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +13,7 @@ from encoderq_worker.core.threads import start_thread
 
 
 def used_memory_bytes() -> int:
-    """On the whole device, by any process."""
+    """The memory in use on the whole device, by any process."""
     free, total = runtime.memGetInfo()
     return int(total - free)
 
@@ -56,7 +56,7 @@ def call(name: str) -> Iterator[None]:
 
 
 class Watcher:
-    """Its thread is a daemon: Python's exit would wait for a pool's, on a hung GPU too."""
+    """Calls back when the GPU reaches an event, from a daemon thread that no exit waits for."""
 
     def __init__(self, name: str) -> None:
         self._events: SimpleQueue[tuple[cupy.cuda.Event, Callable[[], None]]] = SimpleQueue()

@@ -1,4 +1,4 @@
-"""The sizes, in tokens, that batches are padded to. Each has a CUDA graph."""
+"""CUDA graphs, so that a pass costs one launch, and the sizes that batches are padded to."""
 
 from bisect import bisect_left
 from collections.abc import Callable

@@ -1,8 +1,4 @@
-"""A head's layers on the GPU.
-
-They run on a kernel of ours, whatever does the encoder's products: they are small, come in any
-width and need no engine. Between layers, rows are FP16 and padded with zeros to a whole vector.
-"""
+"""What runs on the GPU after the encoder: pooling, a classifier's layers, and token heads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +24,7 @@ LayerOutputs = list[list[cupy.ndarray]]
 
 
 class Layers:
-    """With `exact_end`, a last layer that is dense gives FP32: FP16 would make ties of logits."""
+    """A head's layers. With `exact_end` a last dense one gives FP32, since FP16 logits tie."""
 
     def __init__(self, layers: Sequence[Layer], exact_end: bool) -> None:
         self._layers = layers
@@ -46,7 +42,7 @@ class Layers:
         return outputs
 
     def launch(self, x: cupy.ndarray, outputs: LayerOutputs) -> cupy.ndarray:
-        """Enqueue on the current stream. The result lies in `outputs`, and may have spare columns."""
+        """Enqueue on the current stream. The result is in `outputs`, and may have spare columns."""
         for layer, weights, arrays in zip(self._layers, self._weights, outputs, strict=True):
             out, *spare = (array[: len(x)] for array in arrays)
             if isinstance(layer, Dense):
@@ -116,16 +112,16 @@ class GpuTokenHead(Protocol):
         """Take the memory that `launch` needs, so that a batch cannot fail when half launched."""
 
     def launch(self, slot: int, texts: launch.Texts, hidden: cupy.ndarray) -> None:
-        """`hidden` has the batch's tokens and no padding."""
+        """Enqueue the head. `hidden` has the batch's tokens and no padding."""
 
     def collect(self, slot: int, batch: PackedBatch, output: BatchOutput) -> BatchOutput:
-        """`output`, with this head's part."""
+        """Give `output` with this head's part added."""
 
 
 def open_token_head(
     head: TokenHead, words: cupy.ndarray | None, slot_tokens: list[int]
 ) -> GpuTokenHead:
-    """`words` is the head's last matrix, if the GPU holds that already as the table of words."""
+    """Put a token head on the GPU. `words` is its last matrix, if the embeddings are that too."""
     if head.sparse is None:
         return _Logits(head.layers, slot_tokens)
     *transform, decoder = head.layers
@@ -147,7 +143,7 @@ class _Logits:
         runtime.deviceSynchronize()
 
     def reserve(self, slot: int, batch: PackedBatch) -> None:
-        """It has had its memory from the start."""
+        """Do nothing: its memory is allocated from the start."""
 
     def launch(self, slot: int, texts: launch.Texts, hidden: cupy.ndarray) -> None:  # noqa: ARG002
         self._logits[slot] = self._layers.launch(hidden, self._outputs[slot])
@@ -174,7 +170,7 @@ class _Terms:
         runtime.deviceSynchronize()
 
     def reserve(self, slot: int, batch: PackedBatch) -> None:
-        """A text needs 12 bytes for each word, so there is room only for the most seen so far."""
+        """Allocate for the most texts seen so far, since each takes 12 bytes for every word."""
         texts = self._texts[slot] = len(batch.normalize)
         if slot not in self._lists or len(self._lists[slot][0]) < texts:
             self._lists.pop(slot, None)

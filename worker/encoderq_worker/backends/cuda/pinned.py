@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Not from CuPy's pool, which would round the size up to a power of two."""
+    """Allocate pinned memory outside CuPy's pool, which rounds sizes up to a power of two."""
     size = math.prod(shape)
     memory = cupy.cuda.PinnedMemory(size * np.dtype(dtype).itemsize)
     return np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size).reshape(shape)

@@ -138,6 +138,6 @@ def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
 
 
 def _with_residual(product: Gemm, residual: Value) -> Gemm:
-    """The product is bound by arithmetic, so it has time to read the residual."""
+    """Fuse a residual into its product, which is bound by arithmetic and has time to read it."""
     name, inputs = f"{product.name} + residual", (*product.inputs, residual)
     return replace(product, name=name, inputs=inputs, overwrites=residual)

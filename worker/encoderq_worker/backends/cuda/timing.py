@@ -33,7 +33,7 @@ def time_steps(backend: GpuBackend, batch: PackedBatch) -> list[tuple[str, float
 
 
 def time_parts(backend: GpuBackend, batch: PackedBatch) -> dict[str, dict[str, float]]:
-    """For each name of a step, the median microseconds of the layers that TensorRT runs it as."""
+    """The median microseconds of the layers that TensorRT runs each kind of step as."""
     slot = backend.slots[0]
     slot.start(batch)
     buffers = slot.buffers(slot.bucket_of(batch))

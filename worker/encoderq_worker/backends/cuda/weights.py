@@ -1,4 +1,4 @@
-"""Decides which weights stay on the GPU, under --gpu-weights-percent."""
+"""Holds a model's weights: on the GPU, or in pinned host memory, from where they stream."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -89,7 +89,7 @@ class DeviceWeights:
         runtime.deviceSynchronize()
 
     def each(self, slot: int) -> Iterator[tuple[Step, list[cupy.ndarray]]]:
-        """Every step with its weights. Launch it on the current stream before taking the next."""
+        """Give each step with its weights. Launch it on the current stream before the next."""
         stream, copier = cupy.cuda.get_current_stream(), self._copiers[slot]
         waiting = deque(self._blocks)
         under_way: deque[tuple[cupy.ndarray, cupy.cuda.Event]] = deque()

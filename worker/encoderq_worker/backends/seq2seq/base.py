@@ -24,7 +24,7 @@ class EncoderInput(NamedTuple):
 
 
 class DecoderStep(NamedTuple):
-    """A source's first rows come in a later step, so no choice waits for this step's encoder."""
+    """One step's input. A source's first rows come in a later step than its encoder pass."""
 
     sources: list[EncoderInput]
     rows: Rows
@@ -38,12 +38,12 @@ class StepOutput(NamedTuple):
 
 
 def lookahead_for(model: Stacks) -> Lookahead:
-    """A text's own n-grams are the best guesses, and long ones hold. Audio has only the window."""
+    """The default lookahead: long n-grams for text, which quotes its input; a window for audio."""
     return Lookahead(4, 3, 4) if model.audio_frontend else Lookahead(1, 9, 3)
 
 
 class DecoderBackend(ABC):
-    """It runs one step at a time, since each needs the one before."""
+    """Runs an encoder-decoder, one step at a time, since each needs the one before."""
 
     name: str
     device: str
@@ -73,7 +73,7 @@ class DecoderBackend(ABC):
 
     @abstractmethod
     def logits(self, rows: int) -> NDArray[Any]:
-        """Those of the last step's first rows."""
+        """The logits of the last step's first rows."""
 
     @abstractmethod
     def memory_bytes(self) -> int:
@@ -81,7 +81,7 @@ class DecoderBackend(ABC):
 
 
 def places_of(sources: list[EncoderInput], slot_tokens: int) -> NDArray[np.int32]:
-    """For each of the sources' tokens, its place among those of all slots, or a negative number."""
+    """The place of each of the sources' tokens among those of all slots, or a negative number."""
     lengths = [len(source.ids) for source in sources]
     firsts = [slot_tokens * (-1 if each.slot is None else each.slot) for each in sources]
     shifts = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)

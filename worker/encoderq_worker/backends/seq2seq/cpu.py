@@ -30,7 +30,7 @@ _CACHE_BYTES = 1 << 30
 
 
 class CpuDecoder(DecoderBackend):
-    """The work is done in `forward_sync`: there is nothing for another thread to overlap with."""
+    """The CPU back end. It works in `forward_sync`, since it has nothing to overlap with."""
 
     name = "cpu"
     device = "CPU"
@@ -98,10 +98,10 @@ _LEAST_SHARE = 2_000_000
 
 
 class ThreadedReference:
-    """BLAS's own threads spin, which made a step 20 times slower where the cores were shared."""
+    """Runs reference ops on our threads. BLAS's own spin: 20 times slower on shared cores."""
 
     def __init__(self, give_way: Callable[[], None]) -> None:
-        """`give_way` is called before each large op, and may wait for other work on the cores."""
+        """Start the threads. `give_way` is called before each large op, and may wait."""
         self._give_way = give_way
         threadpool_limits(1, "blas")
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None

@@ -47,7 +47,7 @@ def upload(part: Any) -> Any:
 
 
 class GpuEncoder:
-    """It leaves the keys and values of its states in `memory`, on the device."""
+    """Runs the encoder, and leaves its states' keys and values in `memory`, on the device."""
 
     def __init__(
         self, model: Stacks, memory: cupy.ndarray, most_tokens: int, stream: cupy.cuda.Stream

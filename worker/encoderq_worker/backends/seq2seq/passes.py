@@ -1,4 +1,4 @@
-"""The encoder's pass and the decoder's step, written once for the kernels and for their reference ops.
+"""The encoder's pass and the decoder's step, written once for the kernels and their references.
 
 The sum that runs through the blocks is always FP32, since T5's passes FP16's range. What the
 products read may be FP16. No method allocates, so each can be captured as a CUDA graph.
@@ -28,7 +28,7 @@ class _Pass:
     def __init__(
         self, ops: Any, model: Stacks, stack: Stack, allocate: Allocate, narrow: Any, rows: int
     ) -> None:
-        """`ops` is `decoder_reference` or `decoder_launch`, and products read `narrow` values."""
+        """Allocate a pass on `decoder_reference` or `decoder_launch`. Products read `narrow`."""
         self._ops, self._model, self._stack = ops, model, stack
         self._few_rows = stack is model.decoder
         width, inner = model.token_embeddings.shape[1], stack.inner_width
@@ -113,7 +113,7 @@ class EncoderPass(_Pass):
 
 
 class DecoderPass(_Pass):
-    """It owns both caches, each `[layers, slots, places, keys and values]`."""
+    """The decoder's step. It owns both caches, each `[layers, slots, places, keys and values]`."""
 
     def __init__(
         self,

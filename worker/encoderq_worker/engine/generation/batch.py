@@ -1,4 +1,8 @@
-"""The decoding buffers: what each slot is fed in the next step, gathered into rows."""
+"""The decode batch: the sequences that hold a slot, and greedy search over all of them.
+
+A sequence is in its context until the cache has all its tokens but the last, and generates from
+then on. Those that are fed one token cost no Python of their own.
+"""
 
 from collections.abc import Collection
 
@@ -16,7 +20,7 @@ CAUSAL = MaskLayout(np.arange(MAX_FED, dtype=np.int32), pack_masks(np.tri(MAX_FE
 
 
 class DecodingBuffers:
-    """Every array is by slot. In any layout, the first row has offset 0 and sees only itself."""
+    """What each slot is fed next. A layout's first row has offset 0, and sees only itself."""
 
     def __init__(self, slots: int, rules: Ints) -> None:
         self._rules = rules
@@ -61,7 +65,7 @@ class DecodingBuffers:
 
 
 class DecodeBatch:
-    """Between `next_rows` and `accept`, nothing may join or leave."""
+    """Greedy search over the running sequences. None may join or leave until a step is accepted."""
 
     def __init__(self, backend: DecoderBackend) -> None:
         self._backend, self._search, slots = backend, backend.search, backend.max_batch_size
@@ -94,7 +98,7 @@ class DecodeBatch:
         buffers.encoded[slot] = sequence.length
 
     def leave(self, sequence: Sequence) -> None:
-        """It takes its tokens along, and can join again in any slot."""
+        """Take a sequence out. It keeps its tokens, and can join again in any slot."""
         if self._sequences.pop(slot := sequence.slot, None):
             self._in_context.pop(slot, None)
             self._asking_for_lookahead.pop(slot, None)
@@ -102,7 +106,7 @@ class DecodeBatch:
             sequence.steps = int(self._steps[slot])
 
     def next_rows(self, only: Collection[Sequence] | None = None) -> Rows:
-        """Every sequence gets a row. Contexts, and then lookahead, share the rows that are left.
+        """Make the step's rows: one for each sequence, and the rest for contexts, then lookahead.
 
         With `only`, the other sequences sit this step out.
         """

@@ -76,7 +76,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
             self._forward_async(started, live_only)
 
     def _must_yield(self) -> bool:
-        """While any model on the device has live work, bulk steps get only their share of time."""
+        """Whether bulk work has had its share of time, while any model here has live work."""
         return (
             self._backend.steps_live_alone
             and bool(self._traffic.busy_with_live)

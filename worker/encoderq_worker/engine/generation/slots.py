@@ -30,7 +30,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """In the encoder's tokens."""
+        """Its number of tokens in the encoder."""
         return self.state.lengths[self.index]
 
     def first_tokens(self, chosen: int, no_speech: float, end_id: int) -> list[int]:
@@ -46,16 +46,16 @@ class Sequence:
 
 
 def may_start_next(state: RequestState) -> bool:
-    """Until a request's language is known, each of its sequences waits for the one before."""
+    """Whether its next sequence may start. Each waits for the last until the language is known."""
     is_known = not state.request.decoding.detects_language or state.language_id is not None
     return is_known or state.scheduled <= state.prompted
 
 
 class SlotScheduler:
-    """Live work pauses bulk work for its slots, down to bulk's share. Requests take turns."""
+    """Gives out KV-cache slots, to requests in turn. Live work preempts bulk, down to its share."""
 
     def __init__(self, slots: int, max_num_tokens: int, leave: Callable[[Sequence], None]) -> None:
-        """`leave` hears of each sequence that is about to lose its slot."""
+        """Make the slots. `leave` is called with each sequence that is about to lose its own."""
         self._max_num_tokens = max_num_tokens
         self._leave = leave
         self._kept_for_bulk = min(max(int(BULK_SHARE * slots), 1), slots - 1)
@@ -98,7 +98,7 @@ class SlotScheduler:
         self._waiting[state.lane][state] = None
 
     def remove(self, state: RequestState) -> None:
-        """Its slots may be in a step, so they are only noted for `release_ended`."""
+        """Note a request for `release_ended`, since its slots may be in a step."""
         self._waiting[state.lane].pop(state, None)
         if state in self._by_state:
             self._ended.append(state)
@@ -117,7 +117,7 @@ class SlotScheduler:
             del self._by_state[sequence.state]
 
     def retry(self, sequence: Sequence) -> None:
-        """It goes on alone, so that a second failure is surely its own."""
+        """Have a sequence run again alone, so that a second failure is surely its own."""
         self.release(sequence)
         sequence.is_suspect = True
         self._suspects.append(sequence)
@@ -174,7 +174,7 @@ class SlotScheduler:
         return sequence
 
     def _pause_newest(self) -> None:
-        """It has the least to do again: its caches are lost, and its tokens become its context."""
+        """Preempt the newest bulk sequence, which has the least of its caches to rebuild."""
         sequence = next(reversed(self._running["bulk"]))
         self.release(sequence)
         self._paused.appendleft(sequence)

@@ -27,6 +27,8 @@ class Outcome(NamedTuple):
 
 
 class RequestProtocol(Protocol):
+    """How requests are read from one kind of stream, and how their replies are written."""
+
     def stream(self, lane: Lane) -> str: ...
 
     def identify(self, request: Request, entry: EntryFields) -> None:
@@ -36,11 +38,11 @@ class RequestProtocol(Protocol):
         """Fill the request in, or raise `RequestFailure`; by then its id is set, if it has one."""
 
     def outcome(self, request: Request) -> Outcome:
-        """May raise `RequestFailure`, if the result cannot be given."""
+        """Encode the reply. It raises `RequestFailure` if the result cannot be given."""
 
 
 def commit_deadline_ms(request: Request) -> float:
-    """No result is written after this, but an error is. 0 is no deadline."""
+    """The time after which no result is written, though an error is. 0 is no deadline."""
     return 0 if request.failure or request.deadline_ms == math.inf else request.deadline_ms
 
 

@@ -53,7 +53,7 @@ def unpack(payload: bytes, max_texts: int) -> Any:
 
 
 def salvage(payload: bytes, *names: str) -> dict[str, Any]:
-    """Those of a map's short fields that can be reached, without decoding its other values."""
+    """Read some short fields of a map, as far as they can be reached, and decode no others."""
     found = {}
     reader = msgpack.Unpacker(
         io.BytesIO(payload),

@@ -56,7 +56,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def encoder(self, pairs: bool) -> Network:
-        """`pairs` says whether a text may be a pair of texts."""
+        """Describe the encoder. `pairs` says whether a text may be a pair of texts."""
 
     @abstractmethod
     def text_classifier(self, labels: int) -> list[Layer]:
@@ -68,7 +68,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
-        """From a token's state to a logit for each word. `token_embeddings` are the input embeddings."""
+        """The layers from a token's state to a logit for each word of the vocabulary."""
 
     def decoder(self, name: str, token_embeddings: Weight) -> Weight:
         """A masked-language head's last matrix, which is mostly not stored a second time."""

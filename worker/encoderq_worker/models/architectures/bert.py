@@ -56,7 +56,7 @@ class Bert(Architecture):
 
     @property
     def padding_id(self) -> int | None:
-        """If positions are counted on from the padding token's id, that id."""
+        """The padding token's id, if positions are counted on from it."""
         return None
 
     @property

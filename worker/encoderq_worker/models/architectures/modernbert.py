@@ -102,7 +102,7 @@ class ModernBert(Architecture):
         return gain, bias, eps / float(_SHRINK) ** 2
 
     def _cos_sin_cache(self, kind: str) -> Weight:
-        """The angles are rounded to FP32 step by step, as they were in training."""
+        """RoPE's table. Its angles are rounded to FP32 step by step, as they were in training."""
         by_kind = self.config.get("rope_parameters") or {}
         rope = by_kind.get(kind) or {}
         for settings in (by_kind, rope):

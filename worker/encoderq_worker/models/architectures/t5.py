@@ -115,7 +115,7 @@ class T5(EncoderDecoder):
 
 
 def _buckets(count: int, reach: int) -> np.ndarray:
-    """Of the distances from 0 to `reach`. Half hold one distance each, and the rest grow."""
+    """The buckets of distances 0 to `reach`. Half hold one distance each, and the rest grow."""
     exact = count // 2
     growth = np.log(np.arange(exact, reach + 1) / exact) / math.log(reach / exact)
     # A distance on a bucket's edge belongs to the farther one, whatever the rounding.

@@ -139,7 +139,7 @@ class Whisper(EncoderDecoder):
 
 
 def _mel_filters(mels: int) -> Weight:
-    """`[frequencies, mels]`: triangles of equal area on Slaney's scale, which bends at 1 kHz."""
+    """Mel filters, `[frequencies, mels]`: triangles of equal area on Slaney's scale."""
     bend, step = 15, np.log(6.4) / 27
     scale = np.linspace(0, bend + np.log(SAMPLE_RATE / 2000) / step, mels + 2)
     edges = 1000 * np.where(scale < bend, scale / bend, np.exp((scale - bend) * step))

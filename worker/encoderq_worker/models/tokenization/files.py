@@ -159,7 +159,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _special_tokens(config: Json, defaults: dict[str, str]) -> dict[str, Json]:
-    """By role. Those that have no role are numbered."""
+    """The special tokens by role. Those that have no role are numbered."""
     named = {
         name.removesuffix("_token"): token
         for name, token in config.items()

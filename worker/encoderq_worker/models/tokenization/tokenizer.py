@@ -25,7 +25,7 @@ _UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Tokenizer:
-    """Safe to share between threads. It gives up the GIL while it works."""
+    """A model's tokenizer. It is safe to share between threads, and gives up the GIL."""
 
     #: Only a model that can tag has it.
     spans: Spans
@@ -59,14 +59,14 @@ class Tokenizer:
         return tokens, truncated
 
     def encode_whole(self, texts: Sequence[str]) -> list[TokenIds]:
-        """With no limit, on the ids or on the work."""
+        """Tokenise texts with no limit, on the ids or on the work."""
         return [
             np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
             for encoding in self._compiled.encode_batch(texts)
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """Turn ids into text, without special tokens."""
         text = self._compiled.decode(ids)
         for spaced in self._untidy:
             text = text.replace(spaced, spaced.strip())
@@ -110,7 +110,7 @@ def _prefix(text: str, chars: int) -> str:
 
 
 class Template:
-    """Learnt by example, so that texts can be tokenised apart and put together afterwards."""
+    """The special tokens around a text and within a pair, learnt by example from the tokenizer."""
 
     def __init__(self, tokenizer: CompiledTokenizer, gives_segments: bool) -> None:
         special, single = tokenizer.encode("").ids, tokenizer.encode("a").ids

@@ -172,7 +172,7 @@ class _Limit:
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
-    """In frames of half a second, which is enough to tell the channels' phases by."""
+    """Resample into frames of half a second, which is enough to tell the channels' phases by."""
     # Files that were joined change their kind on the way.
     for _, alike in groupby(frames, lambda x: (x.format.name, x.layout.name, x.sample_rate)):
         resampler = av.AudioResampler("flt", rate=rate, frame_size=rate // 2)

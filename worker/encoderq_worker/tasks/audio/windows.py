@@ -54,7 +54,7 @@ def is_silent(samples: Samples) -> bool:
 
 
 def _levelled(wave: Wave) -> Samples:
-    """In 16 bits. Only what is too loud for them, or faint and too fine for them, is scaled."""
+    """Convert to 16 bits, scaling only what is too loud, or faint and too fine, for them."""
     # Not the peak, which a click would set.
     level = max(float(np.quantile(abs(wave), 0.999)), _LEAST_LEVEL / _MOST_GAIN)
     # Raising what 16 bits hold exactly gains nothing, and makes words of a silent line's crackle.

@@ -17,7 +17,7 @@ _WIDTH_MULTIPLE = 16
 
 
 def narrow(steps: list[Step], bounds: dict[Value, float]) -> list[Step]:
-    """A product stays in FP16 if its input has no bound, or a loose one."""
+    """Rewrite steps to FP8. A product stays in FP16 if its input has no bound, or a loose one."""
 
     def fits(step: Step) -> bool:
         x, out = step.inputs[0], step.outputs[0]

@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
 
 class Matmul:
-    """Its first launch times `tries` of cuBLASLt's kernels, and so must not be captured."""
+    """One size of product. Its first launch autotunes, and so must not be captured."""
 
     def __init__(self, handle: int, problem: Problem, tries: int) -> None:
         self._handle, self._problem, self._tries = handle, problem, tries
@@ -132,7 +132,7 @@ class Matmul:
         return [offers[number] for number in range(found[0])]
 
     def _layouts_for(self, tokens: int) -> tuple[int, ...]:
-        """Of the weight, x, the residual and the result."""
+        """The matrix layouts of the weight, x, the residual and the result."""
         problem = self._problem
         return (
             self._layout(problem.fp8_in, problem.in_width, problem.out_width),
@@ -161,7 +161,7 @@ _ROUNDS = 3
 
 
 def autotune(launches: Sequence[Callable[[], None]]) -> int:
-    """Its index. Each runs in a graph on the current stream, so that Python's time is left out."""
+    """The index of the fastest launch. Each runs in a graph, so that Python's time is left out."""
     if len(launches) == 1:
         return 0
     stream = cupy.cuda.get_current_stream()

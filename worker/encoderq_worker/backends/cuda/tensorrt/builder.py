@@ -15,7 +15,7 @@ REVISION = 2
 
 
 def build_plan(shape: Shape, tokens: int, target: str = "CURRENT") -> bytes:
-    """`target` names a member of TensorRT for RTX's `ComputeCapability`."""
+    """Build an engine. `target` names a member of TensorRT for RTX's `ComputeCapability`."""
     builder = trt.Builder(LOGGER)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 

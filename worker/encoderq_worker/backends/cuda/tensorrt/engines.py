@@ -117,10 +117,10 @@ _CHECKSUM_BYTES = 32
 
 
 class EngineCache:
-    """A file is a SHA-256 of the rest, then msgpack `[environment, plan, compiled kernels]`."""
+    """Engines on disk: a SHA-256, then msgpack `[environment, plan, compiled kernels]`."""
 
     def __init__(self, folder: Path, device: str, environment: str) -> None:
-        """Files are named for `device`. Those of another `environment` are refused."""
+        """Open a cache whose files are named for `device`. Another `environment`'s are refused."""
         self.folder = folder
         self._device = device
         self._environment = environment

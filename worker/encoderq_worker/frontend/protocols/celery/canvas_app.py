@@ -47,7 +47,7 @@ class _Channel(Channel):
 
 
 class _Backend(SyncBackendMixin, ResultBackend):  # type: ignore[misc]
-    """It subscribes to nothing, runs no task here, and overwrites no final state."""
+    """A result backend that subscribes to nothing, runs no task, and overwrites no final state."""
 
     @cached_property
     def client(self) -> Any:
@@ -61,7 +61,7 @@ class _Backend(SyncBackendMixin, ResultBackend):  # type: ignore[misc]
         pass
 
     def get_state(self, _task_id: str) -> str:
-        """Else a second try would not count a failed step towards its chord. None counts twice."""
+        """Say PENDING, or a second try would not count a failed step towards its chord."""
         return str(states.PENDING)
 
     def _set_with_state(self, key: bytes, value: bytes, _state: str) -> None:
@@ -140,7 +140,7 @@ def _retrying(send: Callable[..., Any], broker: Broker) -> Callable[..., Any]:
 
 
 def unless_refused(broker: Broker, call: Callable[[], T]) -> T:
-    """As `Broker.retry_forever`, but a workflow names keys of its own, which Redis may always refuse."""
+    """Retry a call for ever, unless Redis refuses one of the workflow's own keys."""
 
     def once() -> T:
         try:

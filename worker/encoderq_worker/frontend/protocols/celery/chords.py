@@ -46,7 +46,7 @@ class Chords:
         return [*keys, context.id, encoded, 1, place, *times, self._token]
 
     def count(self, rows: Sequence[list[Any]]) -> list[int | list[bytes]]:
-        """For each: `COUNTED`, `FOR_CELERY`, or all the parts of a chord that we have claimed."""
+        """Count parts. Each gets `COUNTED`, `FOR_CELERY`, or all parts of a chord we claimed."""
         verdicts = in_batches(self._broker, partial(self._app.results_redis.eval, _COUNT, 0), rows)
         return [FOR_CELERY if isinstance(each, Exception) else each for each in verdicts]
 
@@ -56,7 +56,7 @@ class Chords:
         return [backend._unpack_chord_result(part, backend.decode) for part in parts]
 
     def close(self, groups: Sequence[str]) -> None:
-        """Of claimed chords whose bodies have been sent."""
+        """Delete the keys of claimed chords whose bodies have been sent."""
         writes = self._app.results_redis.pipeline(transaction=False)
         for group in groups:
             keys = self._keys(group, ".c", ".j", ".t", ".s", ".d")

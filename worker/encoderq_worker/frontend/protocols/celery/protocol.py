@@ -110,7 +110,7 @@ class CeleryProtocol:
 
 
 def cancel_labels(envelope: bytes) -> list[Label]:
-    """Those by which a queued message, or a later step of its workflow, can be cancelled."""
+    """The labels by which a queued message, or a later step of its workflow, can be cancelled."""
     request, labels = Request(Origin("", ""), "", "live", 0, 0), list[Label]()
     with suppress(RequestFailure):
         message = decoding.read_json(envelope, "the message")

@@ -41,7 +41,7 @@ def celery_failure(request: Request) -> tuple[str, Exception]:
 def encode_state(
     request: Request, envelope: Envelope, serializer: str, answerer: dict[str, str]
 ) -> bytes:
-    """`status` must come first: results.lua looks for it there."""
+    """Encode a result as Celery stores it. `status` comes first, where results.lua looks for it."""
     if request.failure:
         state, error = celery_failure(request)
         kind = type(error)
@@ -71,7 +71,7 @@ def encode_state(
 
 
 def decode_state(stored: bytes) -> dict[str, Any]:
-    """Another app's worker may have stored it, with its own serializer."""
+    """Decode a stored result. Another app's worker may have used its own serializer."""
     return dict(orjson.loads(stored) if stored.startswith(b"{") else msgpack.unpackb(stored))
 
 

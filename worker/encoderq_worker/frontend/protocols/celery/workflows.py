@@ -50,7 +50,7 @@ class _Step(NamedTuple):
 
 
 class Workflows:
-    """Continues one lane's workflows, on a thread of its own: a step costs as much as many requests.
+    """Continues one lane's workflows, on its own thread: a step costs as much as many requests.
 
     A task passes the writer twice: once to store its result, and after this to delete its entry.
     """
