@@ -8,19 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from encoderq import wire
+from encoderq import results, wire
 from encoderq.dispatcher import RequestDispatcher
 from encoderq.redis_url import default_url
-from encoderq.results import (
-    ClassifyResult,
-    EmbedResult,
-    EmbedSparseResult,
-    EncodeResult,
-    GenerateResult,
-    RerankResult,
-    TagResult,
-    TranscribeResult,
-)
 from encoderq.transport import T, Transport
 
 Texts = str | Iterable[str]
@@ -84,12 +74,12 @@ async def embed(
     overflow: Overflow | Literal["chunk"] | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> EmbedResult:
+) -> results.EmbedResult:
     """One vector for each text. `options` are those of `submit`.
 
     If `timeout` seconds pass first, the request is cancelled and `TimeoutError` is raised.
     """
-    return await _call("embed", EmbedResult, locals())
+    return await _call("embed", results.EmbedResult, locals())
 
 
 async def encode(
@@ -103,11 +93,11 @@ async def encode(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> EncodeResult:
+) -> results.EncodeResult:
     """The last hidden state of every token, of `texts`, `input_ids` or `input_features`."""
     if input_features is not None:
         options["input_features"] = wire.tensor(np.asarray(input_features, np.float32))
-    return await _call("encode", EncodeResult, locals())
+    return await _call("encode", results.EncodeResult, locals())
 
 
 async def rerank(
@@ -120,9 +110,9 @@ async def rerank(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> RerankResult:
+) -> results.RerankResult:
     """Put `texts` in the order of how well they answer `query`. See `embed`."""
-    return await _call("rerank", RerankResult, locals())
+    return await _call("rerank", results.RerankResult, locals())
 
 
 async def classify(
@@ -134,9 +124,9 @@ async def classify(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> ClassifyResult:
+) -> results.ClassifyResult:
     """Labels for each text, or for each pair of texts. See `embed`."""
-    return await _call("classify", ClassifyResult, locals())
+    return await _call("classify", results.ClassifyResult, locals())
 
 
 async def tag(
@@ -147,9 +137,9 @@ async def tag(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> TagResult:
+) -> results.TagResult:
     """The entities in each text. See `embed`."""
-    return await _call("tag", TagResult, locals())
+    return await _call("tag", results.TagResult, locals())
 
 
 async def embed_sparse(
@@ -160,9 +150,9 @@ async def embed_sparse(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> EmbedSparseResult:
+) -> results.EmbedSparseResult:
     """Weights over the model's vocabulary, for each text. See `embed`."""
-    return await _call("embed_sparse", EmbedSparseResult, locals())
+    return await _call("embed_sparse", results.EmbedSparseResult, locals())
 
 
 async def generate(
@@ -175,9 +165,9 @@ async def generate(
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> GenerateResult:
+) -> results.GenerateResult:
     """What the model writes for each text, by greedy search. See `embed`."""
-    return await _call("generate", GenerateResult, locals())
+    return await _call("generate", results.GenerateResult, locals())
 
 
 async def transcribe(
@@ -189,12 +179,12 @@ async def transcribe(
     lookahead: Lookahead | None = None,
     timeout: float | None = None,
     **options: Any,
-) -> TranscribeResult:
+) -> results.TranscribeResult:
     """The speech in an audio file: its bytes, or a `Path` that is read here. See `embed`."""
     if isinstance(audio, IOBase):
         raise TypeError("audio must be bytes or a Path, not an open file; pass file.read()")
     audio = audio.read_bytes() if isinstance(audio, Path) else audio
-    return await _call("transcribe", TranscribeResult, locals())
+    return await _call("transcribe", results.TranscribeResult, locals())
 
 
 async def cancel(self: BaseClient, *ids: str) -> None:

@@ -1,6 +1,7 @@
 """Redis is at its maxmemory, with noeviction."""
 
 import json
+import signal
 from contextlib import suppress
 from itertools import count
 
@@ -118,8 +119,11 @@ def test_a_paused_worker_takes_over_the_request_that_a_reader_waits_for(site, ba
     eventually(lambda: is_paused(worker))
     site.let_pass(500)
     (lease,) = site.redis.xpending_range(site.stream("bulk"), keys.GROUP, "-", "+", 1)
-    site.redis.xclaim(site.stream("bulk"), keys.GROUP, "other", 0, [lease["message_id"]], time=1)
+    site.redis.xclaim(
+        site.stream("bulk"), keys.GROUP, "other", 0, [lease["message_id"]], time=1, justid=True
+    )
     assert site.reply(backlog[0])["status"] == "ok"
+    worker.stop(signal.SIGKILL)
 
 
 def test_celerys_results_do_not_pause_since_reading_frees_none(site):
@@ -128,6 +132,13 @@ def test_celerys_results_do_not_pause_since_reading_frees_none(site):
     site.redis.config_set("maxmemory", 1)
     site.start_worker()
     assert {state(site, str(number))["status"] for number in range(30)} == {"SUCCESS"}
+
+
+def test_the_commands_work_on_a_full_redis(site, backlog):
+    site.redis.config_set("maxmemory", 1)
+    for command in (["status"], ["cancel", "some"], ["drop", site.model, "--yes"]):
+        assert encoderq(*command, "--redis", site.url).returncode == 0
+    assert not site.redis.exists(site.stream("bulk"))
 
 
 def test_the_pause_can_be_turned_off(site, backlog):

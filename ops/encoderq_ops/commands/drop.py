@@ -23,7 +23,7 @@ def command(name: str, redis: str) -> None:
             for lane in keys.LANES
             for part in ("delayed", "due", "sent", "labels", "by-label")
         ]
-        writes = connection.pipeline().unlink(*queues.lane_keys([name]), *delayed)
+        writes = connection.pipeline(transaction=False).unlink(*queues.lane_keys([name]), *delayed)
         if not any(writes.hdel(keys.MODELS, name).hdel(keys.WEIGHTS, name).execute()):
             raise click.ClickException(f"there is no queue for {name}; see encoderq status")
     count = sum(depth.waiting + depth.held + depth.delayed for depth in depths)

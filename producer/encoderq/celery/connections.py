@@ -76,6 +76,14 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
         with suppress(redis.OutOfMemoryError):
             super()._queue_bind(*arguments)
 
+    def _size(self, queue: str) -> int:
+        # kombu asks in a transaction, which a full Redis 7 refuses even if it only reads.
+        with self.conn_or_acquire() as client:
+            reads = client.pipeline(transaction=False)
+            for priority in self.priority_steps:
+                reads.llen(self._q_for_pri(queue, priority))
+            return sum(reads.execute())
+
     def _receive_one(self, subscription: Any) -> Any:
         try:
             return super()._receive_one(subscription)
