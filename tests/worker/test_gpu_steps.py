@@ -14,7 +14,7 @@ from encoderq_worker.backends.cuda.cublaslt.bounds import bounds
 from encoderq_worker.backends.cuda.cublaslt.fp8 import narrow
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.steps import Fp8, Gemm, Kernel, assign_buffers, split
-from encoderq_worker.backends.cuda.tensorrt import segments
+from encoderq_worker.backends.cuda.tensorrt import builder
 from encoderq_worker.backends.cuda.weights import device_bytes, place
 from encoderq_worker.models.network import (
     AddNorm,
@@ -30,7 +30,7 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, source, write_saved_model
 
 PLANS = {
-    "tensorrt": segments.split_for_tensorrt,
+    "tensorrt": builder.split_for_tensorrt,
     "cublaslt": split,
     "fp8": lambda network: narrow(split(network), bounds(network)),
 }

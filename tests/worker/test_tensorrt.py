@@ -7,7 +7,7 @@ from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, select
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
 from encoderq_worker.backends.cuda.steps import Gemm
-from encoderq_worker.backends.cuda.tensorrt import segments
+from encoderq_worker.backends.cuda.tensorrt import builder
 from encoderq_worker.backends.cuda.tensorrt.engines import EngineCache
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -25,9 +25,7 @@ def network(spec):
 
 
 def shapes_of(network):
-    return {
-        segments.shape_of(x) for x in segments.split_for_tensorrt(network) if isinstance(x, Gemm)
-    }
+    return {builder.shape_of(x) for x in builder.split_for_tensorrt(network) if isinstance(x, Gemm)}
 
 
 def test_all_layers_share_four_engines(network):

@@ -9,8 +9,8 @@ from typing import Any
 
 from encoderq import EncoderqError
 from encoderq_ops.bench import load
+from encoderq_ops.bench.load import Workers
 from encoderq_ops.bench.producer import LoadPlan
-from encoderq_ops.bench.workers import Workers
 
 Row = dict[str, Any]
 

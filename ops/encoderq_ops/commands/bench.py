@@ -12,9 +12,9 @@ import click
 from encoderq import Client, EncoderqError
 from encoderq.connection import connect
 from encoderq_ops.bench import report
+from encoderq_ops.bench.load import Workers
 from encoderq_ops.bench.measurements import MEASUREMENTS, Bench, Row, run_peer
 from encoderq_ops.bench.producer import LoadPlan
-from encoderq_ops.bench.workers import Workers
 from encoderq_ops.flags import COUNT, POSITIVE, flag, redis_flag, served_name_flag
 from encoderq_ops.reading.reader import read_texts
 

@@ -35,8 +35,7 @@ def command(model: str, reference_python: str | None, texts: Path | None, **sett
     if own_texts == []:
         raise click.ClickException(f"{texts} holds no texts")
     with worker_package():
-        from encoderq_ops.verify.compare import line
-        from encoderq_ops.verify.comparisons import comparisons
+        from encoderq_ops.verify.compare import comparisons, line
 
         config, passes = configure(settings), True
         for title, findings in comparisons(load_spec(model), config, own_texts, reference_python):

@@ -33,8 +33,7 @@ from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.monitoring.health import Health
-from encoderq_worker.monitoring.metrics import Metrics
-from encoderq_worker.monitoring.server import serve_http
+from encoderq_worker.monitoring.metrics import Metrics, serve_http
 from encoderq_worker.monitoring.stats import Stats, report
 
 log = structlog.get_logger()

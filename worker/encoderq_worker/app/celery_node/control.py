@@ -1,14 +1,24 @@
-"""Our answers to `celery control`, in place of the stock ones."""
+"""Our answers to `celery control` and `celery inspect`, in place of the stock ones."""
 
+import os
+import time
 from typing import Any
 
 from celery.utils.functional import maybe_list
-from celery.worker.control import control_command, nok, ok
+from celery.worker.control import control_command, inspect_command, nok, ok
+from kombu import Exchange, Queue
 
-from encoderq import cancels
+from encoderq import cancels, keys
+from encoderq.redis_url import without_secrets
 from encoderq.retries import retry_outages
+from encoderq_worker.app.celery_node.events import sizes, task_name
+from encoderq_worker.app.worker import Worker
 from encoderq_worker.broker.connection import Broker
+from encoderq_worker.engine.request import Stage
 from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
+from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
+from encoderq_worker.frontend.request import Request
+from encoderq_worker.tasks import tasks_of
 
 _PATIENCE_S = 15
 # Another app's broadcast reaches us too, and `add_consumer` would have us take that app's tasks.
@@ -60,3 +70,77 @@ def install_control(broker: Broker) -> None:
     control_command()(revoke_by_stamped_headers)
     for name in _NOT_FOR_US:
         control_command(name=name)(refuse)
+
+
+_MOST_REVOKED = 10_000
+
+
+class Inspection:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._in_flight = worker.context.in_flight
+
+    def install(self) -> None:
+        for name in ("active_queues", "query_task", "registered", "revoked", "stats"):
+            inspect_command(name=name)(getattr(self, name))
+        inspect_command(name="active")(lambda _state, **_: self._held("active"))
+        inspect_command(name="reserved")(lambda _state, **_: self._held("reserved"))
+
+    def active_queues(self, _state: Any) -> list[dict[str, Any]]:
+        """List our queues, but no stream: Flower calls LLEN on each, and fails on a stream."""
+        names = map(keys.celery_queue, self._worker.pipelines)
+        return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
+
+    def query_task(self, _state: Any, ids: Any, **_options: Any) -> dict[str, Any]:
+        wanted = set(maybe_list(ids))
+        return {
+            request.id: (self._standing(request), self._info(request))
+            for request in self._in_flight.snapshot()
+            if request.id in wanted
+        }
+
+    def registered(self, _state: Any, **_options: Any) -> list[str]:
+        pipelines = self._worker.pipelines.values()
+        return sorted({TASK_PREFIX + task for each in pipelines for task in tasks_of(each.spec)})
+
+    def revoked(self, _state: Any, **_options: Any) -> list[str]:
+        newest = self._worker.context.broker.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
+        ids = (fields[b"id"].decode(errors="replace") for _, fields in newest if b"id" in fields)
+        return list(dict.fromkeys(ids))
+
+    def stats(self, state: Any, **_options: Any) -> dict[str, Any]:
+        total = self._worker.stats.by_task()
+        stock = state.consumer.controller.stats()
+        # For a unix socket this is the whole URL, with its password.
+        if "://" in (address := stock["broker"].get("hostname") or ""):
+            stock["broker"]["hostname"] = without_secrets(address)
+        return {
+            **stock,
+            "total": {TASK_PREFIX + task: count for task, count in total.items()},
+            "encoderq": self._worker.reports(iterations=True),
+        }
+
+    def _held(self, standing: str) -> list[dict[str, Any]]:
+        held = self._in_flight.snapshot()
+        return [self._info(request) for request in held if self._standing(request) == standing]
+
+    def _info(self, request: Request) -> dict[str, Any]:
+        _, started_at = self._worker.context.progress(request)
+        started_at = started_at and started_at + time.time() - time.monotonic()
+        queue = keys.celery_queue(request.model)
+        return {
+            "id": request.id,
+            "name": task_name(request),
+            "type": task_name(request),
+            "args": [],
+            "kwargs": sizes(request),
+            "hostname": self._worker.context.name,
+            "time_start": started_at or None,
+            "acknowledged": False,
+            "delivery_info": {"exchange": "", "routing_key": queue},
+            "worker_pid": os.getpid(),
+        }
+
+    def _standing(self, request: Request) -> str:
+        stage, _ = self._worker.context.progress(request)
+        return {Stage.ENDED: "ready", Stage.RUNNING: "active"}.get(stage, "reserved")

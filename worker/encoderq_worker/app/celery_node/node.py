@@ -14,9 +14,8 @@ from celery.worker import heartbeat, state
 from encoderq.celery.connections import App
 from encoderq.connection_classes import deadline
 from encoderq.retries import moment
-from encoderq_worker.app.celery_node.control import install_control
+from encoderq_worker.app.celery_node.control import Inspection, install_control
 from encoderq_worker.app.celery_node.events import Events
-from encoderq_worker.app.celery_node.inspection import Inspection
 from encoderq_worker.app.worker import LAST_WORDS_S, Worker
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.threads import start_thread

@@ -1,14 +1,32 @@
-"""Builds the FP16 engine of one product for one token bucket.
+"""Cuts a network into the matrix products that TensorRT runs, and builds each one's engine."""
 
-Shapes are static, because with dynamic ones TensorRT picks slower kernels. The engine computes
-`y0 = x0 @ w0.T + w1`, plus `x1` if there is a residual.
-"""
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from typing import Any
-
+from encoderq_worker.backends.cuda.steps import Gemm, Step, split
 from encoderq_worker.backends.cuda.tensorrt.library import LOGGER, aim, trt
-from encoderq_worker.backends.cuda.tensorrt.segments import Shape
 from encoderq_worker.core.errors import StartupError
+from encoderq_worker.models.network import Network
+
+
+class Shape(NamedTuple):
+    """All that an engine depends on. Weights are inputs, so every layer shares a few engines."""
+
+    in_width: int
+    out_width: int
+    residual: bool
+
+
+def shape_of(step: Gemm) -> Shape:
+    return Shape(step.inputs[0].width, step.outputs[0].width, len(step.inputs) > 1)
+
+
+def split_for_tensorrt(network: Network) -> list[Step]:
+    # TensorRT has a GELU, but the products that it fuses it into are slower than the two apart.
+    steps = split(network, fuse_gelu=False)
+    # An engine's output may not share memory with an input.
+    return [replace(x, overwrites=None) if isinstance(x, Gemm) else x for x in steps]
+
 
 # Part of the cache's key. Raise it with any change to what this module builds.
 REVISION = 2

@@ -17,7 +17,7 @@ from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.cuda.slot import Buffers
 from encoderq_worker.backends.cuda.steps import Gemm
 from encoderq_worker.backends.cuda.tensorrt import builder, library
-from encoderq_worker.backends.cuda.tensorrt.segments import Shape, shape_of, split_for_tensorrt
+from encoderq_worker.backends.cuda.tensorrt.builder import Shape, shape_of, split_for_tensorrt
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.network import Network
 
