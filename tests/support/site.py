@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
 from encoderq import Client, keys
 from encoderq.connection import connect
@@ -66,6 +67,13 @@ def http_get(port, path, **headers):
         return 0, ""
     finally:
         connection.close()
+
+
+def metrics_of(port):
+    """Each of our samples' name, and its labels' names."""
+    families = text_string_to_metric_families(http_get(port, "/metrics")[1])
+    samples = (sample for family in families for sample in family.samples)
+    return [(x.name, set(x.labels)) for x in samples if x.name.startswith("encoderq_")]
 
 
 def log_of(worker):
