@@ -39,11 +39,11 @@ def worker(new):
     options = {"program": [new.bin / "encoderq"], "environment": new.variables}
     with LocalWorker(new.site.url, new.folder / "worker.log", *flags, **options):
         assert new.site.client.embed("a", model="own", timeout=PATIENCE_S).tokens == [3]
-    new.run("python", "-c", "import encoderq_worker.audio")
+    new.run("python", "-c", "import encoderq_worker.tasks.audio.decode")
 
 
 def gpu(new):
-    new.run("python", "-c", "import tensorrt_rtx, nvmath, encoderq_worker.backends.gpu.backend")
+    new.run("python", "-c", "import tensorrt_rtx, nvmath, encoderq_worker.backends.cuda.backend")
     worker(new)
 
 

@@ -1,4 +1,4 @@
-// A producer for encoderq's plain door. docs/protocol.md has the fields.
+// A producer for encoderq's native protocol. docs/protocol.md has the fields.
 import { randomUUID } from "node:crypto";
 import { decode, encode } from "@msgpack/msgpack";
 import { createClient, RESP_TYPES } from "redis";

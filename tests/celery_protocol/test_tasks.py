@@ -166,7 +166,7 @@ NAMELESS = [b"hello", b"{}", b"[]", b"\xff\x00", b'{"body": "e30=", "hea', messa
 
 
 @pytest.mark.parametrize("junk", NAMELESS, ids=range(len(NAMELESS)))
-def test_a_message_with_no_id_is_set_aside(shared, theirs, junk):
+def test_a_message_with_no_id_is_dead_lettered(shared, theirs, junk):
     push(shared, junk)
     assert value(theirs.embed("a").delay())["tokens"] == [3]
     shared.wait_until_drained()

@@ -135,7 +135,7 @@ def test_steps_with_no_queue_go_to_the_default_queue(site):
     assert (site.redis.llen("main"), site.redis.llen("celery")) == (1, 0)
 
 
-def test_a_step_that_cannot_be_sent_fails_and_is_set_aside(shared):
+def test_a_step_that_cannot_be_sent_fails_and_is_dead_lettered(shared):
     name = uuid.uuid4().hex
     step = {
         "task": "theirs.echo",

@@ -120,7 +120,7 @@ def test_a_cut_off_request_is_answered_if_its_id_survived(served):
         {"body": b"in the wrong field"},
     ],
 )
-def test_an_entry_with_no_id_is_set_aside_with_why(served, entry):
+def test_an_entry_with_no_id_is_dead_lettered_with_why(served, entry):
     served.redis.xadd(served.stream(), entry)
     served.wait_until_drained()
     ((_, dead),) = served.redis.xrange("encoderq:dead")

@@ -66,7 +66,7 @@ def test_old_cancels_go_from_redis_and_from_the_worker(site, sweep):
     site.send(texts="a request that is not stale")
     for name, at_ms in [("old", now_ms - CANCELS_KEPT_MS - 60_000), ("new", now_ms)]:
         site.redis.xadd(keys.CANCELS, {"id": name}, id=f"{at_ms}-0")
-        in_flight.hear([("id", name, at_ms)])
+        in_flight.record([("id", name, at_ms)])
     sweep()
     assert stored_cancels(site) == ["new"]
     assert [is_remembered(in_flight, name) for name in ("old", "new")] == [False, True]

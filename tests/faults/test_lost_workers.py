@@ -80,7 +80,7 @@ def test_sigterm_hands_back_what_it_cannot_finish(site):
     assert_both_answered(site, plain)
 
 
-@pytest.mark.parametrize(("word", "why"), [("hold", "has hung"), ("lost", "executor failed")])
+@pytest.mark.parametrize(("word", "why"), [("hold", "has hung"), ("lost", "engine failed")])
 def test_a_hung_or_lost_engine_ends_the_worker_and_its_work_is_taken_over(site, word, why):
     worker = site.start_worker(*QUICK, "--engine-timeout-s", 3, faulty=True)
     request = site.send(texts=word)
@@ -90,7 +90,7 @@ def test_a_hung_or_lost_engine_ends_the_worker_and_its_work_is_taken_over(site, 
     assert_vectors_of(site.model_folder, [word], vectors_in(site.only_reply(request)))
 
 
-def test_a_request_that_kills_workers_is_set_aside_and_can_be_replayed(site):
+def test_a_request_that_kills_workers_is_dead_lettered_and_can_be_replayed(site):
     def dead(*arguments):
         return encoderq("dead", *arguments, "--redis", site.url)
 

@@ -254,10 +254,11 @@ def test_what_cannot_be_read_is_named(make, code, words):
 
 _PEAK_KB = """
 import re, sys
-from encoderq_worker import audio, errors
+from encoderq_worker.core import errors
+from encoderq_worker.tasks.audio import decode
 try:
     list(decode.decode(sys.stdin.buffer.read(), 16000, 60))
-except errors.Fault:
+except errors.RequestFailure:
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

@@ -87,7 +87,7 @@ def run(plan, folder, model_folder, *worker_flags):
             site.wait_until_drained()
             # Each is a second answer, or a first one whose removal a failover undid.
             left_over = sum(1 for _ in site.redis.scan_iter(f"{keys.REPLIES}*", 10_000))
-            outcomes["set aside"] = site.redis.xlen(keys.DEAD)
+            outcomes["dead-lettered"] = site.redis.xlen(keys.DEAD)
         outcomes["workers exited"] = sum(worker.process.poll() is not None for worker in crew)
     statuses = {name: outcomes.pop(name, 0) for name in ("ok", "cancelled")}
     return {

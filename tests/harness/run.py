@@ -57,14 +57,14 @@ def run(plan, folder, model_folder, *worker_flags):
                 done.update(restarts=1)
         site.wait_until_drained()
         exited = sum(worker.process.poll() is not None for worker in crew)
-        set_aside = site.redis.xlen(keys.DEAD)
+        dead = site.redis.xlen(keys.DEAD)
     statuses, wrong = audit(traffic.sent, answers_in(folder), model_folder)
     return {
         "requests": len(traffic.sent),
         "workflows": traffic.workflows,
         **done,
         "statuses": statuses,
-        "wrong": wrong | dict(+Counter({"workers exited": exited, "set aside": set_aside})),
+        "wrong": wrong | dict(+Counter({"workers exited": exited, "dead-lettered": dead})),
         "seconds": round(time.monotonic() - started),
     }
 

@@ -161,7 +161,7 @@ def test_status(site):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) as watch:
         lines = iter(watch.stdout.readline, "")
         try:
-            assert any("1 entries were set aside" in line for line in lines)
+            assert any("1 entries are in the dead-letter stream" in line for line in lines)
             assert any("TEXTS/S" in line for line in lines)
             assert next(lines).startswith(worker.name)
         finally:

@@ -75,16 +75,16 @@ def test_each_gpu_gets_a_worker_with_its_own_name_and_port(monkeypatch):
         tails(gpu="0,7")
 
 
-def start_fleet(site, *models):
+def start_supervisor(site, *models):
     worker = [sys.executable, "-m", "encoderq_ops", "worker", "--redis", site.url]
     commands = [[*worker, "--model", str(model)] for model in models]
-    code = f"from encoderq_ops.fleet import Fleet; raise SystemExit(Fleet({commands}).run())"
+    code = f"from encoderq_ops.supervisor import Supervisor; exit(Supervisor({commands}).run())"
     child = Child([sys.executable, "-c", code], site.folder / "supervisor.log", environment())
     return site.enter_context(child)
 
 
-def test_a_fleet_restarts_a_killed_worker_and_stops_whole(site):
-    parent = start_fleet(site, site.model_folder, site.model_folder)
+def test_a_supervisor_restarts_a_killed_worker_and_stops_whole(site):
+    parent = start_supervisor(site, site.model_folder, site.model_folder)
     eventually(lambda: len(live_workers(site.redis)) == 2)
     first = set(live_workers(site.redis))
     os.kill(psutil.Process(parent.process.pid).children()[0].pid, signal.SIGKILL)
@@ -94,8 +94,8 @@ def test_a_fleet_restarts_a_killed_worker_and_stops_whole(site):
     assert [child.is_running() for child in children] == [False, False]
 
 
-def test_a_fleet_outlasts_a_worker_that_cannot_start_again_for_a_while(site):
-    parent = start_fleet(site, site.model_folder)
+def test_a_supervisor_outlasts_a_worker_that_cannot_start_again_for_a_while(site):
+    parent = start_supervisor(site, site.model_folder)
     eventually(lambda: live_workers(site.redis))
     site.server.stop()
     os.kill(psutil.Process(parent.process.pid).children()[0].pid, signal.SIGKILL)
@@ -105,8 +105,8 @@ def test_a_fleet_outlasts_a_worker_that_cannot_start_again_for_a_while(site):
     assert site.ask(texts="a")["status"] == "ok"
 
 
-def test_a_fleet_stops_if_one_worker_refuses_to_start(site):
-    assert start_fleet(site, site.model_folder, site.folder / "missing").process.wait(60) == 1
+def test_a_supervisor_stops_if_one_worker_refuses_to_start(site):
+    assert start_supervisor(site, site.model_folder, site.folder / "missing").process.wait(60) == 1
 
 
 @pytest.mark.gpu

@@ -45,8 +45,8 @@ def test_verify_takes_your_own_texts_and_says_what_it_left_out(tiny, tmp_path):
 
 
 def test_a_text_that_a_worker_would_refuse_is_named(tiny, tmp_path):
-    (tmp_path / "texts.txt").write_bytes("é\nü\n".encode() + b"a\xffb\n")
-    finished = verify(tiny, "--texts", tmp_path / "texts.txt")
+    (tmp_path / "texts.jsonl").write_text('{"text": "a"}\n{"text": "b"}\n{"text": "a\\ud800b"}\n')
+    finished = verify(tiny, "--texts", tmp_path / "texts.jsonl")
     assert "Error: a worker would refuse these texts: texts[2] is not valid" in finished.stderr
 
 

@@ -27,8 +27,8 @@ from tests.support.site import eventually, frozen
 def test_the_client_and_the_command_line_import_nothing_heavy():
     code = "import sys, encoderq, encoderq.celery, encoderq_ops.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    heavy = {"cupy", "tensorrt_rtx", "onnx", "onnxruntime", "tokenizers", "encoderq_worker"}
-    heavy |= {"langchain_core", "pyarrow"}
+    heavy = {"cupy", "tensorrt_rtx", "onnx", "onnxruntime", "tokenizers", "structlog"}
+    heavy |= {"langchain_core", "pyarrow", "encoderq_worker.app", "encoderq_worker.models"}
     assert not heavy & set(modules)
 
 

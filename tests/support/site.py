@@ -119,7 +119,10 @@ class Site(ExitStack):
         return self.workers[-1]
 
     def start_worker(self, *arguments, **options):
-        return self.enter_context(self.new_worker(*arguments, **options))
+        worker = self.enter_context(self.new_worker(*arguments, **options))
+        # An orderly stop takes seconds. The tests that are about it stop the worker themselves.
+        self.callback(lambda: worker.stop(signal.SIGKILL))
+        return worker
 
     def celery(self, *arguments):
         return run_module("celery", "-A", "encoderq.celery", *arguments, ENCODERQ_REDIS=self.url)

@@ -170,7 +170,7 @@ def test_an_idle_engine_takes_what_is_there_and_two_batches_overlap(bench):
     assert len(bench.flying) == 2
 
 
-def test_live_goes_before_bulk_and_keeps_batches_brief_for_a_while(bench):
+def test_live_goes_before_bulk_and_caps_batches_for_a_while(bench):
     bulk = bench.submit(*[10] * 40, lane="bulk")
     bench.step()
     live = bench.submit(10)
@@ -217,14 +217,14 @@ def test_more_live_work_goes_first_in_an_ordinary_batch(busy):
     assert (busy.batches[2], set(busy.flying)) == ([live, live], {0, 1})
 
 
-def test_nothing_is_express_without_bulk_work():
+def test_no_batch_has_priority_without_bulk_work():
     bench = Bench(PRIORITY)
     bench.submit(3)
     bench.step()
     assert list(bench.flying) == [0]
 
 
-def test_bulk_keeps_its_share_under_a_stream_of_express_work(busy):
+def test_bulk_keeps_its_share_under_a_stream_of_priority_work(busy):
     for _ in range(300):
         busy.submit(PRIORITY)
         busy.step()
@@ -257,7 +257,7 @@ def test_another_models_bulk_work_is_overtaken_until_it_is_owed_a_batch(neighbou
     assert is_priority()
 
 
-def test_unbroken_express_work_hides_no_hung_batch(neighbours):
+def test_unbroken_priority_work_hides_no_hung_batch(neighbours):
     ours, _ = neighbours
     slow = ours.submit(PRIORITY, PRIORITY)
     ours.step()
@@ -274,7 +274,7 @@ def test_a_batch_that_takes_too_long_is_waited_for(busy):
     assert len(busy.batches) == 3
 
 
-def test_an_express_batch_that_fails_is_run_again_in_pieces(busy):
+def test_a_priority_batch_that_fails_is_run_again_in_pieces(busy):
     mate, victim = busy.submit(3), busy.submit(3)
     busy.faults[busy.texts_of[victim][0]] = RuntimeError()
     busy.step()

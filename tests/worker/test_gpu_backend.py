@@ -92,7 +92,7 @@ class TestOnGpu:
             assert check.cosines(output.pooled, expected.pooled).min() > pooled
             assert check.cosines(output.hidden, expected.hidden).min() > hidden
 
-    def test_an_express_batch_among_others_gives_the_same_bits(self, opened, batches, way):
+    def test_a_priority_batch_among_others_gives_the_same_bits(self, opened, batches, way):
         backend = opened(way)
         for batch, expected in zip(batches, list(forward_in_pairs(backend, batches)), strict=True):
             for slot, each in ((0, batches[-1]), (1, batches[1]), (PRIORITY_SLOT, batch)):

@@ -41,7 +41,7 @@ struct Projection {
 
     // No other thread adds to these. The addition is atomic so that nothing waits for the old value.
     template <int N>
-    __device__ __forceinline__ void write(float* to, int room, const float (&values)[N]) const {
+    __device__ __forceinline__ void write(float* to, int count, const float (&values)[N]) const {
         if (columns % N == 0) {
             const auto all = as_vector(values);
             auto* place = reinterpret_cast<decltype(as_vector(values))*>(to);
@@ -52,7 +52,7 @@ struct Projection {
         }
 #pragma unroll
         for (int j = 0; j < N; ++j) {
-            if (j >= room) break;
+            if (j >= count) break;
             if (add) atomicAdd(to + j, values[j]);
             else to[j] = values[j];
         }
