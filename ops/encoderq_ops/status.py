@@ -87,7 +87,9 @@ def render(now: Status, earlier: Status | None = None) -> str:
             "It goes on as replies are read or expire."
         )
     if now["dead"]:
-        parts.append(f"{now['dead']} entries are in the dead-letter stream. See: encoderq dead list")
+        parts.append(
+            f"{now['dead']} entries are in the dead-letter stream. See: encoderq dead list"
+        )
     return "\n\n".join(parts)
 
 

@@ -125,7 +125,8 @@ class _Blocking(_Shared):
         self._accept(hello, partial(socket.socket.shutdown, self._sock, socket.SHUT_RDWR))
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
-        self.connect_check_health(check_health=False)
+        if not self._sock:
+            self.connect_check_health(check_health=False)
         if check_health:
             self.check_health()
         self._guarded(super().send_packed_command, self._parts(command), check_health=False)
@@ -136,7 +137,7 @@ class _Blocking(_Shared):
     def read_answer(self) -> Any:
         """Read a response. An error that leaves the connection sound is given, not raised."""
         try:
-            return self.read_response()
+            return self._guarded(super().read_response)
         except redis.ResponseError as error:
             return error.with_traceback(None)
 
@@ -148,7 +149,8 @@ class _Blocking(_Shared):
         super().disconnect(*arguments, **options)
 
     def _guarded(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self._sock and self._sock.gettimeout() != (seconds := self.socket_timeout):
+        seconds = _until_deadline(self._socket_timeout)
+        if self._sock and self._sock.gettimeout() != seconds:
             self._sock.settimeout(seconds)
         try:
             return call(*arguments, **options)

@@ -129,7 +129,7 @@ class Worker:
             pipeline.wait_until_stopped()
         if self._flush_traces:
             self._flush_traces()
-        log.info("stopped", handed_back=len(context.in_flight))
+        log.info("stopped", requeued=len(context.in_flight))
 
     def reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
         held, engines, reports = self.context.in_flight.snapshot(), self.context.engines, {}

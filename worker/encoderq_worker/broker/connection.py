@@ -114,7 +114,7 @@ class DedicatedConnection:
     def open(self) -> None:
         """Connect, unless it is connected. `server` then holds for the next command."""
         connection = self._connection
-        if connection.is_connected and time.monotonic() - self._used_at > _TRUSTED_S:
+        if time.monotonic() - self._used_at > _TRUSTED_S and connection.is_connected:
             with suppress(redis.ConnectionError):
                 if connection.can_read():
                     connection.disconnect()
@@ -123,7 +123,6 @@ class DedicatedConnection:
             found = re.search(rb"run_id:(\w+)", info) if isinstance(info, bytes) else None
             self.openings += 1
             self.server = found[1] if found else b""
-        self._used_at = time.monotonic()
 
     def execute(self, *command: Word) -> Any:
         return checked(self._exchange([command]))[0]
@@ -141,7 +140,7 @@ class DedicatedConnection:
         checked(answers)
         if isinstance(last, redis.exceptions.NoScriptError):
             (last,) = self._send([("EVAL", script.script, *rest)])
-        return checked([*answers, last])
+        return [*answers, *checked([last])]
 
     def run_between(
         self, before: list[Command], script: Any, keys: Command, arguments: Command, after: Command

@@ -26,8 +26,13 @@ class Origin(NamedTuple):
 
     stream: str
     entry_id: str
-    #: Of its content, since a Redis that has lost the entry may give its id to another.
-    digest: str = ""
+    #: Its size and both ends, which hold the request's id. A Redis that has lost the entry may give
+    #: its id to another.
+    ends: bytes = b""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha1(self.ends, usedforsecurity=False).hexdigest()
 
 
 class PrefetchBudget(NamedTuple):
@@ -112,16 +117,11 @@ class Streams:
 
 
 def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
-    # Its ends hold the request's id. Hashing more would give up the GIL, and slow every claim.
-    ends = b"%d%b%b" % (len(flat[1]), flat[1][:_END_BYTES], flat[1][-_END_BYTES:])
-    digest = hashlib.sha1(ends, usedforsecurity=False).hexdigest()
-    origin = Origin(stream, entry_id.decode(), digest)
-    return Entry(origin, _as_map(flat), abs(deliveries), deliveries < 0)
-
-
-def _as_map(flat: list[bytes]) -> dict[bytes, bytes]:
+    value = flat[1]
+    ends = b"%d%b%b" % (len(value), value[:_END_BYTES], value[-_END_BYTES:])
     # Nearly every entry has one field.
-    return {flat[0]: flat[1]} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
+    fields = {flat[0]: value} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
+    return Entry(Origin(stream, entry_id.decode(), ends), fields, abs(deliveries), deliveries < 0)
 
 
 def entry_order(entry_id: str) -> tuple[int, int]:

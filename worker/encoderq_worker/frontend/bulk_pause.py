@@ -35,7 +35,7 @@ class _Written(NamedTuple):
 
 
 class BulkPause:
-    """Holds one writer's bulk replies. It lets through all that is live, failed, or frees memory.
+    """Holds one writer's bulk replies. It lets through all that has failed, or frees memory.
 
     Celery's results pass too: reading one does not delete it, so their pause would never end.
     """
@@ -51,9 +51,9 @@ class BulkPause:
         return len(self._waiting)
 
     def admits(self, request: Request, outcome: Outcome) -> bool:
-        """Whether a reply may be written now. If not, it is kept until `release` gives it."""
+        """Whether a bulk reply may be written now. If not, it is kept until `release` gives it."""
         size = len(outcome.body)
-        if request.lane != "bulk" or request.failure or size <= request.size:
+        if request.failure or size <= request.size:
             return True
         if outcome.kind != "reply" or not self._context.config.pause_bulk:
             return True

@@ -126,7 +126,8 @@ class PrefetchLimiter:
         self._change(requests, 1)
 
     def _change(self, requests: Sequence[Request], sign: int) -> None:
-        weight = sum(min(request.size, self._heaviest) for request in requests)
+        most = self._heaviest
+        weight = sum([most if each.size > most else each.size for each in requests])
         with self._changed:
             self._entries += sign * len(requests)
             self._bytes += sign * weight

@@ -72,8 +72,8 @@ class Committer:
         # One msgpack argument costs the client and Redis far less than seven for each request.
         heads: list[Any] = self._settings.copy()
         for request, (kind, key, deadline_ms, _) in call.items():
-            stream, entry_id, digest = request.origin
-            to_check = "" if request.server == self._connection.server else digest
+            stream, entry_id, _ = origin = request.origin
+            to_check = "" if request.server == self._connection.server else origin.digest
             heads += (stream, entry_id, to_check, kind, key, deadline_ms, request.dead_letter)
         packed = msgpack.packb(heads, use_bin_type=False)
         return [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]
@@ -119,8 +119,11 @@ class ResultWriter:
         return requests
 
     def write(self, requests: list[Request]) -> None:
-        outcomes = ((request, self._outcome(request)) for request in requests)
-        self._commit_all(each for each in outcomes if self._pause.admits(*each))
+        outcomes: Iterable[tuple[Request, Outcome]]
+        outcomes = zip(requests, map(self._outcome, requests), strict=True)
+        if requests and requests[0].lane == "bulk":
+            outcomes = (each for each in outcomes if self._pause.admits(*each))
+        self._commit_all(outcomes)
         while released := self._pause.release():
             self._commit_all(released.items())
 

@@ -103,7 +103,7 @@ class Fields:
 
     def choice(self, name: str, choices: tuple[Choice, ...]) -> Choice:
         """Take a field that must be one of `choices`. The first is the default."""
-        if (value := self.text(name)) is None:
+        if name not in self._values or (value := self.text(name)) is None:
             return choices[0]
         if value not in choices:
             raise invalid(f"{name} is {quoted(value)}, but must be one of {', '.join(choices)}")
@@ -131,7 +131,9 @@ class Fields:
 
     def prompt(self) -> str:
         """From `prompt`, `prompt_name` or the model's default."""
-        prompt, name = self.text("prompt"), self.text("prompt_name")
+        prompt = name = None
+        if "prompt" in self._values or "prompt_name" in self._values:
+            prompt, name = self.text("prompt"), self.text("prompt_name")
         if prompt is not None:
             if name is not None:
                 raise invalid("give prompt or prompt_name, not both")

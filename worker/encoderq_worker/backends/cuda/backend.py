@@ -29,7 +29,7 @@ from encoderq_worker.models.spec import ModelSpec
 DEFAULT_NUM_TOKENS = 16384
 # A model up to this wide gets twice as many, or a batch would be done before the next was packed.
 _NARROW = 512
-_EXPRESS_NUM_TOKENS = 4096
+_PRIORITY_NUM_TOKENS = 4096
 
 
 class Library(Protocol):
@@ -67,7 +67,7 @@ class GpuBackend:
         self.max_num_tokens = config.max_num_tokens or usual
         self.capped_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
-        self.priority_num_tokens = min(_EXPRESS_NUM_TOKENS, self.max_num_tokens)
+        self.priority_num_tokens = min(_PRIORITY_NUM_TOKENS, self.max_num_tokens)
         self._slot_tokens = [*[self.max_num_tokens] * SLOTS, self.priority_num_tokens]
 
         self._model = spec.name

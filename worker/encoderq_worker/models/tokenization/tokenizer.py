@@ -81,9 +81,8 @@ class Tokenizer:
         """The ids within the limit, still ending in the closing special tokens."""
         if len(ids) <= self.limit:
             return ids, False
-        kept = ids[: self.limit].copy()
-        kept[self.limit - self._closing :] = ids[len(ids) - self._closing :]
-        return kept, True
+        ends = ids[: self.limit - self._closing], ids[len(ids) - self._closing :]
+        return np.concatenate(ends), True
 
     def _grow(self, text: str, prefix: str, ids: TokenIds, limit: int) -> TokenIds:
         while len(prefix) < len(text):
