@@ -3,19 +3,30 @@
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH):$(CURDIR)/$(VENV)/programs/bin
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 # The demo uses the GPU if there is one.
 DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
 INSTALL := sh scripts/install-programs.sh $(CURDIR)/$(VENV)/programs
 
-.PHONY: demo test test-valkey test-extras lint lock
+.PHONY: demo test test-all programs test-valkey test-extras lint lock
 
 demo: $(VENV)/.$(DEMO_EXTRA)-installed
 	@$(INSTALL) redis
 	$(VENV)/bin/encoderq demo
 
-test: $(VENV)/.dev-installed
+# More processes than two cores can use, since most tests wait for a worker or a timer.
+PYTEST := $(VENV)/bin/pytest --numprocesses 4
+
+test: programs
+	$(PYTEST) -m "not slow and not extras" $(ARGS)
+
+test-all: programs
+	$(MAKE) test-valkey test-extras ARGS=
+	$(PYTEST) --hypothesis-profile thorough $(ARGS)
+
+programs: $(VENV)/.dev-installed
 	@$(INSTALL) redis node go chromium docker-compose
-	$(VENV)/bin/pytest $(ARGS)
 
 # By default a short part of the queue's tests. For all: make test-valkey ARGS="tests/faults ..."
 VALKEY_TESTS := tests/end_to_end/test_native_protocol.py tests/celery_protocol/test_workflows.py \
@@ -25,7 +36,7 @@ test-valkey: export PATH := $(CURDIR)/$(VENV)/valkey/bin:$(PATH)
 test-valkey: $(VENV)/.dev-installed
 	@sh scripts/install-programs.sh $(CURDIR)/$(VENV)/valkey valkey
 	redis-server --version && test "$$(command -v redis-server)" -ef "$$(command -v valkey-server)"
-	$(VENV)/bin/pytest $(or $(ARGS),$(VALKEY_TESTS))
+	$(PYTEST) $(or $(ARGS),$(VALKEY_TESTS))
 
 test-extras: $(VENV)/.dev-installed
 	@$(INSTALL) redis

@@ -47,6 +47,7 @@ def build_go(folder):
 
 @on_the_cpu
 @pytest.mark.parametrize(("language", "build"), [("node", build_node), ("go", build_go)])
+@pytest.mark.slow_variants
 def test_a_producer_embeds_times_out_and_cancels(minilm, tmp_path, language, build):
     folder = shutil.copytree(EXAMPLES / language, tmp_path / language, symlinks=True)
     with Proxy(minilm.server.port) as proxy:
@@ -70,6 +71,7 @@ def test_the_chord_finds_the_closest_pair(minilm, tmp_path):
     assert printed == "The parcel never arrived.\nMy package has not been delivered.\n"
 
 
+@pytest.mark.slow
 def test_search_puts_the_answer_first(tmp_path):
     with Site(tmp_path, source(MINILM)) as site:
         reranker = source("cross-encoder/ms-marco-MiniLM-L6-v2")

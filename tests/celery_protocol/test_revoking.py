@@ -69,6 +69,7 @@ def test_the_stamp_job_also_revokes_plain_requests(shared, theirs):
     assert shared.only_reply(victim)["status"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_revoke_outlives_the_worker_that_heard_it(site):
     first = site.start_worker()
     with Theirs(site) as theirs:
@@ -103,6 +104,7 @@ def test_a_jobs_cancel_covers_what_was_sent_before_it_while_no_worker_ever_ran(s
     assert not site.redis.keys("encoderq:marks:*")
 
 
+@pytest.mark.slow
 def test_celery_revoke_works_with_their_app_and_names_what_is_wrong(shared):
     name = uuid.uuid4().hex
     assert run_module("celery", "-b", shared.url, "revoke", name).returncode == 0
@@ -111,6 +113,7 @@ def test_celery_revoke_works_with_their_app_and_names_what_is_wrong(shared):
     assert "not Redis" in run_module("celery", "-b", "memory://", "revoke", name).stderr
 
 
+@pytest.mark.slow
 def test_3000_revokes_racing_with_completion_write_one_final_state_each(site):
     site.start_worker()
     site.start_worker()

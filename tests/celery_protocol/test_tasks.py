@@ -154,6 +154,7 @@ def test_results_in_another_database_and_in_msgpack(site):
     assert len(connect(with_database(site.url, 5)).keys("celery-task-meta-*")) == 3
 
 
+@pytest.mark.slow
 def test_results_in_another_redis_are_refused(site, shared):
     run = encoderq(
         "worker", "--redis", site.url, "--model", site.model_folder, "--result-backend", shared.url

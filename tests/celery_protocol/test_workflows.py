@@ -119,6 +119,7 @@ def test_a_chord_is_finished_after_its_last_members_worker_died(shared, theirs):
 
 
 @pytest.mark.parametrize("serializer", ["json", "msgpack"])
+@pytest.mark.slow
 def test_a_member_too_large_to_read_fails_its_chord(site, serializer):
     site.start_worker("--max-request-bytes", 1000)
     with Theirs(site) as theirs:
@@ -127,6 +128,7 @@ def test_a_member_too_large_to_read_fails_its_chord(site, serializer):
         assert "--max-request-bytes" in state(site, sent.id)["result"]["exc_message"][0]
 
 
+@pytest.mark.slow
 def test_steps_with_no_queue_go_to_the_default_queue(site):
     site.start_worker("--default-queue", "main")
     with Theirs(site) as theirs:

@@ -75,6 +75,7 @@ def test_allotted_time(served, stage):
 
 @pytest.mark.parametrize("stage", [buffered, in_flight])
 @pytest.mark.parametrize("command", [["revoke"], ["terminate", "SIGKILL"]], ids=lambda c: c[0])
+@pytest.mark.slow_variants
 def test_celery_control(served, stage, command):
     def end(victim):
         assert "flagged as revoked" in served.celery("control", "-t", 3, *command, victim).stdout

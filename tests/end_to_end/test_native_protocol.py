@@ -137,6 +137,7 @@ def test_a_reply_key_of_the_wrong_type_harms_nobody(served):
     assert served.redis.xlen("encoderq:dead") == 1
 
 
+@pytest.mark.slow
 def test_a_run_of_calls_and_then_a_mixed_burst_are_all_answered(served, tiny):
     for number in range(200):
         assert_vectors_of(tiny, [str(number)], served.client.embed(str(number)).vectors)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 from celery import chord
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from encoderq import keys
@@ -40,6 +40,7 @@ def test_a_jobs_cancel_wakes_only_its_own_delayed_tasks(site):
     assert (site.requests_ever() - before, site.depth().delayed) == (3, 297)
 
 
+@pytest.mark.slow
 def test_a_task_that_version_0_1_delayed_is_revoked_with_its_job(site):
     stream, sent_ms = keys.envelopes("tiny", "live"), int(site.now_ms())
     task = message("task", {"texts": "a", "job": "night"}, headers={"eta": tomorrow()})
@@ -51,6 +52,7 @@ def test_a_task_that_version_0_1_delayed_is_revoked_with_its_job(site):
     assert state(site, "task")["status"] == "REVOKED"
 
 
+@pytest.mark.slow
 def test_many_stored_cancels_take_little_memory_and_are_heard_before_ready(site):
     def resident(worker):
         return psutil.Process(worker.process.pid).memory_info().rss
@@ -73,7 +75,6 @@ def test_many_stored_cancels_take_little_memory_and_are_heard_before_ready(site)
     assert resident(worker) - before < 30 << 20
 
 
-@settings(max_examples=100)
 @given(st.lists(st.lists(st.tuples(st.sampled_from(["id", "job"]), st.text("abc", max_size=2)))))
 def test_the_compact_set_remembers_what_a_dict_would(batches):
     with pytest.MonkeyPatch.context() as patch:
@@ -89,6 +90,7 @@ def test_the_compact_set_remembers_what_a_dict_would(batches):
 
 
 @pytest.mark.parametrize("kind", ["chains", "one chord", "many chords"])
+@pytest.mark.slow_variants
 def test_workflows_share_their_round_trips(site, kind):
     with Proxy(site.server.port, round_trip_s=0.02) as proxy, Theirs(site) as theirs:
         worker = site.start_worker("--redis", proxy.url)
@@ -122,6 +124,7 @@ def test_a_killed_worker_is_taken_over_before_its_lease_ends(site):
     assert site.only_reply(held)["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_worker_of_version_0_1_keeps_its_requests_for_its_whole_lease(site):
     site.redis.xgroup_create(site.stream(), keys.GROUP, mkstream=True)
     site.send(texts="a")

@@ -37,6 +37,7 @@ def moving(request, tmp_path, tiny):
         yield site, site.kill_primary if request.param == "kill" else site.fail_over
 
 
+@pytest.mark.slow_variants
 async def test_everything_follows_the_primary(moving, tiny):
     site, move = moving
     async with AsyncClient(site.url, model="tiny") as looped:
@@ -87,6 +88,7 @@ def test_a_request_that_a_replica_confirmed_survives_its_primary(tmp_path, tiny)
     assert_vectors_of(tiny, map(str, range(1, 50)), vectors)
 
 
+@pytest.mark.slow
 def test_a_request_that_no_replica_confirms_is_not_accepted(site):
     client = Client(site.url, model="tiny", wait_replicas=1, reconnect_s=0)
     with pytest.raises(NotReplicated, match="0 replica"):
@@ -97,6 +99,7 @@ def test_a_request_that_no_replica_confirms_is_not_accepted(site):
     assert site.redis.xlen(site.stream()) == site.redis.xlen(keys.CANCELS) == 2
 
 
+@pytest.mark.slow
 def test_a_replica_is_refused_by_name_but_shows_its_status(tmp_path, tiny):
     with OneAddressSite(tmp_path, tiny) as site:
         url = site.replica.url
@@ -122,6 +125,7 @@ def test_cancels_work_after_redis_starts_empty_with_its_clock_behind(site, ahead
     assert site.ask(job="night", texts="a")["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_worker_remembers_the_cancels_that_redis_has_lost(site):
     site.start_worker()
     site.cancel(id="victim")
@@ -146,6 +150,7 @@ def test_an_entrys_id_that_is_given_out_again_does_not_get_the_old_answer(site, 
     assert_vectors_of(tiny, ["other"], vectors_in(site.only_reply("other")))
 
 
+@pytest.mark.slow
 def test_a_worker_that_only_reconnects_loses_nothing_and_is_no_suspect(site):
     workers = [site.start_worker(faulty=True) for _ in range(2)]
     held = site.send(texts="hold")
@@ -162,6 +167,7 @@ def test_a_worker_that_only_reconnects_loses_nothing_and_is_no_suspect(site):
     assert not any("died" in line["event"] for worker in workers for line in log_of(worker))
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_cut_off_and_comes_back_counts_as_no_death(site):
     def lease():
         return site.redis.xpending_range(site.stream(), keys.GROUP, "-", "+", 9)[0]

@@ -102,6 +102,7 @@ def test_bulk_work_pauses_near_the_limit_and_goes_on_as_replies_are_read(site, i
     assert_vectors_of(idle, TEXTS, vectors_in(reply))
 
 
+@pytest.mark.slow
 def test_paused_requests_can_be_cancelled(site, backlog):
     worker = site.start_worker()
     eventually(lambda: is_paused(worker))
@@ -112,6 +113,7 @@ def test_paused_requests_can_be_cancelled(site, backlog):
     assert statuses.count("ok") < 200
 
 
+@pytest.mark.slow
 def test_a_paused_worker_takes_over_the_request_that_a_reader_waits_for(site, backlog):
     site.redis.xgroup_create(site.stream("bulk"), keys.GROUP, "0")
     site.redis.xreadgroup(keys.GROUP, "other", {site.stream("bulk"): ">"}, count=1)
@@ -126,6 +128,7 @@ def test_a_paused_worker_takes_over_the_request_that_a_reader_waits_for(site, ba
     worker.stop(signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_celerys_results_do_not_pause_since_reading_frees_none(site):
     tasks = [message(str(number), {"texts": TEXTS}) for number in range(30)]
     site.redis.lpush(keys.celery_lists(site.model, "bulk")[0], *map(json.dumps, tasks))
@@ -141,12 +144,14 @@ def test_the_commands_work_on_a_full_redis(site, backlog):
     assert not site.redis.exists(site.stream("bulk"))
 
 
+@pytest.mark.slow
 def test_the_pause_can_be_turned_off(site, backlog):
     site.start_worker("--no-pause-bulk")
     site.wait_until_drained()
     assert site.redis.exists(*(keys.REPLIES + name for name in backlog)) == len(backlog)
 
 
+@pytest.mark.slow
 def test_bulk_work_goes_on_for_a_reader_when_something_else_fills_redis(site):
     names = [site.send("bulk", texts=TEXTS) for _ in range(20)]
     site.redis.config_set("maxmemory", 1)
@@ -168,6 +173,7 @@ def test_embed_iter_reads_its_own_replies_to_make_room(tight, idle):
     assert_vectors_of(idle, TEXTS, np.array(list(vectors))[-256:])
 
 
+@pytest.mark.slow
 def test_the_command_reads_its_own_replies_to_make_room(tight, idle, tmp_path):
     (tmp_path / "in.txt").write_text("\n".join(TEXTS * 200))
     flags = ["--out", tmp_path / "out.npy", "--batch-size", 1024, "--redis", tight.url]
@@ -176,6 +182,7 @@ def test_the_command_reads_its_own_replies_to_make_room(tight, idle, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["waiting", "polling", "awaiting"])
+@pytest.mark.slow
 async def test_a_client_that_wants_its_last_reply_first_still_gets_it(site, idle, how):
     client = AsyncClient(site.url, model="idle") if how == "awaiting" else site.client
     handles = [client.submit("embed", texts=TEXTS, lane="bulk") for _ in range(200)]

@@ -130,6 +130,7 @@ def test_dead_consumers_go_unless_they_hold_a_request(site, sweep):
     assert [c["name"] for c in site.redis.xinfo_consumers(site.stream(), keys.GROUP)] == [b"holder"]
 
 
+@pytest.mark.slow
 def test_a_backlog_stays_in_redis(served):
     served.send(texts="hold")
     served.wait_until_launched("hold")

@@ -16,6 +16,7 @@ def test_a_short_run_through_kills_and_restarts_is_clean(tmp_path, tiny):
     assert totals["statuses"].keys() == {"ok", "cancelled", "timed_out", "error"}
 
 
+@pytest.mark.slow
 def test_a_short_run_through_failovers_and_a_full_redis_loses_nothing_accepted(tmp_path, tiny):
     totals = failover.run(failover.Plan(requests=20_000, kills=1, failovers=2), tmp_path, tiny)
     assert totals["wrong"] == {}

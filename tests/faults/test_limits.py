@@ -31,6 +31,7 @@ def test_a_body_is_not_inflated_past_the_limit(capped):
     assert (code, "inflates" in text) == ("too_large", True)
 
 
+@pytest.mark.slow
 def test_the_limits_themselves_are_allowed(capped):
     assert vectors_in(capped.ask(texts=[""] * 8192)).shape == (8192, 384)
     reply = capped.ask(texts=["!" * 4_000_000] * 8)

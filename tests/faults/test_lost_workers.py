@@ -27,6 +27,7 @@ def assert_both_answered(site, plain):
     assert_vectors_of(site.model_folder, ["behind"], state(site, "task")["result"]["vectors"])
 
 
+@pytest.mark.slow
 def test_a_killed_workers_requests_are_taken_over(site):
     worker, plain = hold_through_both_protocols(site)
     worker.stop(signal.SIGKILL)
@@ -35,6 +36,7 @@ def test_a_killed_workers_requests_are_taken_over(site):
     eventually(lambda: worker.name not in live_workers(site.redis))
 
 
+@pytest.mark.slow
 def test_a_worker_that_comes_back_from_a_freeze_gives_no_second_answer(site):
     worker, plain = hold_through_both_protocols(site)
     worker.process.send_signal(signal.SIGSTOP)
@@ -47,6 +49,7 @@ def test_a_worker_that_comes_back_from_a_freeze_gives_no_second_answer(site):
     assert_both_answered(site, plain)
 
 
+@pytest.mark.slow
 def test_a_batch_that_outlasts_the_lease_runs_once(site):
     for _ in range(2):
         site.start_worker(*QUICK, faulty=True)
@@ -71,6 +74,7 @@ def test_sigterm_finishes_what_is_held_and_claims_no_more(site):
     assert (site.depth().waiting, site.depth().held, live_workers(site.redis)) == (1, 0, {})
 
 
+@pytest.mark.slow
 def test_sigterm_hands_back_what_it_cannot_finish(site):
     # Only a hand-back can free these within the test's patience.
     long_lease = ("--lease-s", 600)
@@ -81,6 +85,7 @@ def test_sigterm_hands_back_what_it_cannot_finish(site):
 
 
 @pytest.mark.parametrize(("word", "why"), [("hold", "has hung"), ("lost", "engine failed")])
+@pytest.mark.slow_variants
 def test_a_hung_or_lost_engine_ends_the_worker_and_its_work_is_taken_over(site, word, why):
     worker = site.start_worker(*QUICK, "--engine-timeout-s", 3, faulty=True)
     request = site.send(texts=word)
@@ -124,6 +129,7 @@ def test_a_request_that_kills_workers_is_dead_lettered_and_can_be_replayed(site)
     assert dead("list").stdout == "None.\n"
 
 
+@pytest.mark.slow
 def test_a_suspect_that_runs_long_does_not_keep_live_requests_out(site):
     site.redis.xgroup_create(site.stream("bulk"), keys.GROUP, mkstream=True)
     suspect = site.send("bulk", texts=["a " * 30] * 300 + ["hold"])

@@ -52,6 +52,7 @@ def assert_control_works(site):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow_variants
 def test_what_was_held_or_queued_is_answered_once(durable, tiny, fault):
     site = durable
     site.redis.delete("test:launched")

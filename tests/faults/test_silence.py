@@ -51,6 +51,7 @@ async def test_clients_chains_and_control_come_back(site, proxy, tiny):
     await looped.close()
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_celery_result_comes_back(site, proxy):
     with make_app(proxy.url) as app:
         result = app.send_task("encoderq.embed", ["a"], queue="encoderq.tiny")
@@ -61,6 +62,7 @@ def test_a_wait_for_a_celery_result_comes_back(site, proxy):
         assert result.get(timeout=PATIENCE_S)["tokens"] == [3]
 
 
+@pytest.mark.slow
 async def test_a_busy_event_loop_is_not_taken_for_a_silent_redis(site):
     async with AsyncClient(site.url, model="tiny") as client:
         handles = [await client.submit("embed", texts="a") for _ in range(200)]
@@ -72,6 +74,7 @@ async def test_a_busy_event_loop_is_not_taken_for_a_silent_redis(site):
 
 
 @pytest.mark.parametrize("fault", ["muted", "never answers again", "stopped"])
+@pytest.mark.slow
 def test_sigterm_ends_a_worker_whose_redis_is_silent(site, proxy, fault):
     worker = site.start_worker("--redis", proxy.url)
     if fault == "stopped":
@@ -85,6 +88,7 @@ def test_sigterm_ends_a_worker_whose_redis_is_silent(site, proxy, fault):
 
 
 @pytest.mark.parametrize("kind", [Client, AsyncClient])
+@pytest.mark.slow_variants
 async def test_a_timeout_holds_while_redis_is_silent(proxy, kind):
     """The socket's own timeout would outlast the test."""
     client = kind(f"{proxy.url}?socket_timeout=3600", model="tiny")

@@ -17,6 +17,7 @@ def limited(request, tmp_path_factory, tiny):
         yield site
 
 
+@pytest.mark.slow_variants
 def test_a_reply_that_redis_refuses_fails_alone(limited, tiny):
     with frozen(limited.workers[0]):
         # Together these are too large as well.
@@ -59,6 +60,7 @@ def test_a_large_request_is_not_blamed_while_redis_loads_its_data(tmp_path, tiny
         assert site.redis.xlen(site.stream()) == 1
 
 
+@pytest.mark.slow
 def test_a_lane_that_redis_refuses_does_not_stop_takeover_in_another(site):
     site.redis.set(site.stream("bulk"), "not a stream")
     site.redis.xgroup_create(site.stream(), keys.GROUP, mkstream=True)

@@ -264,6 +264,7 @@ except errors.RequestFailure:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_header_cannot_claim_much_memory():
     peak_kb = subprocess.check_output([sys.executable, "-c", _PEAK_KB], input=_claiming(20_000_000))
     assert int(peak_kb) < 400_000

@@ -54,6 +54,7 @@ def test_a_large_request_takes_turns_with_a_later_one(rig):
 
 
 @pytest.mark.parametrize("lookahead", [False, [3, 3, 3]])
+@pytest.mark.slow_variants
 def test_live_work_pauses_bulk_work_down_to_its_share(rig, lookahead):
     texts = ["one", "two", "three", "four"]
     bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=512, lookahead=lookahead)
@@ -105,6 +106,7 @@ def test_a_termination_is_noted_at_once_and_applied_at_the_next_sync(rig):
     assert request.status == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_thousand_early_endings_leak_no_slot_and_change_no_mate(rig):
     chance, mates = random.Random(0), []
     for number in range(1000):

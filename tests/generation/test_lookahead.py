@@ -62,6 +62,7 @@ def test_the_window_alone_finds_n_grams():
 
 
 @pytest.mark.parametrize("lookahead", [True, [1, 1, 0], [1, 2, 1], [7, 7, 7], [8.0, 9, 8]])
+@pytest.mark.slow_variants
 def test_any_shape_gives_the_same_tokens_up_to_the_last_position(tiny_t5, backend, lookahead):
     rig = Rig(tiny_t5, backend)
     plain, ahead = (

@@ -30,6 +30,7 @@ def assert_same(request, expected, backend):
 
 
 @pytest.mark.parametrize("model", [T5, FLAN])
+@pytest.mark.slow_variants
 def test_texts_are_tokenised_and_encoded_as_the_reference_does(model, backend):
     rig, expected = Rig(source(model), backend), recorded(model)
     texts = [text for text, _ in PROMPTS]
@@ -47,6 +48,7 @@ def test_texts_are_tokenised_and_encoded_as_the_reference_does(model, backend):
 
 @pytest.mark.parametrize("model", [T5, FLAN])
 @pytest.mark.parametrize("lookahead", [False, True])
+@pytest.mark.slow_variants
 def test_a_text_alone_gets_the_references_tokens(model, lookahead, backend):
     rig, tokens, steps = Rig(source(model), backend), 0, 0
     for (text, most), expected in zip(PROMPTS[1:4], recorded(model)[1:4], strict=True):
@@ -57,6 +59,7 @@ def test_a_text_alone_gets_the_references_tokens(model, lookahead, backend):
 
 
 @pytest.mark.parametrize("model", [T5, FLAN])
+@pytest.mark.slow
 def test_a_mixed_batch_gets_the_references_tokens(model, backend):
     rig, requests = Rig(source(model), backend), []
     ways = [[4, 4, 3], False, None, True, [2, 2, 1], [9, 5, 2], False, True]
@@ -71,6 +74,7 @@ def test_a_mixed_batch_gets_the_references_tokens(model, backend):
     assert requests[-1].result()["finish_reasons"] == ["length"]
 
 
+@pytest.mark.slow
 def test_a_paused_text_gets_the_references_tokens(backend):
     rig, expected = Rig(source(T5), backend, decoder_slots=1), recorded(T5)
     bulk = rig.submit(lane="bulk", texts=[PROMPTS[0][0]], max_new_tokens=PROMPTS[0][1])
@@ -95,6 +99,7 @@ def test_features_and_their_states_are_the_references(backend):
 
 
 @pytest.mark.parametrize("together", [False, True])
+@pytest.mark.slow_variants
 def test_speech_gets_the_references_tokens(together, backend):
     rig, requests, samples = Rig(source(WHISPER), backend), [], clips()
     ways = [True, False, [5, 3, 5], None] if together else [False, True]

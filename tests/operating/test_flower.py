@@ -98,6 +98,7 @@ def events_of(site):
     thread.join()
 
 
+@pytest.mark.slow
 def test_in_a_browser_one_request_succeeds_and_another_is_stopped(watched, browser):
     def page_shows(path, *words):
         browser.get(f"http://127.0.0.1:{watched.flower.port}{path}")

@@ -59,6 +59,7 @@ def test_metrics(site):
     site.release()
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_refused(site):
     run = encoderq(
         "worker",
@@ -73,6 +74,7 @@ def test_a_port_in_use_is_refused(site):
     assert "--metrics-port" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_without_redis_is_alive_but_not_ready(site):
     port = free_port()
     site.start_worker("--metrics-port", port)
@@ -85,6 +87,7 @@ def test_a_worker_without_redis_is_alive_but_not_ready(site):
     eventually(lambda: http_get(port, "/ready")[0] == 200)
 
 
+@pytest.mark.slow
 def test_a_hung_engine_is_not_alive_and_then_exits(site):
     port = free_port()
     worker = site.start_worker("--metrics-port", port, "--engine-timeout-s", 8, faulty=True)

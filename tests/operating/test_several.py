@@ -35,6 +35,7 @@ def test_one_models_backlog_does_not_hold_up_another(site, other):
     assert_vectors_of(site.model_folder, ["a"], vectors_in(site.reply(backlog[-1])))
 
 
+@pytest.mark.slow
 def test_other_weights_under_a_name_are_refused_unless_they_replace(site, other):
     old = site.start_worker()
     flags = ["--redis", site.url, "--model", f"tiny={other}", "--name", old.name]
@@ -94,6 +95,7 @@ def test_a_supervisor_restarts_a_killed_worker_and_stops_whole(site):
     assert [child.is_running() for child in children] == [False, False]
 
 
+@pytest.mark.slow
 def test_a_supervisor_outlasts_a_worker_that_cannot_start_again_for_a_while(site):
     parent = start_supervisor(site, site.model_folder)
     eventually(lambda: live_workers(site.redis))
@@ -105,6 +107,7 @@ def test_a_supervisor_outlasts_a_worker_that_cannot_start_again_for_a_while(site
     assert site.ask(texts="a")["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_supervisor_stops_if_one_worker_refuses_to_start(site):
     assert start_supervisor(site, site.model_folder, site.folder / "missing").process.wait(60) == 1
 
@@ -165,6 +168,7 @@ def test_a_flag_sets_prompts_and_the_error_tells_which_there_are(site, other):
         ('{"tiny": {"a": 1}}', "not text"),
     ],
 )
+@pytest.mark.slow
 def test_prompts_that_cannot_be_meant_are_refused(tiny, other, prompts, words):
     refused = encoderq("worker", "--model", tiny, "--model", other, "--prompts", prompts)
     assert (refused.returncode in (1, 2), words in refused.stderr) == (True, True)

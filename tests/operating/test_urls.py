@@ -51,6 +51,7 @@ def with_options_for_others(folder):
 @pytest.mark.parametrize(
     "way", [with_password, with_acl_user, with_socket, with_tls, with_options_for_others]
 )
+@pytest.mark.slow_variants
 def test_both_protocols_and_control(tmp_path_factory, tiny, way):
     folder = tmp_path_factory.mktemp("url")
     options, url = way(folder)
@@ -96,6 +97,7 @@ def test_both_protocols_and_control(tmp_path_factory, tiny, way):
     assert "s3cr3t" not in repr([*shown, wrong.stderr])
 
 
+@pytest.mark.slow
 def test_an_acl_user_is_told_what_it_lacks_and_a_refused_step_blocks_no_other(site):
     keys = ["~encoderq*", "~celery*", "~_kombu*", "~unacked*", "~*.pidbox*"]
     site.redis.execute_command("ACL", "SETUSER", "u", "on", ">pw", "+@all", "resetchannels", *keys)

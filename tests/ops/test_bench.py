@@ -14,6 +14,7 @@ def bench(served, tmp_path):
     return lambda *more: encoderq("bench", tmp_path / "texts.txt", *common, *more)
 
 
+@pytest.mark.slow
 def test_every_measurement_counts_what_it_sent(bench, tmp_path, tiny):
     peer = f"other={sys.executable} -c 'print(chr(123), chr(125))'"
     flags = ["--queries", tmp_path / "queries.txt", "--engine", tiny, "--peer", peer, "--json"]
@@ -50,6 +51,7 @@ def test_a_bad_flag_is_named(bench, flags, words):
     assert words in finished.stderr
 
 
+@pytest.mark.slow
 def test_a_peer_that_fails_costs_no_other_figure(bench):
     finished = bench("--measure", "idle", "--peer", "quiet=true", "--json")
     assert (finished.returncode, "not a JSON object" in finished.stderr) == (1, True)

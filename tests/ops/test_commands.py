@@ -36,11 +36,13 @@ def test_the_log_is_json_and_says_which_back_end_and_why(served):
 
 
 @pytest.mark.parametrize("choice", [["--backend", "tensorrt"], ["--gpu", "0"]])
+@pytest.mark.slow_variants
 def test_asking_for_the_gpu_never_falls_back(site, tiny, choice):
     finished = encoderq("worker", "--model", tiny, "--redis", site.url, *choice, **NO_GPU)
     assert_refused(finished, "no NVIDIA GPU is visible")
 
 
+@pytest.mark.slow
 def test_build_needs_a_gpu(tiny):
     assert_refused(encoderq("build", tiny, **NO_GPU), "no NVIDIA GPU is visible")
 

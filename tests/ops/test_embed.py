@@ -111,6 +111,7 @@ def test_gzip_on_standard_input_with_the_tasks_flags(served, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("last", "kind", "dtype"), [(1, "int64", "float16"), ("x", "string", "ubinary")]
 )
+@pytest.mark.slow_variants
 def test_parquet_ids_are_integers_only_if_all_are(idle, tmp_path, last, kind, dtype):
     ids = [*range(ROWS), last]
     (tmp_path / "in.jsonl").write_text(
@@ -126,6 +127,7 @@ def test_parquet_ids_are_integers_only_if_all_are(idle, tmp_path, last, kind, dt
 
 
 @pytest.mark.parametrize("suffix", ["npy", "parquet"])
+@pytest.mark.slow_variants
 def test_a_run_that_is_killed_twice_gives_the_files_of_a_clean_one(idle, tmp_path, suffix):
     content, flags = corpus(60_000), ["--id-column", "id"]
     (tmp_path / "in.csv").write_text(content)
@@ -148,6 +150,7 @@ def test_a_run_that_is_killed_twice_gives_the_files_of_a_clean_one(idle, tmp_pat
     assert len(json_lines(tmp_path / f"killed.{suffix}.failed.jsonl")) == 60
 
 
+@pytest.mark.slow
 def test_it_refuses_to_resume_other_work(idle, tmp_path):
     file, out, content = tmp_path / "in.csv", tmp_path / "out.npy", corpus(30_000)
     killed_partway(idle, out, content)
@@ -249,6 +252,7 @@ def test_its_job_can_be_cancelled_from_elsewhere(served, tmp_path):
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.slow
 def test_a_cancel_stops_it_even_if_none_of_its_requests_is_open(idle, tmp_path, is_resumed):
     out = tmp_path / "out.npy"
     if is_resumed:
@@ -308,6 +312,7 @@ def test_an_output_is_replaced_only_when_asked_and_with_its_side_files(idle, tmp
         ("out.npy", ["--id-column", ""], "name is empty"),
     ],
 )
+@pytest.mark.slow_variants
 def test_a_mistake_is_explained_and_leaves_nothing(idle, tmp_path, out, arguments, message):
     (tmp_path / "in.jsonl").write_text('{"text": "a"}\n')
     finished = embed(idle, tmp_path / "in.jsonl", tmp_path / out, *arguments)
@@ -327,6 +332,7 @@ def test_progress_has_the_rate_and_the_time_left(monkeypatch, capsys):
 
 @pytest.mark.parametrize("change", ["cut short", "rewritten"])
 @pytest.mark.parametrize("suffix", ["csv", "csv.gz", "parquet"])
+@pytest.mark.slow_variants
 def test_an_input_that_changes_during_the_run_is_an_error(idle, tmp_path, suffix, change):
     def content(word):
         texts = [f"{word} {number:x}" for number in range(0, 7919 * 150_000, 7919)]
@@ -349,6 +355,7 @@ def test_an_input_that_changes_during_the_run_is_an_error(idle, tmp_path, suffix
 
 
 @pytest.mark.parametrize("flag", ["--id-column", "--column", "--model", "--prompt"])
+@pytest.mark.slow_variants
 def test_two_values_for_one_flag_are_refused(idle, tmp_path, flag):
     (tmp_path / "in.csv").write_text("a,b,text\n1,2,three\n")
     finished = embed(idle, tmp_path / "in.csv", tmp_path / "out.npy", flag, "a", flag, "b")

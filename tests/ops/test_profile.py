@@ -28,6 +28,7 @@ def test_profile_counts_real_tokens(tiny, texts):
     assert bool(figures["ops"]) == (figures["backend"] != "cpu")
 
 
+@pytest.mark.slow
 def test_profile_prints_for_a_reader(tiny, texts):
     assert "Engine alone: " in profile(tiny, texts, "--seconds", 0.1).stdout
 
@@ -38,6 +39,7 @@ def test_profile_refuses_in_one_line(tiny, texts):
     assert result.stderr.startswith("Error: --precision fp8 runs through cuBLASLt")
 
 
+@pytest.mark.slow
 def test_profile_runs_a_head_only_where_there_is_one(tiny, texts, tmp_path):
     tagger = write_saved_model("bert-tagger", tmp_path)
     assert "Engine alone: " in profile(tagger, texts, "--head", "--seconds", 0.1).stdout

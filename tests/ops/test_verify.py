@@ -37,6 +37,7 @@ def test_verify_passes_a_model_until_it_differs_from_the_reference(tmp_path):
     assert any("MISMATCH" in line and "worst: " in line for line in finished.stdout.splitlines())
 
 
+@pytest.mark.slow
 def test_verify_takes_your_own_texts_and_says_what_it_left_out(tiny, tmp_path):
     (tmp_path / "texts.txt").write_text("one\ntwo\n")
     finished = verify(tiny, "--texts", tmp_path / "texts.txt")
@@ -50,6 +51,7 @@ def test_a_text_that_a_worker_would_refuse_is_named(tiny, tmp_path):
     assert "Error: a worker would refuse these texts: texts[2] is not valid" in finished.stderr
 
 
+@pytest.mark.slow
 def test_a_model_with_a_decoder_is_refused_before_the_reference_is_asked(tmp_path):
     finished = verify(write_tiny_t5(tmp_path / "t5"), "--reference-python", sys.executable)
     assert "t5 has a decoder, and verify is for encoders alone" in finished.stderr
@@ -63,6 +65,7 @@ def test_a_model_with_a_decoder_is_refused_before_the_reference_is_asked(tmp_pat
         ("true", "no answers"),
     ],
 )
+@pytest.mark.slow
 def test_a_python_that_cannot_be_the_reference_is_named(tiny, python, words):
     finished = verify(tiny, "--reference-python", python)
     assert finished.returncode == 1

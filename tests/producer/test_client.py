@@ -197,6 +197,7 @@ def test_a_timeout_holds_and_nothing_spins_when_the_queue_is_dropped(site):
     assert not site.redis.exists(stream)
 
 
+@pytest.mark.slow
 def test_a_call_whose_request_alone_is_lost_sends_it_again(site, monkeypatch):
     monkeypatch.setattr(dispatcher, "CHECK_S", 0)
     with ThreadPoolExecutor(1) as thread:

@@ -85,6 +85,7 @@ def test_it_ends_if_redis_stays_away(site, monkeypatch):
         next(client.embed_iter(texts(), batch_size=1))
 
 
+@pytest.mark.slow
 def test_vectors_of_two_revisions_are_never_mixed(site, tmp_path):
     worker = site.start_worker()
     vectors = site.client.embed_iter(["a", "b"], batch_size=1, window=1)

@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, EngineLost
@@ -340,7 +340,6 @@ ACTIONS = st.one_of(
 )
 
 
-@settings(max_examples=600)
 @given(st.lists(ACTIONS, min_size=5, max_size=60), st.sampled_from([0, PRIORITY]))
 def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, priority):
     bench, excused = Bench(priority), set()

@@ -5,7 +5,7 @@ import json
 
 import msgpack
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from encoderq_worker.broker.streams import Origin
@@ -100,13 +100,11 @@ def check(protocol, entry):
     protocol.identify(Request(request.origin, "tiny", "live", 0, 0), entry)
 
 
-@settings(max_examples=1500)
 @given(REQUESTS | damaged(REQUESTS) | st.binary())
 def test_the_native_protocol(spec, payload):
     check(NativeProtocol(spec, WorkerConfig()), {b"request": payload})
 
 
-@settings(max_examples=1500)
 @given(envelopes() | damaged(envelopes()) | st.binary(), st.sampled_from(["json", "msgpack"]))
 def test_the_celery_protocol(spec, payload, serializer):
     check(CeleryProtocol(spec, WorkerConfig(result_serializer=serializer)), {b"envelope": payload})

@@ -40,12 +40,14 @@ def test_the_tiny_models_cover_every_encoder_and_its_tasks():
 
 
 @pytest.mark.parametrize("model_id", reference.REAL_MODELS)
+@pytest.mark.slow_variants
 def test_a_real_model_equals_the_reference(model_id, request):
     spec = real_model(model_id, request)
     assert_equals_its_recording(model_id, spec, on_the_cpu(spec), FP32)
 
 
 @pytest.mark.parametrize("model_id", reference.LARGE_MODELS)
+@pytest.mark.slow
 def test_a_large_models_token_ids_equal_the_reference(model_id):
     (case, *_), (answer, *_) = reference.answers_of(model_id)
     limit = max(map(len, answer["ids"]))

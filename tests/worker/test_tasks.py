@@ -34,6 +34,10 @@ def test_the_table_of_tasks_has_the_fields_that_the_worker_reads(task):
             read.add(name)
             return super().get(name)
 
+        def __contains__(self, name):
+            read.add(name)
+            return super().__contains__(name)
+
         def pop(self, name, default):
             read.add(name)
             return super().pop(name, default)

@@ -24,6 +24,7 @@ def short_limit(model_id):
 
 @pytest.mark.parametrize("model_id", [MINILM, ROBERTA, "FacebookAI/xlm-roberta-base"])
 @given(runs=st.lists(RUNS, max_size=12))
+@pytest.mark.slow_variants
 def test_tokenising_a_prefix_gives_what_tokenising_everything_would(model_id, runs):
     tokenizer, whole = short_limit(model_id)
     text = "".join(part * times for part, times in runs)

@@ -127,7 +127,7 @@ class PrefetchLimiter:
 
     def _change(self, requests: Sequence[Request], sign: int) -> None:
         most = self._heaviest
-        weight = sum([most if each.size > most else each.size for each in requests])
+        weight = sum([min(each.size, most) for each in requests])
         with self._changed:
             self._entries += sign * len(requests)
             self._bytes += sign * weight
