@@ -219,7 +219,3 @@ def quantise(values: Floats, scale: float) -> NDArray[np.uint8]:
     scaled = np.multiply(values, scale, dtype=np.float32)
     scaled[np.abs(scaled) > LARGEST] = np.nan
     return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-
-
-def restore(stored: NDArray[np.uint8], scale: float) -> NDArray[np.float32]:
-    return np.asarray(stored.view(ml_dtypes.float8_e4m3fn).astype(np.float32) / scale, np.float32)

@@ -108,7 +108,7 @@ class RequestDispatcher:
             return pending.interruptions != self._transport.interruptions
 
         def look() -> Awaitable[None]:
-            return self._look(pending, 0 if is_in_doubt() else until - time.monotonic())
+            return self._fetch_reply(pending, 0 if is_in_doubt() else until - time.monotonic())
 
         # Another thread or task may be the one that gets the reply.
         while pending.reply is None:
@@ -279,7 +279,8 @@ class RequestDispatcher:
                 )
                 raise TimeoutError(cause) if until == give_up else NotReplicated(cause)
 
-    async def _look(self, pending: PendingRequest, seconds: float) -> None:
+    async def _fetch_reply(self, pending: PendingRequest, seconds: float) -> None:
+        """Wait for the reply without taking it, so that no cut loses it, and then delete it."""
         key, packed = keys.REPLIES + pending.id, None
         is_polling = seconds > 0 and time.monotonic() < self._held.keep_looking_until
         if seconds > 0 and not is_polling:
@@ -325,7 +326,7 @@ class RequestDispatcher:
             # The more there are to look for, the longer the pause.
             pause_s = time.monotonic() - start
             for place in places:
-                await self._look(requests[place], 0)
+                await self._fetch_reply(requests[place], 0)
                 held.keep_looking_until = moment(_FULL_AGAIN_S)
         finally:
             held.look_at = moment(pause_s)

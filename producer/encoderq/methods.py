@@ -54,7 +54,7 @@ class BaseClient:
 
 
 async def _call(task: str, _result: type[T], arguments: dict[str, Any]) -> T:
-    """Send a request whose fields are a task method's arguments, and wait for its result."""
+    """Send a task method's `locals()`, which must be only its arguments, and await the result."""
     fields = dict(arguments)
     client, timeout, options = map(fields.pop, ("self", "timeout", "options"))
     result: T = await client._dispatcher.call(task, timeout, fields | options)

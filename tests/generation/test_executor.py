@@ -8,7 +8,7 @@ import pytest
 
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.core.errors import cancelled
-from encoderq_worker.engine.micro_batch import MicroBatchScheduler, Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity, MicroBatchScheduler
 from encoderq_worker.engine.request import Stage
 from tests.support.generating import Rig, ids_of, write_tiny_t5
 
@@ -180,7 +180,7 @@ def test_values_beyond_fp16_are_handled(tmp_path, backend):
     np.testing.assert_allclose(ours.result()["hidden"], exact.result()["hidden"], atol=0.05)
 
 
-def timed_rig(model, traffic):
+def timed_rig(model, activity):
     """A step takes a second for each slot that it feeds or fills."""
 
     def forward_sync():
@@ -188,13 +188,13 @@ def timed_rig(model, traffic):
         rig.now += len(step.sources) + len(set(step.rows["slot"]))
         return rig.real.forward_sync()
 
-    rig = Rig(model, decoder_slots=8, traffic=traffic)
+    rig = Rig(model, decoder_slots=8, activity=activity)
     rig.forward_sync = forward_sync
     return rig
 
 
 def test_on_the_cpu_live_work_steps_alone_and_bulk_work_keeps_its_share(tiny_t5):
-    rig, texts = timed_rig(tiny_t5, Traffic()), ["one", "two", "three", "four", "five"]
+    rig, texts = timed_rig(tiny_t5, LaneActivity()), ["one", "two", "three", "four", "five"]
     bulk = rig.submit(lane="bulk", texts=list(texts), max_new_tokens=100, lookahead=[3, 3, 3])
     rig.step(3)
     first, start = len(rig.steps), rig.now
@@ -207,8 +207,8 @@ def test_on_the_cpu_live_work_steps_alone_and_bulk_work_keeps_its_share(tiny_t5)
 
 
 def test_on_the_cpu_bulk_steps_wait_for_another_models_live_work(tiny_t5):
-    rig = timed_rig(tiny_t5, traffic := Traffic())
-    other = Rig(tiny_t5, decoder_slots=2, traffic=traffic)
+    rig = timed_rig(tiny_t5, activity := LaneActivity())
+    other = Rig(tiny_t5, decoder_slots=2, activity=activity)
     bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=50)
     rig.step(3)
     live = other.submit(texts=["live"], max_new_tokens=5)
@@ -225,16 +225,16 @@ def test_on_the_cpu_bulk_steps_wait_for_another_models_live_work(tiny_t5):
 
 
 def test_an_encoders_live_work_may_overtake_a_decoders_bulk_work(tiny_t5):
-    rig = Rig(tiny_t5, decoder_slots=SLOTS, traffic=(traffic := Traffic()))
+    rig = Rig(tiny_t5, decoder_slots=SLOTS, activity=(activity := LaneActivity()))
     sizes = ("max_batch_size", "max_num_tokens", "capped_num_tokens", "priority_num_tokens")
     limits = SimpleNamespace(**dict.fromkeys(sizes, 64), buckets=[])
-    encoder = MicroBatchScheduler(limits, lambda: rig.now, traffic)
+    encoder = MicroBatchScheduler(limits, lambda: rig.now, activity)
     assert not encoder.may_overtake
     bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=100)
     rig.step()
     assert encoder.may_overtake
     # The decoder's steps count as bulk work's share.
-    traffic.owed_for_overtaking = 64
+    activity.owed_for_overtaking = 64
     assert not encoder.may_overtake
     rig.finish(bulk)
     assert encoder.may_overtake

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from encoderq_kernels import reference, sources
+from tests.support.fp8 import restore
 
 pytestmark = pytest.mark.gpu
 
@@ -147,9 +148,7 @@ def test_norm_also_writes_fp8(cupy, launch, halves, width):
     launch.norm(x, out, gain, bias, 1e-5, fp8_out=narrow, fp8_scale=7.5)
 
     np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
-    np.testing.assert_allclose(
-        reference.restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3
-    )
+    np.testing.assert_allclose(restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3)
 
 
 @pytest.mark.parametrize("scale", [1, 3.7])
@@ -159,8 +158,8 @@ def test_quantise_every_half_and_overflow_gives_nan(cupy, launch, scale):
     out = cupy.asarray(np.ones(len(values), np.uint8))
     launch.quantise(cupy.asarray(values), out, scale)
     with np.errstate(invalid="ignore"):
-        expected = reference.restore(reference.quantise(values, scale), scale)
-    np.testing.assert_array_equal(reference.restore(out.get(), scale), expected)
+        expected = restore(reference.quantise(values, scale), scale)
+    np.testing.assert_array_equal(restore(out.get(), scale), expected)
     assert np.isnan(expected[values > 449]).all()
 
 

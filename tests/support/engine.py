@@ -2,7 +2,7 @@
 
 from encoderq_worker import WorkerConfig
 from encoderq_worker.broker.streams import Origin
-from encoderq_worker.engine.micro_batch import Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.frontend.engine_client import EngineClient
 from encoderq_worker.frontend.request import Request
 
@@ -11,7 +11,7 @@ class Driver:
     """A subclass is the back end too. It sets `now`, the time on the executor's clock."""
 
     def drive(self, backend, executor):
-        self.client = EngineClient(backend, WorkerConfig(), Traffic())
+        self.client = EngineClient(backend, WorkerConfig(), LaneActivity())
         self.client.executor = self.executor = executor
         self.requests, self.delivered = {}, []
 
@@ -25,7 +25,7 @@ class Driver:
 
     def step(self, times=1, sleep_s=0):
         for _ in range(times):
-            self.client.receive(self.executor.step(sleep_s))
+            self.client.process_outputs(self.executor.step(sleep_s))
             for ended in self.client.ended.values():
                 while not ended.empty():
                     self.delivered += ended.get()

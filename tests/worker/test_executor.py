@@ -13,7 +13,7 @@ from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, Eng
 from encoderq_worker.core.errors import cancelled
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.executor import Executor
-from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
+from encoderq_worker.engine.micro_batch import BULK_SHARE, LaneActivity
 from encoderq_worker.engine.request import EngineRequest, Stage
 from tests.support.engine import Driver
 
@@ -27,11 +27,11 @@ class Bench(Driver):
     max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
     buckets = (10, 20, 40)
 
-    def __init__(self, priority=0, traffic=None):
+    def __init__(self, priority=0, activity=None):
         self.priority_num_tokens = priority
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
-        self.drive(self, Executor(self, self.capacity, lambda: self.now, traffic))
+        self.drive(self, Executor(self, self.capacity, lambda: self.now, activity))
         self.numbers, self.owners, self.texts_of = count(), {}, {}
         self.flying, self.batches, self.faults = {}, [], {}
 
@@ -235,8 +235,8 @@ def test_bulk_keeps_its_share_under_a_stream_of_priority_work(busy):
 @pytest.fixture
 def neighbours():
     """Two models on one device. The second has bulk batches that are still running."""
-    traffic = Traffic()
-    ours, theirs = Bench(PRIORITY, traffic), Bench(PRIORITY, traffic)
+    activity = LaneActivity()
+    ours, theirs = Bench(PRIORITY, activity), Bench(PRIORITY, activity)
     ours.is_slow = theirs.is_slow = True
     theirs.submit(*[10] * 400, lane="bulk")
     theirs.step(3)

@@ -27,6 +27,7 @@ from encoderq_worker.models.network import (
 )
 from encoderq_worker.models.spec import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from tests.support.fp8 import restore
 from tests.support.models import MINILM, source, write_saved_model
 
 PLANS = {
@@ -55,7 +56,7 @@ def run_step(step, inputs, offsets):
     match step:
         case Gemm():
             weight, bias = step.weights
-            weight = reference.restore(weight, 1) if weight.dtype == np.uint8 else weight
+            weight = restore(weight, 1) if weight.dtype == np.uint8 else weight
             out = step.factor * inputs[0] @ weight.T + bias + sum(inputs[1:])
             return reference.gelu(out) if step.gelu else out
         case Kernel(op=AddNorm(eps=eps) | Norm(eps=eps)):
@@ -81,7 +82,7 @@ def run(network, steps, batch):
         out = run_step(step, [memory[owners[x]] for x in step.inputs], batch.offsets)
         for tensor in step.outputs:
             is_fp8 = isinstance(tensor, Fp8)
-            stored = reference.restore(reference.quantise(out, tensor.scale), 1) if is_fp8 else out
+            stored = restore(reference.quantise(out, tensor.scale), 1) if is_fp8 else out
             memory[owners[tensor]] = stored
     return reference.pool(batch.offsets, batch.normalize, memory[owners[network.output]], "mean")
 
@@ -159,7 +160,7 @@ def test_the_worst_row_for_each_column_stays_within_the_bound_and_comes_near_it(
 
 def test_what_fp8_cannot_hold_becomes_nan():
     stored = reference.quantise(np.float32([1.0, -224, 225, np.inf, np.nan]), 2)
-    np.testing.assert_array_equal(reference.restore(stored, 2), [1, -224, np.nan, np.nan, np.nan])
+    np.testing.assert_array_equal(restore(stored, 2), [1, -224, np.nan, np.nan, np.nan])
 
 
 @pytest.mark.parametrize("way", PLANS)

@@ -36,7 +36,8 @@ def test_the_tiny_models_cover_every_encoder_and_its_tasks():
     kinds = {files.get("config.json", {}).get("model_type") for files in TINY_MODELS.values()}
     tasks = {case["task"] for name in TINY_MODELS for case in reference.answers_of(name)[0]}
     assert kinds >= encoders
-    assert tasks == set(TASK_PARAMS) - {"generate", "transcribe"}
+    own = {name for name, kind in TASK_PARAMS.items() if not kind.based_on}
+    assert tasks == own - {"generate", "transcribe"}
 
 
 @pytest.mark.parametrize("model_id", reference.REAL_MODELS)

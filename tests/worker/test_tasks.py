@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from encoderq.tasks import TASKS
-from encoderq_worker import ModelSpec, WorkerConfig
+from encoderq_worker import ModelSpec, WorkerConfig, tasks
 from encoderq_worker.backends.base import BatchOutput
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.engine.micro_batch import RequestSlice
@@ -89,3 +89,15 @@ def test_a_nan_in_a_window_names_its_text_and_spares_other_requests(tiny):
     pooled = np.ones((5, spec.dimensions), np.float32)
     pooled[3, 0] = np.nan
     assert [x for *_, x in unpack(slices, pack(slices), BatchOutput(pooled, None))] == [1, None]
+
+
+def test_a_task_that_is_based_on_another_needs_no_change_to_a_model(tiny, monkeypatch):
+    class Derived(TASK_PARAMS["embed"]):
+        based_on = "embed"
+
+    before = ModelSpec.load(tiny)
+    monkeypatch.setitem(TASK_PARAMS, "derived", Derived)
+    monkeypatch.setattr(tasks, "_named", tasks._named.__wrapped__)
+    assert list(tasks.tasks_of(before)) == ["embed", "encode", "derived"]
+    assert "derived" not in tasks.tasks_of(ModelSpec.load(source(T5)))
+    assert ModelSpec.load(tiny).fingerprint == before.fingerprint

@@ -89,7 +89,7 @@ class Pipeline:
         def run() -> None:
             while not self._closed.is_set():
                 outputs = engine.executor.step()  # 4. Schedule a batch, and 5. run it.
-                engine.receive(outputs)
+                engine.process_outputs(outputs)
 
         def reply(lane: _LaneStages) -> None:
             lane.writer.connect()

@@ -19,7 +19,7 @@ from encoderq_worker.broker.server_checks import check_server, result_database
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError, cancelled
 from encoderq_worker.core.threads import die, start_thread
-from encoderq_worker.engine.micro_batch import Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.frontend.cancel_follower import CancelFollower
 from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.frontend.engine_client import EngineClient
@@ -72,7 +72,7 @@ class Worker:
         self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
         self._monitor()
         start_thread("cancels", follower.run)
-        traffic, canvas_app = Traffic(), CanvasApp(self.context)
+        activity, canvas_app = LaneActivity(), CanvasApp(self.context)
         for spec in specs:
             tokenizer = Tokenizer(spec)
             backend = (
@@ -80,7 +80,7 @@ class Worker:
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )
-            context.engines[spec.name] = EngineClient(backend, config, traffic)
+            context.engines[spec.name] = EngineClient(backend, config, activity)
             self.pipelines[spec.name] = Pipeline(context, spec, tokenizer, backend, canvas_app)
         self._health.phase = "reading the stored cancels"
         follower.has_replayed.wait()
@@ -141,7 +141,7 @@ class Worker:
         return reports
 
     def _monitor(self) -> None:
-        """Comes before the models, so that a long build does not pass for a dead worker."""
+        """Start the metrics server, before the models, so that a long build is seen to be alive."""
         context, health = self.context, self._health
         context.observers.append(self.stats)
         if (port := context.config.metrics_port) is not None:

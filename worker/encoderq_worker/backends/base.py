@@ -54,6 +54,8 @@ class EngineLost(Exception):
 
 
 class Backend(Protocol):
+    """Runs batches on a device. Each batch in flight has a slot: its own set of buffers."""
+
     name: str
     device: str
     #: Of its products, as replies tell it.

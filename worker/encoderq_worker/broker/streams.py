@@ -36,11 +36,11 @@ class Origin(NamedTuple):
 
 
 class PrefetchBudget(NamedTuple):
-    """How much one claim may take. No entry counts for more than `heaviest` of the bytes."""
+    """How much one claim may take. No entry counts for more than `most_per_entry` of the bytes."""
 
     entries: int
     bytes: int
-    heaviest: int
+    most_per_entry: int
 
 
 class Entry(NamedTuple):
@@ -51,6 +51,8 @@ class Entry(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """The entries that one call claimed, and what Redis told with them."""
+
     entries: list[Entry]
     server: bytes
     now_ms: float

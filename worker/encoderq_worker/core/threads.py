@@ -25,7 +25,7 @@ def die(reason: str, exc_info: bool = False) -> NoReturn:
 
 
 def start_thread(name: str, run: Callable[[], None]) -> threading.Thread:
-    """A worker with a dead stage would hold requests for ever, so an escaped error ends it."""
+    """Start a thread whose error ends the worker, which would else hold its requests for ever."""
 
     def guarded() -> None:
         try:

@@ -24,7 +24,7 @@ class CapacityScheduler:
         self._waiting[state.lane][state] = None
 
     def admit(self) -> list[RequestState]:
-        """Strictly in order, so that small requests cannot starve a large one."""
+        """Admit what fits, strictly in order, so that small requests cannot starve a large one."""
         newly = []
         for lane, waiting in self._waiting.items():
             admitted = self.admitted[lane]

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
-from encoderq_worker.engine.micro_batch import Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.engine.request import EngineOutput, EngineRequest, RequestState, Stage
 
 _REMEMBERED = 32
@@ -72,9 +72,9 @@ class BaseExecutor(ABC, Generic[S]):
         scheduler: S,
         capacity: CapacityScheduler,
         clock: Callable[[], float],
-        traffic: Traffic,
+        activity: LaneActivity,
     ) -> None:
-        self._traffic = traffic
+        self._activity = activity
         self._scheduler = scheduler
         self._capacity = capacity
         self._clock = clock
@@ -103,16 +103,16 @@ class BaseExecutor(ABC, Generic[S]):
         """Run the loop once, and give what has ended. If idle, it waits up to `sleep_s`."""
         self.stepped_at = self._clock()
         self._step(sleep_s)
-        self._tell_traffic()
+        self._note_activity()
         outputs, self._outputs = self._outputs, []
         for output in outputs:
             del self.states[output.key]
         return outputs
 
     def terminate_request_sync(self, state: RequestState, reason: RequestFailure | None) -> None:
-        """End a request, with no result unless `reason` is None. No kernel is interrupted.
+        """End a request. Every request ends here: with no `reason`, as a success.
 
-        Its waiting texts are dropped now, and those in flight at their `forward_sync`.
+        No kernel is interrupted: waiting texts are dropped now, and others at their `forward_sync`.
         """
         if state.stage is Stage.ENDED:
             return
@@ -136,10 +136,10 @@ class BaseExecutor(ABC, Generic[S]):
         for state in self._capacity.admit():
             state.stage = Stage.ADMITTED
             self._scheduler.add(state)
-        self._tell_traffic()
+        self._note_activity()
 
-    def _tell_traffic(self) -> None:
-        busy = self._traffic.busy_with_live
+    def _note_activity(self) -> None:
+        busy = self._activity.busy_with_live
         (busy.add if self._capacity.admitted["live"] else busy.discard)(self)
 
     def _sleep(self, most_s: float) -> None:

@@ -11,7 +11,7 @@ from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, Backend, EngineL
 from encoderq_worker.core.errors import failed_twice, not_finite
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.base import BaseExecutor
-from encoderq_worker.engine.micro_batch import MicroBatchScheduler, RequestSlice, Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity, MicroBatchScheduler, RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import Stage
 
@@ -36,11 +36,11 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         backend: Backend,
         capacity: CapacityScheduler,
         clock: Callable[[], float] = time.monotonic,
-        traffic: Traffic | None = None,
+        activity: LaneActivity | None = None,
     ) -> None:
-        traffic = traffic or Traffic()
-        scheduler = MicroBatchScheduler(backend, clock, traffic)
-        super().__init__(scheduler, capacity, clock, traffic)
+        activity = activity or LaneActivity()
+        scheduler = MicroBatchScheduler(backend, clock, activity)
+        super().__init__(scheduler, capacity, clock, activity)
         self._backend = backend
         self._batches: deque[InFlightBatch] = deque()
         self._priority: InFlightBatch | None = None

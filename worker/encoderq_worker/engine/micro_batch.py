@@ -29,7 +29,7 @@ class RequestSlice(NamedTuple):
     is_retry: bool = False
 
 
-class Traffic:
+class LaneActivity:
     """Which lanes are busy on a device. Its models share this, as each waits behind others."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class MicroBatchScheduler:
     """Fills batches with admitted texts, live before bulk. No text may exceed `max_num_tokens`."""
 
     def __init__(
-        self, limits: Backend, clock: Callable[[], float], traffic: Traffic | None = None
+        self, limits: Backend, clock: Callable[[], float], activity: LaneActivity | None = None
     ) -> None:
         self._max_batch_size = limits.max_batch_size
         self._max_num_tokens = limits.max_num_tokens
@@ -59,7 +59,7 @@ class MicroBatchScheduler:
         self._clock = clock
         self._queues = {lane: OrderedDict[RequestState, None]() for lane in LANES}
         self._retries: deque[RequestSlice] = deque()
-        self._traffic = traffic or Traffic()
+        self._activity = activity or LaneActivity()
         self._owed_to_bulk = 0.0
 
     @property
@@ -72,7 +72,7 @@ class MicroBatchScheduler:
         return (
             self._priority_num_tokens > 0
             and self._expects("bulk")
-            and self._traffic.owed_for_overtaking < self._capped_num_tokens
+            and self._activity.owed_for_overtaking < self._capped_num_tokens
         )
 
     def add(self, state: RequestState) -> None:
@@ -85,13 +85,13 @@ class MicroBatchScheduler:
             self._waiting_tokens[state.lane] -= _tokens_left(state)
 
     def retry(self, part: RequestSlice) -> None:
-        """The piece gets a batch to itself, so that a second failure is surely its own."""
+        """Queue a slice to run alone, so that a second failure is surely its own."""
         self._retries.append(part._replace(is_retry=True))
 
     def next_priority_batch(self) -> list[RequestSlice]:
         """Take all the live work, if it is little and bulk work is in its way."""
         if 0 < self._waiting_tokens["live"] <= self._priority_num_tokens and self.may_overtake:
-            self._traffic.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
+            self._activity.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
             return self._fill(["live"], self._priority_num_tokens)
         return []
 
@@ -101,13 +101,13 @@ class MicroBatchScheduler:
             if (part := self._retries.popleft()).state.stage is not Stage.ENDED:
                 return [part]
 
-        self._traffic.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
+        self._activity.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
         most = self._capped_num_tokens if self._expects("live") else self._max_num_tokens
-        budget = self._to_an_edge(most)
+        budget = self._trim_to_bucket(most)
         return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
 
     def _expects(self, lane: Lane) -> bool:
-        return self._clock() - self._traffic.seen_at[lane] < MEMORY_S
+        return self._clock() - self._activity.seen_at[lane] < MEMORY_S
 
     def _fill(self, lanes: Iterable[Lane], budget: int) -> list[RequestSlice]:
         batch: list[RequestSlice] = []
@@ -118,11 +118,11 @@ class MicroBatchScheduler:
             self._waiting_tokens[lane] -= taken[lane]
         owed = self._owed_to_bulk + BULK_SHARE * sum(taken.values()) - taken["bulk"]
         self._owed_to_bulk = max(owed, 0) if self._queues["bulk"] else 0
-        self._traffic.note_bulk_tokens(taken["bulk"])
+        self._activity.note_bulk_tokens(taken["bulk"])
         return batch
 
-    def _to_an_edge(self, budget: int) -> int:
-        """Padding costs as much as text does, and what is left over runs in the other slot."""
+    def _trim_to_bucket(self, budget: int) -> int:
+        """Trim the token budget to the bucket below, if that saves much padding."""
         waiting = sum(self._waiting_tokens.values())
         above = bisect_right(self._buckets, waiting)
         if 0 < above < len(self._buckets):

@@ -1,4 +1,4 @@
-"""Packs pieces into one batch, and cuts the batch's output back into each piece's rows."""
+"""Packs slices into one batch, and cuts the batch's output back into each slice's rows."""
 
 from collections.abc import Iterator
 from itertools import accumulate

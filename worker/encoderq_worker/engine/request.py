@@ -1,6 +1,6 @@
 """What goes into the engine, what comes out of it, and what it keeps in between.
 
-`EngineRequest` and `EngineOutput` are plain data, and are all that crosses the engine's boundary.
+`EngineRequest` and `EngineOutput` are plain data, so that they could cross to another process.
 """
 
 import math
@@ -22,6 +22,8 @@ WANTS_HIDDEN, WANTS_HEAD, WANTS_SPLITS = 1, 2, 4
 
 
 class Stage(Enum):
+    """How far a request has got."""
+
     PREPARING = "preparing"
     WAITING = "waiting"
     ADMITTED = "admitted"
@@ -56,7 +58,7 @@ class EngineRequest(NamedTuple):
     output_bytes: int = 0
     normalize: bool = False
     wants: int = 0
-    #: As in `PackedBatch`, if it wants them.
+    #: If it wants them: where each sequence's second part starts. See `PackedBatch`.
     splits: Sequence[int] = ()
     #: For each sequence, the item that an error names. Empty if each item is one sequence.
     items: Sequence[int] = ()

@@ -57,11 +57,8 @@ class BulkPause:
             return True
         if outcome.kind != "reply" or not self._context.config.pause_bulk:
             return True
-        if (
-            not self._waiting
-            and size <= self._allowed_bytes
-            and time.monotonic() < self._measure_at
-        ):
+        is_measured = time.monotonic() < self._measure_at
+        if is_measured and not self._waiting and size <= self._allowed_bytes:
             self._allowed_bytes -= size
             return True
         request.output.parts.clear()
@@ -72,18 +69,15 @@ class BulkPause:
         """The oldest of the kept outcomes that may be written now."""
         if not self._waiting:
             return {}
-        memory = self._context.broker.retry_forever(
-            lambda: self._context.broker.redis.info("memory")
-        )
+        broker = self._context.broker
+        memory = broker.retry_forever(lambda: broker.redis.info("memory"))
         limit = memory.get("maxmemory") or math.inf
         used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
         free_bytes = _PAUSE_AT * limit - used
         allowed = max(_SHARE_OF_FREE * free_bytes, _SHARE_OF_LIMIT * limit, _LEAST_BYTES)
         # If our last replies have been read, the memory is taken by something else, and waiting
         # would free none. And a reader may be waiting for an older reply than those that it has.
-        self._last_written = (
-            self._context.broker.retry_forever(self._unread) if free_bytes <= 0 else []
-        )
+        self._last_written = broker.retry_forever(self._unread) if free_bytes <= 0 else []
         first_unread = min((each.place for each in self._last_written), default=(math.inf, 0))
 
         released: dict[Request, Outcome] = {}

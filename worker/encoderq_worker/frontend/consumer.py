@@ -28,7 +28,7 @@ from encoderq_worker.frontend.request import Request
 
 log = structlog.get_logger()
 
-# A suspect is tried alone this often before it is given up on.
+# A suspected poison message is tried alone this often before it is given up on.
 _TRIES_ALONE = 2
 _LOOK_FOR_EXPIRED_S = 0.2
 # Every worker has followed a failover by then.
@@ -36,7 +36,7 @@ _LONGEST_SETTLING_S = 5.0
 # Suspects have the worker for about this long at a time, and then other requests have it as long.
 _SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
-_BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, heaviest=1 << 18)
+_BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, most_per_entry=1 << 18)
 
 
 class Consumer:

@@ -14,7 +14,7 @@ from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.executor import Executor
 from encoderq_worker.engine.generation.executor import GenerationExecutor
-from encoderq_worker.engine.micro_batch import Traffic
+from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.engine.request import EngineOutput, EngineRequest, Stage
 from encoderq_worker.frontend.request import Request
 
@@ -26,14 +26,14 @@ class EngineClient:
     """Submits requests to the engine, and puts each in `ended` exactly once, however it ends."""
 
     def __init__(
-        self, backend: Backend | DecoderBackend, config: WorkerConfig, traffic: Traffic
+        self, backend: Backend | DecoderBackend, config: WorkerConfig, activity: LaneActivity
     ) -> None:
         self._backend = backend
         capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * config.max_reply_bytes)
         self.executor = (
-            GenerationExecutor(backend, capacity, traffic=traffic)
+            GenerationExecutor(backend, capacity, activity=activity)
             if isinstance(backend, DecoderBackend)
-            else Executor(backend, capacity, traffic=traffic)
+            else Executor(backend, capacity, activity=activity)
         )
         #: For each lane, the requests that wait for their reply to be written.
         self.ended = {lane: SimpleQueue[list[Request]]() for lane in LANES}
@@ -59,7 +59,7 @@ class EngineClient:
             self.executor.terminate([each.key for each in requests], reason)
             self._end_early([each for each in requests if each.key not in self._submitted], reason)
 
-    def receive(self, outputs: list[EngineOutput]) -> None:
+    def process_outputs(self, outputs: list[EngineOutput]) -> None:
         ended = []
         with self._lock:
             for output in outputs:

@@ -59,7 +59,7 @@ class Heartbeat:
                 )
 
     def beat(self, reports: dict[str, Any]) -> dict[str, str]:
-        """Gives each model that has been replaced since, with a worker that has the new one."""
+        """Publish a heartbeat. Give each replaced model, with a worker that has the new one."""
         replaced = self._send("stay", reports)
         for name in replaced:
             del self._specs[name]
@@ -73,10 +73,8 @@ class Heartbeat:
         arguments = [self._context.name, msgpack.packb({"models": models, "reports": reports})]
         arguments += [self._context.config.lease_s * 1000, action]
         for name, spec in self._specs.items():
-            arguments += [
-                name,
-                msgpack.packb(describe(spec, reports.get(name, {}).get("precision"))),
-            ]
+            precision = reports.get(name, {}).get("precision")
+            arguments += [name, msgpack.packb(describe(spec, precision))]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
 

@@ -19,7 +19,7 @@ class InFlightRequests:
         self._changed = threading.Condition()
 
     def add(self, requests: Sequence[Request]) -> tuple[list[Request], list[Request]]:
-        """Gives those to run, and those that have ended. Any that we hold already are left out."""
+        """Hold new requests. Give those to run, and those that have ended already."""
         to_run: list[Request] = []
         ended: list[Request] = []
         with self._changed:
@@ -40,7 +40,7 @@ class InFlightRequests:
                 self._changed.notify_all()
 
     def record(self, cancels: list[Cancel]) -> list[Request]:
-        """Gives the requests that must now be terminated."""
+        """Record cancels, and give the requests that must now be terminated."""
         with self._changed:
             self._cancels.add(cancels)
             held: Iterable[Request] = self._requests.values()
@@ -51,7 +51,7 @@ class InFlightRequests:
             return self._to_terminate(held)
 
     def replace_cancels(self, cancels: CancelSet) -> list[Request]:
-        """Gives the requests that must now be terminated."""
+        """Replace all cancels, and give the requests that must now be terminated."""
         with self._changed:
             self._cancels = cancels
             return self._to_terminate(self._requests.values())
@@ -65,7 +65,7 @@ class InFlightRequests:
             return self._cancels.covered(requests)
 
     def forget_cancels_before(self, at_ms: int) -> int:
-        """Gives how many are left."""
+        """Drop old cancels, and give how many are left."""
         with self._changed:
             self._cancels.forget_before(at_ms)
             return len(self._cancels)
@@ -98,7 +98,7 @@ _BATCHES = 16
 # For each token.
 _TEXT_BYTES, _AUDIO_BYTES = 6, 640
 # A huge request counts as this share of the budget, so that small ones still come in beside it.
-_HEAVIEST_SHARE = 8
+_ENTRY_SHARE = 8
 
 
 class PrefetchLimiter:
@@ -107,7 +107,7 @@ class PrefetchLimiter:
     def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
         self._entries = 4 * max_batch_size
         self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
-        self._heaviest = self._bytes // _HEAVIEST_SHARE
+        self._most_per_entry = self._bytes // _ENTRY_SHARE
         self._most_at_once = max_batch_size
         self._changed = threading.Condition()
 
@@ -115,9 +115,8 @@ class PrefetchLimiter:
         with self._changed:
             if not self._changed.wait_for(lambda: self._entries > 0 < self._bytes, timeout_s):
                 return None
-            return PrefetchBudget(
-                min(self._entries, self._most_at_once), self._bytes, self._heaviest
-            )
+            entries = min(self._entries, self._most_at_once)
+            return PrefetchBudget(entries, self._bytes, self._most_per_entry)
 
     def take(self, requests: Sequence[Request]) -> None:
         self._change(requests, -1)
@@ -126,7 +125,7 @@ class PrefetchLimiter:
         self._change(requests, 1)
 
     def _change(self, requests: Sequence[Request], sign: int) -> None:
-        most = self._heaviest
+        most = self._most_per_entry
         weight = sum([min(each.size, most) for each in requests])
         with self._changed:
             self._entries += sign * len(requests)

@@ -24,7 +24,7 @@ class Leases:
         self._apply("requeue")
 
     def requeue_others(self, streams: Iterable[str]) -> None:
-        """Leases on entries that we do not hold. It is for the thread that claims from these."""
+        """Release our leases on entries that we do not hold. Only their consumer may call it."""
         self._apply("requeue_others", streams)
 
     def _apply(

@@ -21,6 +21,7 @@ from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
 from encoderq_worker.frontend.request import Request
 
+Outcomes = Iterable[tuple[Request, Outcome]]
 # The verdicts.
 LOST, WRITTEN, LATE = range(3)
 # Lua hashes every string that it is given, which was half of Redis's work on a batch of vectors.
@@ -40,7 +41,7 @@ class Committer:
         self._settings += [str(context.broker.database), str(context.result_database)]
 
     def commit(self, call: dict[Request, Outcome]) -> list[int | bytes]:
-        """Gives a verdict for each. It is safe to repeat."""
+        """Write outcomes, delete their entries, and give their verdicts. It is safe to repeat."""
         self._connection.open()
         large = [
             r for r, o in call.items() if len(o.body) >= _STAGED_FROM_BYTES and o.kind == "reply"
@@ -119,15 +120,14 @@ class ResultWriter:
         return requests
 
     def write(self, requests: list[Request]) -> None:
-        outcomes: Iterable[tuple[Request, Outcome]]
-        outcomes = zip(requests, map(self._outcome, requests), strict=True)
+        outcomes: Outcomes = zip(requests, map(self._outcome, requests), strict=True)
         if requests and requests[0].lane == "bulk":
             outcomes = (each for each in outcomes if self._pause.admits(*each))
         self._commit_all(outcomes)
         while released := self._pause.release():
             self._commit_all(released.items())
 
-    def _commit_all(self, outcomes: Iterable[tuple[Request, Outcome]]) -> None:
+    def _commit_all(self, outcomes: Outcomes) -> None:
         for call in self._calls(outcomes):
             try:
                 verdicts = self._context.broker.retry_forever(partial(self._committer.commit, call))
@@ -136,9 +136,7 @@ class ResultWriter:
             else:
                 self._apply(call, verdicts)
 
-    def _calls(
-        self, outcomes: Iterable[tuple[Request, Outcome]]
-    ) -> Iterator[dict[Request, Outcome]]:
+    def _calls(self, outcomes: Outcomes) -> Iterator[dict[Request, Outcome]]:
         call: dict[Request, Outcome] = {}
         size = 0
         for request, outcome in outcomes:

@@ -78,7 +78,7 @@ def labels(config: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def score_activation(config: Mapping[str, Any]) -> Activation | None:
-    """Where older cross-encoders keep it."""
+    """The score activation that config.json names, as older cross-encoders do."""
     named = (config.get("sentence_transformers") or {}).get("activation_fn")
     named = named or config.get("sbert_ce_default_activation_function")
     return activation_of(named) if named else None

@@ -65,5 +65,5 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _current_name(name: str, prefix: str) -> str:
-    """A checkpoint with a head prefixes its encoder, and old ones name a norm's parts otherwise."""
+    """A tensor's name without the encoder's prefix, and in today's spelling."""
     return name.removeprefix(prefix).replace(".gamma", ".weight").replace(".beta", ".bias")

@@ -154,7 +154,7 @@ def serve_http(host: str, port: int, metrics: Collector, checks: dict[str, Check
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
         def handle_error(self, *_args: Any) -> None:
-            """A scraper that hangs up is no news."""
+            """Ignore a scraper that hangs up."""
 
     try:
         start_thread("http", Server((host, port), Handler).serve_forever)

@@ -1,6 +1,6 @@
 """The tasks. Each checks its own fields, and shapes the model's output into its result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 from encoderq.tasks import TASKS
@@ -10,13 +10,13 @@ from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
 from encoderq_worker.tasks.embed_sparse import EmbedSparse
 from encoderq_worker.tasks.encode import Encode, EncodeAudio
-from encoderq_worker.tasks.fields import Fields, quoted
+from encoderq_worker.tasks.fields import quoted
 from encoderq_worker.tasks.generate import Generate
 from encoderq_worker.tasks.rerank import Rerank
 from encoderq_worker.tasks.tag import Tag
 from encoderq_worker.tasks.transcribe import Transcribe
 
-Tasks = Mapping[str, Callable[[Fields], TaskParams]]
+Tasks = Mapping[str, type[TaskParams]]
 
 #: For each task of `encoderq.tasks.TASKS`, the class that reads its fields.
 TASK_PARAMS: Tasks = {
@@ -41,10 +41,12 @@ def refusal(spec: ModelSpec, task: str) -> str:
     why = f", which needs {TASKS[task].needs}" if task in TASKS else ""
     if task == "rerank" and "classify" in spec.tasks:
         why += f", and this one has {len(spec.labels)}"
-    return f"{spec.name} cannot do the task {quoted(task)}{why}; it can do {', '.join(spec.tasks)}"
+    possible = ", ".join(tasks_of(spec))
+    return f"{spec.name} cannot do the task {quoted(task)}{why}; it can do {possible}"
 
 
 @cache
 def _named(names: tuple[str, ...], takes_audio: bool) -> Tasks:
-    tasks = {**TASK_PARAMS, "encode": EncodeAudio} if takes_audio else TASK_PARAMS
-    return {name: tasks[name] for name in names}
+    tasks: Tasks = {**TASK_PARAMS, "encode": EncodeAudio} if takes_audio else TASK_PARAMS
+    derived = [name for name, kind in tasks.items() if kind.based_on in names]
+    return {name: tasks[name] for name in (*names, *derived)}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from encoderq.keys import Lane
 from encoderq_kernels import reference
 from encoderq_worker.engine.request import Decoding, EngineOutput, EngineRequest
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import Sequences, of_texts
 
 
@@ -20,6 +21,8 @@ class TaskParams(ABC):
     The worker calls `tokenize`, then `engine_request`, and when the engine has ended, `result`.
     """
 
+    #: If set, every model that can do the task of this name can do this one too.
+    based_on: ClassVar[str | None] = None
     texts: Sequence[str] = ()
     #: Whether a text over the model's limit is cut. If not, it fails the request.
     may_truncate: bool
@@ -35,6 +38,9 @@ class TaskParams(ABC):
     wants = 0
     audio_features: Sequence[NDArray[Any]] = ()
     decoding = Decoding()
+
+    @abstractmethod
+    def __init__(self, fields: Fields) -> None: ...
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
         """The sequences to run, a share at a time. By default, one for each of `texts`."""

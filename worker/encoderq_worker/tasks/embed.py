@@ -24,7 +24,7 @@ class Embed(TaskParams):
         self._width = spec.pooled_width
         self.bytes_per_text = 4 * self._width
         self.texts = fields.texts("texts", prompt)
-        dimensions = fields.whole("dimensions", spec.dimensions)
+        dimensions = fields.integer("dimensions", spec.dimensions)
         self._dimensions = dimensions or spec.dimensions
         self._dtype = fields.choice("dtype", ("float32", "float16", "int8", "ubinary"))
 

@@ -48,14 +48,14 @@ def as_text(value: object, name: str, index: int | None = None) -> str:
     raise invalid(f"{where} must be text, not {kind_of(value)}", index)
 
 
-def as_label(value: object, name: str) -> str:
+def as_identifier(value: object, name: str) -> str:
     label = value if type(value) is str and value.isascii() else as_text(value, name)
     if not 0 < len(label) <= MAX_LABEL_CHARS:
         raise invalid(f"{name} must have 1 to {MAX_LABEL_CHARS} characters")
     return label
 
 
-def as_whole(value: object) -> int | None:
+def as_integer(value: object) -> int | None:
     if type(value) is float and value.is_integer():
         return int(value)
     return value if type(value) is int else None
@@ -84,16 +84,16 @@ class Fields:
         return self._values.get(name) is not None
 
     def take(self, name: str) -> object:
-        """Unchecked."""
+        """Take a field without checking it."""
         return self._values.pop(name, None)
 
     def text(self, name: str) -> str | None:
         value = self._values.pop(name, None)
         return None if value is None else self._within_limit(as_text(value, name), name, None)
 
-    def label(self, name: str) -> str | None:
+    def identifier(self, name: str) -> str | None:
         value = self._values.pop(name, None)
-        return None if value in (None, "", b"") else as_label(value, name)
+        return None if value in (None, "", b"") else as_identifier(value, name)
 
     def flag(self, name: str) -> bool | None:
         value = self._values.pop(name, None)
@@ -109,10 +109,10 @@ class Fields:
             raise invalid(f"{name} is {quoted(value)}, but must be one of {', '.join(choices)}")
         return choices[choices.index(value)]
 
-    def whole(self, name: str, most: int) -> int | None:
+    def integer(self, name: str, most: int) -> int | None:
         if (value := self._values.pop(name, None)) is None:
             return None
-        if (number := as_whole(value)) is None or not 1 <= number <= most:
+        if (number := as_integer(value)) is None or not 1 <= number <= most:
             raise invalid(f"{name} must be a whole number from 1 to {most}")
         return number
 
@@ -124,7 +124,7 @@ class Fields:
         return float(value)
 
     def top_k(self) -> int | None:
-        return self.whole("top_k", 1 << 31)
+        return self.integer("top_k", 1 << 31)
 
     def may_truncate(self) -> bool:
         return self.choice("overflow", ("truncate", "error")) == "truncate"
@@ -183,7 +183,7 @@ class Fields:
         for index, row in enumerate(self._items(self._values.pop(name, None), name)):
             if not isinstance(row, list) or not row:
                 raise invalid(f"{name}[{index}] must be a list of one or more token ids", index)
-            ids: list[Any] = row if set(map(type, row)) == {int} else list(map(as_whole, row))
+            ids: list[Any] = row if set(map(type, row)) == {int} else list(map(as_integer, row))
             if None in ids or min(ids) < 0 or max(ids) >= vocabulary:
                 message = f"{name}[{index}] must hold whole numbers from 0 to {vocabulary - 1}"
                 raise invalid(message, index)
@@ -217,8 +217,8 @@ class Fields:
 def read_lookahead(fields: Fields) -> Lookahead | bool | None:
     if (value := fields.take("lookahead")) is None or isinstance(value, bool):
         return value
-    numbers = list(map(as_whole, value)) if isinstance(value, list) and len(value) == 3 else [None]
-    if None in numbers:
+    numbers = list(map(as_integer, value[:4])) if isinstance(value, list) else []
+    if len(numbers) != 3 or None in numbers:
         raise invalid("lookahead must be true, false or three whole numbers [W, N, G]")
     shape = Lookahead._make(numbers)
     # As in TensorRT-LLM, these are plain decoding.

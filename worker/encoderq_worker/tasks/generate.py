@@ -15,7 +15,7 @@ class Generate(TaskParams):
         search = cast(EncoderDecoder, fields.spec.architecture).search
         self._end_id = search.end_id
         self.texts = fields.texts("texts")
-        most = fields.whole("max_new_tokens", search.positions - 1) or _DEFAULT_NEW_TOKENS
+        most = fields.integer("max_new_tokens", search.positions - 1) or _DEFAULT_NEW_TOKENS
         self.bytes_per_text = 4 * most
         self.decoding = Decoding(most, read_lookahead(fields))
         self.may_truncate = fields.may_truncate()

@@ -35,7 +35,7 @@ _NOT_FOR_US = (
 
 
 def install_control(broker: Broker) -> None:
-    """Stock Celery keeps revokes in memory, and forgets them when it restarts. Ours are cancels.
+    """Replace Celery's control and inspect commands with ours.
 
     There is no process to signal, so `terminate` and `revoke` are the same. A broadcast also brings
     other apps' revokes, so nothing is written to the result backend here.

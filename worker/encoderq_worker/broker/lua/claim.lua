@@ -5,14 +5,14 @@
 -- KEYS[3...]  Celery's lists, which feed the second stream
 --
 -- Gives the time; the last cancel, which the worker must have heard before it runs any of this;
--- whether a suspect waits; whether more may wait; and then for each entry its stream's number, id,
+-- whether a suspected poison message waits; whether more may wait; and then for each entry its stream's number, id,
 -- deliveries (negative if it is taken over) and fields.
 -- include envelopes
 local group, consumer = ARGV[1], ARGV[2]
-local count, bytes, heaviest = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local count, bytes, most_per_entry = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
 -- 'new', 'expired' (expired leases, then new entries), 'only expired', or 'suspect' (one of those)
 local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
--- Whether every live worker has had time to show it, since Redis was last away.
+-- Whether every live worker has had time to renew its leases, since Redis was last away.
 local is_settled = ARGV[9] == '1'
 local NATIVE, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
 
@@ -25,7 +25,7 @@ end
 local function take(key, entry, deliveries)
     local size = 0
     for i = 2, #entry[2], 2 do size = size + #entry[2][i] end
-    count, bytes = count - 1, bytes - math.min(size, heaviest)
+    count, bytes = count - 1, bytes - math.min(size, most_per_entry)
     claimed[#claimed + 1] = {key - 1, entry[1], deliveries, entry[2]}
 end
 

@@ -17,7 +17,7 @@ from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
 from encoderq_worker.engine.generation.batch import DecodeBatch
 from encoderq_worker.engine.generation.slots import Sequence, SlotScheduler
-from encoderq_worker.engine.micro_batch import BULK_SHARE, Traffic
+from encoderq_worker.engine.micro_batch import BULK_SHARE, LaneActivity
 from encoderq_worker.engine.request import WANTS_HIDDEN, Stage
 
 log = structlog.get_logger()
@@ -44,12 +44,12 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         backend: DecoderBackend,
         capacity: CapacityScheduler,
         clock: Callable[[], float] = time.monotonic,
-        traffic: Traffic | None = None,
+        activity: LaneActivity | None = None,
     ) -> None:
         self._backend = backend
         self._batch = DecodeBatch(backend)
         scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
-        super().__init__(scheduler, capacity, clock, traffic or Traffic())
+        super().__init__(scheduler, capacity, clock, activity or LaneActivity())
         self._in_flight: InFlightStep | None = None
         self._bulk_resumes_at = -math.inf
         self._is_yielding = False
@@ -69,7 +69,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         self._scheduler.release_ended()
         self._admit()
         lanes = [lane for lane in LANES if self._capacity.admitted[lane]]
-        self._traffic.seen_at.update(dict.fromkeys(lanes, self._clock()))
+        self._activity.seen_at.update(dict.fromkeys(lanes, self._clock()))
         live_only = self._is_yielding = self._must_yield()
         started = self._scheduler.start(live_only)
         if started or (self._scheduler.running_in("live") if live_only else self._batch):
@@ -79,14 +79,14 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         """Whether bulk work has had its share of time, while any model here has live work."""
         return (
             self._backend.steps_live_alone
-            and bool(self._traffic.busy_with_live)
+            and bool(self._activity.busy_with_live)
             and self._clock() < self._bulk_resumes_at
             and not self._scheduler.has_suspects
         )
 
     def _give_way(self) -> None:
         """Holds a step of bulk work alone while another model has live work, down to its share."""
-        busy, start = self._traffic.busy_with_live, self._clock()
+        busy, start = self._activity.busy_with_live, self._clock()
         if busy and self not in busy:
             until = start + min((start - self._went_on_at) * (1 / BULK_SHARE - 1), LONGEST_SLEEP_S)
             while busy and self._clock() < until:
@@ -100,7 +100,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         rows = self._batch.next_rows(self._scheduler.running_in("live") if live_only else None)
         bulk_rows = 0 if live_only else len(self._scheduler.running_in("bulk"))
         bulk = [each.length for each in started if each.state.lane == "bulk"]
-        self._traffic.note_bulk_tokens(bulk_rows + sum(bulk))
+        self._activity.note_bulk_tokens(bulk_rows + sum(bulk))
         try:
             self._backend.forward_async(DecoderStep(sources, rows))
         except Exception as error:  # noqa: BLE001 (the step may be at fault, and not the worker)

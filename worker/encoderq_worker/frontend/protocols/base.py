@@ -51,13 +51,13 @@ def read_params(
 ) -> None:
     """Check the fields that are the same in both protocols."""
     fields = Fields(values, spec, config)
-    if "v" in values and fields.whole("v", 1 << 31) not in (None, PROTOCOL_VERSION):
+    if "v" in values and fields.integer("v", 1 << 31) not in (None, PROTOCOL_VERSION):
         raise RequestFailure("unsupported", f"v must be {PROTOCOL_VERSION} for this worker")
     if "job" in values:
-        request.job = fields.label("job")
+        request.job = fields.identifier("job")
     if "traceparent" in values:
-        request.traceparent = fields.label("traceparent") or request.traceparent
-    if "revision" in values and fields.label("revision") not in (None, spec.revision):
+        request.traceparent = fields.identifier("traceparent") or request.traceparent
+    if "revision" in values and fields.identifier("revision") not in (None, spec.revision):
         message = (
             f"this worker serves {spec.name} at revision {spec.revision}, not the one asked for"
         )
@@ -65,7 +65,7 @@ def read_params(
     if "allotted_ms" in values and (allotted_ms := fields.positive("allotted_ms")):
         request.deadline_ms = min(request.deadline_ms, request.enqueued_ms + allotted_ms)
 
-    task, tasks = fields.label("task"), tasks_of(spec)
+    task, tasks = fields.identifier("task"), tasks_of(spec)
     if task is None:
         raise invalid(f"task is required; {spec.name} can do {', '.join(tasks)}")
     if task not in tasks:

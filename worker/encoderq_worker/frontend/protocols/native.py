@@ -20,13 +20,15 @@ from encoderq_worker.frontend.protocols.base import (
 from encoderq_worker.frontend.protocols.unpacking import salvage, unpack
 from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.tasks.fields import as_label, kind_of
+from encoderq_worker.tasks.fields import as_identifier, kind_of
 
 # A packer's buffer never shrinks, so a larger reply has a packer of its own.
 _SMALL_BYTES = 1 << 20
 
 
 class NativeProtocol:
+    """Reads msgpack requests, and encodes their replies."""
+
     def __init__(self, spec: ModelSpec, config: WorkerConfig, precision: str = "fp32") -> None:
         self._spec = spec
         self._precision = precision
@@ -77,6 +79,6 @@ class NativeProtocol:
 
 
 def _address(request: Request, values: dict[Any, Any]) -> None:
-    request.id = as_label(values.pop("id", None), "id")
+    request.id = as_identifier(values.pop("id", None), "id")
     if (reply_to := values.pop("reply_to", None)) not in (None, "", b""):
-        request.reply_to = as_label(reply_to, "reply_to")
+        request.reply_to = as_identifier(reply_to, "reply_to")

@@ -30,7 +30,7 @@ class Budget:
 
 
 def unpack(payload: bytes, max_texts: int) -> Any:
-    """Text that is not UTF-8 comes out with lone surrogates, so that its item can be named."""
+    """Decode a request. Bad UTF-8 becomes lone surrogates, so that its item can be named."""
     budget = Budget() if len(payload) > UNCOUNTED_BYTES else None
     longest = max(MAX_LIST_ITEMS, max_texts)
     try:

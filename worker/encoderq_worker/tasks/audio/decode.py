@@ -193,5 +193,5 @@ def _mono(frame: av.AudioFrame) -> Wave:
 
 
 def rounded(wave: Wave) -> Wave:
-    """To what 16 bits hold."""
+    """Round samples to what 16 bits hold."""
     return np.asarray(np.rint(wave * FULL_SCALE) / FULL_SCALE, np.float32)

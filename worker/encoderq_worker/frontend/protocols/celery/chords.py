@@ -51,7 +51,7 @@ class Chords:
         return [FOR_CELERY if isinstance(each, Exception) else each for each in verdicts]
 
     def values(self, parts: list[bytes]) -> list[Any]:
-        """Raises `ChordError` if a part has failed."""
+        """The results of a chord's header. It raises `ChordError` if a part has failed."""
         backend = self._app.backend
         return [backend._unpack_chord_result(part, backend.decode) for part in parts]
 
@@ -67,7 +67,7 @@ class Chords:
         self._app.results_redis.delete(*self._keys(group, ".c"))
 
     def is_stuck(self, group: str) -> bool:
-        """The worker that claimed a complete chord may have died before it sent the body."""
+        """Whether a complete chord's body was never sent, as when its worker died."""
         reads = self._app.results_redis.pipeline(transaction=False)
         reads.zcard(*self._keys(group, ".j")).mget(self._keys(group, ".s", ".t"))
         returned, (size, more) = reads.execute()

@@ -23,7 +23,7 @@ from encoderq_worker.frontend.protocols.celery.envelope import Envelope, stamp_l
 from encoderq_worker.frontend.protocols.celery.states import RESULTS, encode_state
 from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.tasks.fields import as_label, quoted
+from encoderq_worker.tasks.fields import as_identifier, quoted
 
 TASK_PREFIX = "encoderq."
 _HEADER_BYTES = 65_536
@@ -132,7 +132,8 @@ def _nested_labels(body: object) -> Iterator[Label]:
                 unread += fields.values()
                 for field, name in (("id", "task_id"), ("job", "job")):
                     with suppress(RequestFailure):
-                        yield field, as_label(fields.get(name, fields.get(name.encode())), name)
+                        value = fields.get(name, fields.get(name.encode()))
+                        yield field, as_identifier(value, name)
                 if isinstance(stamped := fields.get("stamped_headers"), list):
                     for header in (each for each in stamped if isinstance(each, str)):
                         yield from (("stamp", x) for x in stamp_labels(header, fields.get(header)))
@@ -146,7 +147,7 @@ def _address(request: Request, message: object) -> dict[str, Any]:
     headers = headers if isinstance(headers, dict) else {}
     if (task_id := headers.get("id")) is None and isinstance(properties, dict):
         task_id = properties.get("correlation_id")
-    request.id = as_label(task_id, "id")
+    request.id = as_identifier(task_id, "id")
     request.envelope = Envelope()
     request.envelope.read_place(headers)
     return headers
