@@ -169,14 +169,20 @@ def tight(site):
 
 
 def test_embed_iter_reads_its_own_replies_to_make_room(tight, idle):
-    vectors = tight.client.embed_iter(TEXTS * 200, batch_size=1024, timeout=PATIENCE_S)
+    def texts():
+        yield from TEXTS * 40
+        eventually(lambda: used(tight) > tight.redis.info("memory")["maxmemory"] + MB // 8)
+        yield from TEXTS * 160
+
+    vectors = tight.client.embed_iter(texts(), batch_size=1024, timeout=PATIENCE_S)
     assert_vectors_of(idle, TEXTS, np.array(list(vectors))[-256:])
 
 
 @pytest.mark.slow
 def test_the_command_reads_its_own_replies_to_make_room(tight, idle, tmp_path):
-    (tmp_path / "in.txt").write_text("\n".join(TEXTS * 200))
-    flags = ["--out", tmp_path / "out.npy", "--batch-size", 1024, "--redis", tight.url]
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS * 400))
+    # Its window is so wide that replies fill Redis while it is still sending.
+    flags = ["--out", tmp_path / "out.npy", "--window", 400, "--redis", tight.url]
     assert encoderq("embed", tmp_path / "in.txt", *flags).returncode == 0
     assert_vectors_of(idle, TEXTS, np.load(tmp_path / "out.npy")[-256:])
 
