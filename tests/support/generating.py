@@ -28,13 +28,13 @@ def _opened(model, **settings):
 class Rig(Driver):
     """It stands between the executor and the back end too, to note each step."""
 
-    def __init__(self, model, backend="cpu", traffic=None, **settings):
+    def __init__(self, model, backend="cpu", activity=None, **settings):
         self.spec, self.config, self.tokenizer, self.real = _opened(
             model, backend=backend, **settings
         )
         self.now, self.steps = 0.0, []
         capacity = CapacityScheduler(2 * self.real.max_batch_size, 1 << 30)
-        self.drive(self.real, GenerationExecutor(self, capacity, lambda: self.now, traffic))
+        self.drive(self.real, GenerationExecutor(self, capacity, lambda: self.now, activity))
         self.real.give_way = lambda: None  # it would wait for the test's clock
 
     @property

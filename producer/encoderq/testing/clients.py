@@ -62,7 +62,7 @@ class _FakeDispatcher(RequestDispatcher):
         self._open[pending.id] = (request, failure)
         return b""
 
-    async def _look(self, pending: PendingRequest, seconds: float) -> None:  # noqa: ARG002
+    async def _fetch_reply(self, pending: PendingRequest, _seconds: float) -> None:
         request, failure = self._open[pending.id]
         if failure:
             raise failure
