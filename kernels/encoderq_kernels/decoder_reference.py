@@ -1,4 +1,4 @@
-"""The NumPy reference of each kernel that encoder-decoders add. The CPU path runs these.
+"""The NumPy reference of each kernel for audio, and for a decoder's cached step.
 
 Each writes into `out`, as its kernel does, so that one pass is written for both.
 """
@@ -6,12 +6,10 @@ Each writes into `out`, as its kernel does, so that one pass is written for both
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq_kernels import reference
 from encoderq_kernels.reference import Floats, Ints
 
 #: The most tokens that one sequence is fed in a step.
@@ -36,7 +34,6 @@ ROW = np.dtype(
 CHOICE = np.dtype([("id", np.int32), ("watched", np.float32)])
 
 Rows = NDArray[np.void]
-Activation = Literal["identity", "relu", "gelu"]
 
 FFT_SAMPLES, HOP_SAMPLES = 400, 160
 _LEAST_POWER, _DECADES = 1e-10, 8
@@ -64,66 +61,10 @@ def unfold(x: Floats, frames: int, out: Floats) -> None:
     out[:] = np.concatenate(parts, axis=2).reshape(out.shape)
 
 
-def look_up(ids: Ints, table: Floats, out: Floats) -> None:
-    out[:] = table[ids]
-
-
 def embed_rows(rows: Rows, token_embeddings: Floats, positions: Floats | None, out: Floats) -> None:
     out[:] = token_embeddings[rows["id"]]
     if positions is not None:
         out += positions[rows["position"]]
-
-
-def pre_norm(x: Floats, gain: Floats, bias: Floats | None, eps: float, out: Floats) -> None:
-    """A layer norm, or with no `bias` a root-mean-square norm."""
-    if bias is None:
-        out[:] = x / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + eps) * gain
-    else:
-        out[:] = reference.layer_norm(x, gain, bias, eps)
-
-
-def project(
-    x: Floats,
-    weight: Floats,
-    bias: Floats | None,
-    out: Floats,
-    *,
-    activation: Activation = "identity",
-    scale: float = 1.0,
-    add: bool = False,
-    places: Ints | None = None,
-    few_rows: bool = False,
-) -> None:
-    """Compute `scale * activation(x @ weight.T + bias)`, which replaces `out` or is added to it.
-
-    Row `i` goes to row `places[i]`, or nowhere if that is negative. `few_rows` says that there
-    are seldom more than some hundreds.
-    """
-    # BLAS streams the weights faster when they are the left operand.
-    y: Floats = (weight @ x.T).T if few_rows else x @ weight.T
-    if bias is not None:
-        y += bias
-    y = _gelu(y) if activation == "gelu" else reference.activate(y, activation)
-    if scale != 1:
-        y *= scale
-    if places is not None:
-        out[places[places >= 0]] = y[places >= 0]
-    elif add:
-        out += y
-    else:
-        out[:] = y
-
-
-def gated_activation(x: Floats, scale: float, out: Floats) -> None:
-    """The tanh form of GELU of a row's first half, times its second half and `scale`."""
-    a, b = np.split(x, 2, axis=1)
-    out[:] = (
-        0.5 * scale * a * (1 + np.tanh(math.sqrt(2 / math.pi) * (a + 0.044715 * a * a * a))) * b
-    )
-
-
-def attend_texts(offsets: Ints, qkv: Floats, heads: int, bias: Floats | None, out: Floats) -> None:
-    out[:] = reference.attention(offsets, qkv, heads, bias=bias)
 
 
 def keep_accepted(rows: Rows, cache: Floats) -> None:
@@ -203,15 +144,3 @@ def _attend(queries: Floats, pairs: Floats, heads: int, added: Floats | None) ->
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     weights /= weights.sum(axis=2, keepdims=True)
     return np.asarray((weights @ v).transpose(1, 0, 2).reshape(queries.shape))
-
-
-def _gelu(x: NDArray[Any]) -> Floats:
-    """GELU as in activations.cuh, within 1.5e-7. NumPy has no erf, and Python's is too slow."""
-    size = abs(x)
-    t = 1 / (1 + 0.3275911 * math.sqrt(0.5) * size)
-    tail = 1.061405429 * t
-    for factor in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        tail += factor
-        tail *= t
-    tail *= np.exp(-0.5 * x * x)
-    return np.asarray(np.maximum(x, 0) - 0.5 * size * tail)

@@ -1,8 +1,10 @@
 """Launches the kernels on CuPy's current stream.
 
-Activations and weights are C-ordered FP16. An array of bytes is FP8, and holds its values times
-`fp8_scale`. No launch allocates or reads a result on the host, and grids depend on the arrays'
-shapes alone, so one captured CUDA graph serves any batch that fits.
+Arrays are C-ordered, and FP16 unless a launcher says otherwise. An array of uint16 is BF16. One of
+bytes is FP8, and holds its values times `fp8_scale`. Norms' weights are always FP16.
+
+No launch allocates or reads a result on the host, and grids depend on the arrays' shapes alone, so
+one captured CUDA graph serves any batch that fits.
 """
 
 import math
@@ -14,10 +16,18 @@ import numpy as np
 from cupy.cuda import driver, nvrtc, runtime
 
 from encoderq_kernels import sources
-from encoderq_kernels.reference import Activation, PoolingMode, SparsePooling
+from encoderq_kernels.reference import Activation, Heads, PoolingMode, SparsePooling
+from encoderq_kernels.sources import HOPPER, Element, Tile
 
 _WARP = 32
 _THREADS = sources.THREADS
+_ELEMENTS: dict[str, Element] = {"float16": "fp16_t", "uint16": "bf16_t", "float32": "float"}
+# A linear layer with this many columns fills the GPU with large tiles, however few its rows.
+_MANY_COLUMNS = 16_384
+_SMALL_TILE_UP_TO_ROWS = 64
+# On Hopper, the first of these that gives most multiprocessors a block is the fastest.
+_TILES = [Tile(128, 128, 256, stages=3), Tile(64, 64, 128, stages=4), Tile(64, 32, 128, stages=8)]
+_ENOUGH_BLOCKS = 90
 
 
 @dataclass(frozen=True)
@@ -50,14 +60,13 @@ def capability() -> int:
 
 
 @cache
-def kernel(source: sources.KernelSource, shared_bytes: int = 0) -> cupy.cuda.Function:
-    """Compile a kernel. `shared_bytes` is the shared memory that its launches will ask for."""
+def kernel(source: sources.KernelSource) -> cupy.cuda.Function:
     module = cupy.cuda.Module()
     module.load(compile_for(source, capability())[0])
     function = module.get_function(source.name)
-    if shared_bytes:
+    if source.shared_bytes:
         limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        driver.funcSetAttribute(function.ptr, limit, shared_bytes)
+        driver.funcSetAttribute(function.ptr, limit, source.shared_bytes)
     return function
 
 
@@ -67,47 +76,60 @@ def embed(
     out: cupy.ndarray,
     *,
     token_embeddings: cupy.ndarray,
-    positions: cupy.ndarray | None,
-    gain: cupy.ndarray,
-    bias: cupy.ndarray,
-    eps: float,
+    positions: cupy.ndarray | None = None,
+    gain: cupy.ndarray | None = None,
+    bias: cupy.ndarray | None = None,
+    eps: float = 0.0,
+    scale: float = 1.0,
     padding_id: int | None = None,
     second_segment: cupy.ndarray | None = None,
     splits: cupy.ndarray | None = None,
 ) -> None:
-    """Embed tokens. Ids must lie within `token_embeddings`, and lengths within `positions`."""
+    """Embed tokens, into any type. Ids and lengths must lie within the tables."""
     rows, width = out.shape
     padding = np.int32(-1 if padding_id is None else padding_id)
     segment = None if splits is None else second_segment
-    tables = (token_embeddings, positions, segment, padding, gain, bias, np.float32(eps))
-    kernel(sources.embed(width))(
+    tables = (token_embeddings, positions, segment, padding, np.float32(scale))
+    affine = (gain, bias, np.float32(eps))
+    kernel(sources.embed(width, _is_bf16(token_embeddings), _ELEMENTS[out.dtype.name]))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, texts.offsets, splits, ids, *tables, np.int32(rows), out),
+        (texts.count, texts.offsets, splits, ids, *tables, *affine, np.int32(rows), out),
     )
 
 
-def gelu(values: cupy.ndarray) -> None:
+def activate(values: cupy.ndarray, activation: Activation) -> None:
+    """Apply an activation in place, in FP16 or BF16."""
     vectors = values.size // sources.WIDTH_MULTIPLE
-    blocks = math.ceil(vectors / (_THREADS * sources.GELU_UNROLL))
-    kernel(sources.gelu())((blocks,), (_THREADS,), (values, np.int32(vectors)))
+    blocks = math.ceil(vectors / (_THREADS * sources.ACTIVATION_UNROLL))
+    source = sources.activation(activation, _is_bf16(values))
+    kernel(source)((blocks,), (_THREADS,), (values, np.int32(vectors)))
 
 
-def gated_gelu(x: cupy.ndarray, out: cupy.ndarray) -> None:
+def gated_activation(
+    x: cupy.ndarray, out: cupy.ndarray, activation: Activation, scale: float = 1.0
+) -> None:
     width, vectors = (size // sources.WIDTH_MULTIPLE for size in (out.shape[1], out.size))
-    kernel(sources.gated_gelu())(
-        (math.ceil(vectors / _THREADS),), (_THREADS,), (x, np.int32(width), np.int32(vectors), out)
+    kernel(sources.gated_activation(activation, _is_bf16(x)))(
+        (math.ceil(vectors / _THREADS),),
+        (_THREADS,),
+        (x, np.int32(width), np.int32(vectors), np.float32(scale), out),
     )
 
 
-def rotate(texts: Texts, qkv: cupy.ndarray, cos_sin_cache: cupy.ndarray) -> None:
-    """Apply RoPE in place. The caller must keep lengths within `cos_sin_cache`."""
-    head_size = 2 * cos_sin_cache.shape[2]
-    heads = qkv.shape[1] // 3 // head_size
-    kernel(sources.rotate(head_size))(
+def rotate(
+    texts: Texts,
+    qkv: cupy.ndarray,
+    heads: Heads,
+    cos_sin_cache: cupy.ndarray,
+    gains: cupy.ndarray | None = None,
+    eps: float = 0.0,
+) -> None:
+    """Apply RoPE in place, in FP16 or BF16. Lengths must lie within `cos_sin_cache`."""
+    kernel(sources.rotate(heads, gains is not None, _is_bf16(qkv)))(
         (math.ceil(len(qkv) * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, texts.offsets, cos_sin_cache, np.int32(heads), qkv),
+        (texts.count, texts.offsets, cos_sin_cache, gains, np.float32(eps), qkv),
     )
 
 
@@ -115,21 +137,32 @@ def norm(
     x: cupy.ndarray,
     out: cupy.ndarray,
     gain: cupy.ndarray,
-    bias: cupy.ndarray,
+    bias: cupy.ndarray | None,
     eps: float,
     *,
     residual: cupy.ndarray | None = None,
+    accumulate: bool = False,
     fp8_out: cupy.ndarray | None = None,
     fp8_scale: float = 1.0,
     used_width: int | None = None,
 ) -> None:
-    """The layer norm of `x`, or of `x + residual`. `out` may be either of them.
+    """The norm of `x`, or of `x + residual`, from any type to any. `out` may be either of them.
 
-    Columns past `used_width` do not count, and must be zero in every input.
+    With `accumulate`, it is added to `out`. Columns past `used_width` do not count, and must be
+    zero in every input.
     """
     rows, width = out.shape
+    source = sources.norm(
+        width,
+        (_ELEMENTS[x.dtype.name], _ELEMENTS[out.dtype.name]),
+        rms=bias is None,
+        add=residual is not None,
+        accumulate=accumulate,
+        fp8=fp8_out is not None,
+        used_width=used_width,
+    )
     affine = (gain, bias, np.float32(eps))
-    kernel(sources.norm(width, residual is not None, fp8_out is not None, used_width))(
+    kernel(source)(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (x, residual, *affine, np.int32(rows), out, fp8_out, np.float32(fp8_scale)),
@@ -149,31 +182,33 @@ def allocate_tiles(max_tokens: int, max_texts: int) -> cupy.ndarray:
     return cupy.zeros((1 + max_tokens // sources.TILE_ROWS + max_texts, 4), np.int32)
 
 
-def plan_tiles(texts: Texts, tiles: cupy.ndarray) -> None:
-    kernel(sources.plan_tiles())((1,), (_THREADS,), (texts.count, texts.offsets, tiles))
+def plan_tiles(texts: Texts, tiles: cupy.ndarray, attended: cupy.ndarray | None = None) -> None:
+    kernel(sources.plan_tiles())((1,), (_THREADS,), (texts.count, texts.offsets, attended, tiles))
 
 
 def attention(
     tiles: cupy.ndarray,
     qkv: cupy.ndarray,
     out: cupy.ndarray,
-    heads: int,
+    heads: Heads,
     fp8_scale: float = 1.0,
     *,
+    scale: float | None = None,
+    causal: bool = False,
     window: int | None = None,
     bias: cupy.ndarray | None = None,
 ) -> None:
-    """Run attention into FP16 or FP8. The rows past the last text are left as they are."""
-    rows, width = out.shape
-    head_size = width // heads
+    """Run attention in FP16 or BF16, or into FP8. Rows past the last text are left as they are."""
     # Enough that a batch of long texts has a block for each tile. With short ones, blocks loop.
-    blocks = math.ceil(1.5 * rows / sources.TILE_ROWS)
-    scale = np.float32(math.log2(math.e) / math.sqrt(head_size))
-    reach = 0 if bias is None else bias.shape[1] // 2
-    kernel(sources.attention(head_size, out.dtype == np.uint8, window, reach))(
-        (heads, blocks),
+    blocks = math.ceil(1.5 * len(out) / sources.TILE_ROWS)
+    in_bits = np.float32(math.log2(math.e) * (scale or heads.size**-0.5))
+    reach, fp8 = 0 if bias is None else bias.shape[1] // 2, out.dtype == np.uint8
+    source = sources.attention(heads.size, fp8, window, reach, causal=causal, bf16=_is_bf16(qkv))
+    kernel(source)(
+        (heads.queries * sources.attention_parts(heads.size), blocks),
         (sources.TILE_ROWS // 16 * _WARP,),
-        (tiles, qkv, scale, out, np.float32(fp8_scale), bias),
+        (tiles, qkv, np.int32(heads.keys), in_bits, out, np.float32(fp8_scale), bias),
+        shared_mem=source.shared_bytes,
     )
 
 
@@ -194,30 +229,45 @@ def pool(
     )
 
 
-def dense(
+def linear(
     x: cupy.ndarray,
     out: cupy.ndarray,
     weight: cupy.ndarray,
-    bias: cupy.ndarray,
+    bias: cupy.ndarray | None,
     activation: Activation = "identity",
+    scale: float = 1.0,
+    *,
     added: cupy.ndarray | None = None,
+    accumulate: bool = False,
+    places: cupy.ndarray | None = None,
+    few_rows: bool = False,
 ) -> None:
-    """Run a dense layer into FP32 or FP16. Columns of `out` beyond `weight`'s rows become zero."""
-    rows, stride = out.shape
-    kernel(sources.dense(activation, out.dtype == np.float32))(
-        _tiles(rows, stride),
-        (_THREADS,),
-        (
-            x,
-            np.int32(rows),
-            weight,
-            bias,
-            *map(np.int32, weight.shape),
-            added,
-            out,
-            np.int32(stride),
-        ),
-    )
+    """Run a linear layer into FP16 or FP32. The number of rows never changes a row's result.
+
+    Args:
+        out: It may have spare columns, which are left alone or set to zero. In FP16 its width is
+            a multiple of 8.
+        added: An FP16 array of `out`'s shape, which is added to the result.
+        accumulate: Whether the result is added to `out`, which must be FP32.
+        places: Row `i` goes to row `places[i]`, or nowhere if that is negative.
+        few_rows: Whether there are seldom more than some hundreds.
+    """
+    rows, (columns, depth), fp32 = len(x), weight.shape, out.dtype == np.float32
+    sizes = map(np.int32, (rows, columns, out.shape[1]))
+    epilogue = (bias, places, out, *sizes, added, np.int32(accumulate), np.float32(scale))
+    if capability() == HOPPER:
+        filling = (x for x in _TILES if math.prod(x.grid(rows, columns)) >= _ENOUGH_BLOCKS)
+        tile = next(filling, _TILES[-1])
+        source = sources.linear_hopper(activation, fp32, tile)
+    elif few_rows and columns < _MANY_COLUMNS:
+        tile = Tile(16, 8) if rows <= _SMALL_TILE_UP_TO_ROWS else Tile(32, 32)
+        source = sources.linear_few(activation, fp32, tile)
+    else:
+        tile = Tile(sources.PRODUCT_TILE, sources.PRODUCT_TILE)
+        source = sources.linear(activation, fp32)
+    arguments = (x, weight, np.int32(depth), *epilogue)
+    grid = tile.grid(rows, columns)
+    kernel(source)(grid, (tile.threads,), arguments, shared_mem=source.shared_bytes)
 
 
 def normalize_rows(
@@ -259,6 +309,10 @@ def list_terms(weights: cupy.ndarray, spans: cupy.ndarray, terms: cupy.ndarray) 
     kernel(sources.list_terms())(
         (len(weights),), (_THREADS,), (weights, np.int32(weights.shape[1]), spans, terms)
     )
+
+
+def _is_bf16(array: cupy.ndarray) -> bool:
+    return bool(array.dtype == np.uint16)
 
 
 def _tiles(*sizes: int) -> tuple[int, ...]:

@@ -14,11 +14,30 @@ Ints = NDArray[np.int32]
 PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 POOLING_MODES: tuple[PoolingMode, ...] = get_args(PoolingMode)
 
-Activation = Literal["identity", "tanh", "relu", "gelu", "sigmoid", "silu"]
+Activation = Literal["identity", "tanh", "relu", "gelu", "sigmoid", "silu", "gelu_tanh"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
+
+_FEW_ROWS = 160
 
 #: One entry of a sparse vector.
 TERM = np.dtype([("index", np.int32), ("value", np.float32)])
+
+
+class Heads(NamedTuple):
+    """The numbers of attention heads, and the size of each. Groups of queries share a key's."""
+
+    queries: int
+    keys: int
+    size: int
+
+    @property
+    def width(self) -> int:
+        """The width of the queries, and so of attention's output."""
+        return self.queries * self.size
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.keys) * self.size
 
 
 class SparsePooling(NamedTuple):
@@ -36,10 +55,12 @@ def places(offsets: Ints) -> Ints:
     return np.arange(offsets[-1], dtype=np.int32) - np.repeat(offsets[:-1], np.diff(offsets))
 
 
-def layer_norm(x: Floats, gain: Floats, bias: Floats, eps: float) -> Floats:
-    centred = x - x.mean(axis=1, keepdims=True)
-    variance = np.einsum("tw,tw->t", centred, centred)[:, None] / x.shape[1]
-    return np.asarray(centred / np.sqrt(variance + eps) * gain + bias)
+def norm(x: Floats, gain: Floats, bias: Floats | None, eps: float) -> Floats:
+    """A layer norm of the last axis, or with no `bias` a root-mean-square norm."""
+    centred = x if bias is None else x - x.mean(axis=-1, keepdims=True)
+    variance = np.einsum("...w,...w->...", centred, centred)[..., None] / x.shape[-1]
+    scaled = centred / np.sqrt(variance + eps) * gain
+    return np.asarray(scaled if bias is None else scaled + bias)
 
 
 def embed(
@@ -47,31 +68,43 @@ def embed(
     ids: Ints,
     *,
     token_embeddings: Floats,
-    positions: Floats | None,
-    gain: Floats,
-    bias: Floats,
-    eps: float,
+    positions: Floats | None = None,
+    gain: Floats | None = None,
+    bias: Floats | None = None,
+    eps: float = 0.0,
+    scale: float = 1.0,
     padding_id: int | None = None,
     second_segment: Floats | None = None,
     splits: Ints | None = None,
 ) -> Floats:
     """Embed tokens. With a `padding_id`, that token has position 0 and the others count from 1.
 
-    `second_segment` is added to each text's tokens from its split on, unless the split is 0.
+    `second_segment` is added to each text's tokens from its split on, unless the split is 0. With
+    a `gain`, the sum goes through a layer norm. `scale` is for the tokens' own rows.
     """
     rows, place, lengths = token_embeddings[ids], places(offsets), np.diff(offsets)
+    if scale != 1:
+        rows *= scale
     if second_segment is not None and splits is not None:
         split = np.repeat(splits, lengths)
         rows[(split > 0) & (place >= split)] += second_segment
     if padding_id is not None:
         counted = np.concatenate([[0], np.cumsum(ids != padding_id)])
         place = (counted[1:] - np.repeat(counted[offsets[:-1]], lengths)) * (ids != padding_id)
-    return layer_norm(rows if positions is None else rows + positions[place], gain, bias, eps)
+    rows = rows if positions is None else rows + positions[place]
+    return rows if gain is None else norm(rows, gain, bias, eps)
 
 
 def gelu(x: Floats) -> Floats:
-    erf = np.vectorize(math.erf, otypes=[x.dtype])
-    return np.asarray(0.5 * x * (1 + erf(x / math.sqrt(2))))
+    """GELU as in activations.cuh, within 1.5e-7. NumPy has no erf, and Python's is too slow."""
+    size = abs(x)
+    t = 1 / (1 + 0.3275911 * math.sqrt(0.5) * size)
+    tail = 1.061405429 * t
+    for factor in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        tail += factor
+        tail *= t
+    tail *= np.exp(-0.5 * x * x)
+    return np.asarray(np.maximum(x, 0) - 0.5 * size * tail)
 
 
 def activate(x: Floats, activation: Activation) -> Floats:
@@ -88,27 +121,52 @@ def activate(x: Floats, activation: Activation) -> Floats:
             return np.exp(-np.logaddexp(0, -x))
         case "silu":
             return x * activate(x, "sigmoid")
+        case "gelu_tanh":
+            inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+            return np.asarray(0.5 * x * (1 + np.tanh(inner)))
 
 
-def dense(x: Floats, weight: Floats, bias: Floats, activation: Activation = "identity") -> Floats:
-    return activate(x @ weight.T + bias, activation)
+def linear(
+    x: Floats,
+    weight: Floats,
+    bias: Floats | None,
+    activation: Activation = "identity",
+    scale: float = 1.0,
+) -> Floats:
+    """`scale * activation(x @ weight.T + bias)`."""
+    # BLAS streams the weights faster when they are the left operand.
+    y: Floats = (weight @ x.T).T if len(x) <= _FEW_ROWS else x @ weight.T
+    y = activate(y if bias is None else y + bias, activation)
+    return y if scale == 1 else y * scale
 
 
-def gated_gelu(x: Floats) -> Floats:
-    values, gates = np.split(x, 2, axis=1)
-    return gelu(values) * gates
+def gated_activation(x: Floats, activation: Activation, scale: float = 1.0) -> Floats:
+    """The activation of a row's first half, times its second half and `scale`."""
+    gates, values = np.split(x, 2, axis=1)
+    return scale * activate(gates, activation) * values
 
 
-def rotate(offsets: Ints, qkv: Floats, cos_sin_cache: Floats) -> Floats:
-    """Turns each query and key by its place. Number `i` of a head pairs with `i + size / 2`.
+def rotate(
+    offsets: Ints,
+    qkv: Floats,
+    heads: Heads,
+    cos_sin_cache: Floats,
+    gains: Floats | None = None,
+    eps: float = 0.0,
+) -> Floats:
+    """Turn each query and key by its place. Number `i` of a head pairs with `i + size / 2`.
 
-    `cos_sin_cache` is `[places, 2, size / 2]`: the cosines, then the sines.
+    `cos_sin_cache` is `[places, 2, size / 2]`: the cosines, then the sines. With `gains`, which are
+    the queries' and the keys', each head first goes through a root-mean-square norm.
     """
     cos, sin = cos_sin_cache[places(offsets)].transpose(1, 0, 2)[:, :, None]
-    queries_and_keys, values = np.split(qkv, [qkv.shape[1] // 3 * 2], axis=1)
-    a, b = queries_and_keys.reshape(len(qkv), -1, 2, cos_sin_cache.shape[2]).transpose(2, 0, 1, 3)
-    turned = np.stack([a * cos - b * sin, b * cos + a * sin], axis=2)
-    return np.hstack([turned.reshape(len(qkv), -1), values])
+    rows = qkv.reshape(len(qkv), -1, heads.size)
+    turning, values = np.split(rows, [heads.queries + heads.keys], axis=1)
+    if gains is not None:
+        turning = norm(turning, np.repeat(gains, [heads.queries, heads.keys], axis=0), None, eps)
+    a, b = np.split(turning, 2, axis=2)
+    turned = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2)
+    return np.concatenate([turned, values], axis=1).reshape(qkv.shape)
 
 
 def plan_tiles(offsets: Ints, rows: int) -> list[tuple[int, int, int]]:
@@ -133,24 +191,40 @@ def spread_bias(bias: Floats, length: int) -> Floats:
 
 
 def attention(
-    offsets: Ints, qkv: Floats, heads: int, window: int | None = None, bias: Floats | None = None
+    offsets: Ints,
+    qkv: Floats,
+    heads: Heads,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    bias: Floats | None = None,
+    attended: Ints | None = None,
 ) -> Floats:
     """Self-attention within each text. A row of `qkv` is its queries, keys and values in turn.
 
-    A query sees the keys up to `window` places away. `bias` is added to the scaled scores.
+    Scores are multiplied by `scale`, by default one over the root of a head's size, and `bias` is
+    then added. A query sees the keys up to `window` places away, and if `causal` none after itself.
+    Only a text's first `attended` tokens are keys, unless that number is 0.
     """
-    width = qkv.shape[1] // 3
-    out = np.empty((offsets[-1], width), qkv.dtype)
-    for start, end in pairwise(offsets):
-        q, k, v = qkv[start:end].reshape(end - start, 3, heads, -1).transpose(1, 2, 0, 3)
-        scores = q @ k.transpose(0, 2, 1) / math.sqrt(width // heads)
+    out = np.empty((offsets[-1], heads.width), qkv.dtype)
+    for text, (start, end) in enumerate(pairwise(offsets)):
+        rows = qkv[start:end].reshape(end - start, -1, heads.size).transpose(1, 0, 2)
+        q, k, v = np.split(rows, [heads.queries, heads.queries + heads.keys])
+        k, v = (np.repeat(each, heads.queries // heads.keys, axis=0) for each in (k, v))
+        scores = q @ k.transpose(0, 2, 1)
+        scores *= scale or heads.size**-0.5
         if bias is not None:
             scores += spread_bias(bias, end - start)
         if window is not None:
             scores[:, abs(distances(end - start)) > window] = -np.inf
+        if causal:
+            scores[:, distances(end - start) > 0] = -np.inf
+        if attended is not None and attended[text]:
+            scores[:, :, attended[text] :] = -np.inf
         weights = np.exp(scores - scores.max(axis=2, keepdims=True))
         weights /= weights.sum(axis=2, keepdims=True)
-        out[start:end] = (weights @ v).transpose(1, 0, 2).reshape(end - start, width)
+        out[start:end] = (weights @ v).transpose(1, 0, 2).reshape(end - start, -1)
     return out
 
 

@@ -1,7 +1,7 @@
 """The flags that set up a worker, made from `WorkerConfig`, and the objects that they become."""
 
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
@@ -48,10 +48,16 @@ log_flags = flags(
         help="auto is console on a terminal, else json.",
     ),
 )
+max_model_len_flag = flag(
+    "--max-model-len",
+    type=click.IntRange(3),
+    help="Cut texts to this many tokens, if that is less than a model's own limit.",
+)
 #: Those of every command that loads a model.
 engine_flags = flags(
     setting_flags("gpu", "engine_cache", "max_num_tokens", "matmul", "precision"),
     setting_flags("gpu_weights_percent"),
+    max_model_len_flag,
     log_flags,
 )
 
@@ -62,6 +68,7 @@ def configure(settings: dict[str, Any]) -> WorkerConfig:
     from encoderq_worker.core.log import configure_logging
 
     given = {name: value for name, value in settings.items() if value is not None}
+    given.pop("max_model_len", None)
     configure_logging(given.pop("log_level"), given.pop("log_format"))
     for variable, value in ignored_variables().items():
         why = "a variable is ignored, since it holds the address of a Kubernetes service"
@@ -69,9 +76,12 @@ def configure(settings: dict[str, Any]) -> WorkerConfig:
     return WorkerConfig(**given)
 
 
-def load_spec(model: str) -> "ModelSpec":
-    """From `[NAME=]ID[@REVISION]`."""
+def load_spec(model: str, max_model_len: int | None = None) -> "ModelSpec":
+    """Load a model that is given as `[NAME=]ID[@REVISION]`."""
     from encoderq_worker import ModelSpec
 
     name, source, revision = split_model(model)
-    return ModelSpec.load(source, name, revision)
+    spec = ModelSpec.load(source, name, revision)
+    if max_model_len and max_model_len < spec.max_tokens and not spec.takes_audio:
+        return replace(spec, max_tokens=max_model_len)
+    return spec

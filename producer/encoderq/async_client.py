@@ -13,6 +13,7 @@ from encoderq.results import (
     ClassifyResult,
     EmbedResult,
     EmbedSparseResult,
+    EmbedTokensResult,
     EncodeResult,
     GenerateResult,
     RerankResult,
@@ -38,6 +39,7 @@ class AsyncClient(BaseClient):
     classify = methods.classify
     tag = methods.tag
     embed_sparse = methods.embed_sparse
+    embed_tokens = methods.embed_tokens
     generate = methods.generate
     transcribe = methods.transcribe
     cancel = methods.cancel
@@ -61,6 +63,10 @@ class AsyncClient(BaseClient):
     async def submit(
         self, task: Literal["embed_sparse"], **fields: Any
     ) -> AsyncHandle[EmbedSparseResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["embed_tokens"], **fields: Any
+    ) -> AsyncHandle[EmbedTokensResult]: ...
     @overload
     async def submit(
         self, task: Literal["generate"], **fields: Any

@@ -13,6 +13,7 @@ from encoderq.results import (
     ClassifyResult,
     EmbedResult,
     EmbedSparseResult,
+    EmbedTokensResult,
     EncodeResult,
     GenerateResult,
     RerankResult,
@@ -45,6 +46,7 @@ class Client(BaseClient):
     classify = _blocking(methods.classify)
     tag = _blocking(methods.tag)
     embed_sparse = _blocking(methods.embed_sparse)
+    embed_tokens = _blocking(methods.embed_tokens)
     generate = _blocking(methods.generate)
     transcribe = _blocking(methods.transcribe)
     cancel = _blocking(methods.cancel)
@@ -64,6 +66,8 @@ class Client(BaseClient):
     def submit(self, task: Literal["tag"], **fields: Any) -> Handle[TagResult]: ...
     @overload
     def submit(self, task: Literal["embed_sparse"], **fields: Any) -> Handle[EmbedSparseResult]: ...
+    @overload
+    def submit(self, task: Literal["embed_tokens"], **fields: Any) -> Handle[EmbedTokensResult]: ...
     @overload
     def submit(self, task: Literal["generate"], **fields: Any) -> Handle[GenerateResult]: ...
     @overload

@@ -155,6 +155,21 @@ async def embed_sparse(
     return await _call("embed_sparse", results.EmbedSparseResult, locals())
 
 
+async def embed_tokens(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    prompt_name: Literal["query", "document"] | None = None,
+    dtype: Literal["float32", "float16"] | NumpyType | None = None,
+    overflow: Overflow | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> results.EmbedTokensResult:
+    """A vector for each token that counts in a document, or in a query. See `embed`."""
+    return await _call("embed_tokens", results.EmbedTokensResult, locals())
+
+
 async def generate(
     self: BaseClient,
     /,

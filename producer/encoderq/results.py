@@ -39,6 +39,18 @@ class EncodeResult(_Result):
         return np.split(self.hidden, np.cumsum(self.lengths, dtype=int))[:-1]
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EmbedTokensResult(_Result):
+    """The result of `embed_tokens`: a row for each kept token, and `lengths` counts a text's."""
+
+    vectors: NDArray[Any]
+    lengths: list[int]
+
+    def split(self) -> list[NDArray[Any]]:
+        """One `[tokens, width]` view of `vectors` for each text."""
+        return np.split(self.vectors, np.cumsum(self.lengths, dtype=int))[:-1]
+
+
 @dataclass(frozen=True, slots=True)
 class Ranked:
     """A text's score. `index` is its place in the request."""

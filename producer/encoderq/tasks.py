@@ -59,7 +59,7 @@ TASKS = {
     ),
     "rerank": TaskSpec(
         results.RerankResult,
-        "a cross-encoder with one label",
+        "a late-interaction model, or a cross-encoder with one label",
         (*_PROMPT, "query", "top_k", "overflow"),
     ),
     "classify": TaskSpec(
@@ -68,6 +68,11 @@ TASKS = {
     "tag": TaskSpec(results.TagResult, "a head that classifies tokens", ("overflow",)),
     "embed_sparse": TaskSpec(
         results.EmbedSparseResult, "a masked-language head, as SPLADE has", (*_PROMPT, "overflow")
+    ),
+    "embed_tokens": TaskSpec(
+        results.EmbedTokensResult,
+        "a late-interaction model, such as ColBERT",
+        ("prompt_name", "dtype", "overflow"),
     ),
     "generate": TaskSpec(
         results.GenerateResult,

@@ -1,13 +1,14 @@
 """Every task through Redis, on tiny models whose reference answers are recorded."""
 
 from dataclasses import asdict
+from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 
 from encoderq import RequestError
-from encoderq_ops.verify.compare import FP16, FP32, worst_findings
+from encoderq_ops.verify.compare import BF16, FP16, FP32, worst_findings
 from encoderq_worker.backends.check import cosines
 from tests import reference
 from tests.support.celery_side import Theirs, value
@@ -15,6 +16,7 @@ from tests.support.models import write_saved_model
 from tests.support.site import Site
 
 MODELS = ["cross-encoder", "bert-classifier", "bert-tagger", "bert-masked", "every-module"]
+MODELS += ["qwen3-embedding", "qwen3-reranker", "colbert"]
 
 
 @pytest.fixture(scope="module")
@@ -56,13 +58,13 @@ def test_every_task_gives_the_reference_answers(zoo, model, ask):
 @pytest.mark.gpu
 def test_several_models_share_a_gpu_and_their_tasks_come_through_both_protocols(tmp_path):
     """Not those that choose labels, which random weights leave in near ties."""
-    models = ["cross-encoder", "bert-masked", "every-module"]
+    models = ["cross-encoder", "bert-masked", "every-module", "colbert", "qwen3-reranker"]
     first, *others = (write_saved_model(name, tmp_path) for name in models)
     with Site(tmp_path, first) as site:
         flags = ["--matmul", "cublaslt", "--max-num-tokens", 256]
         site.start_worker(*flags, *(f"--model={other}" for other in others))
         for model, ask in product(models, [through_the_client, through_celery]):
-            assert mismatches(site, model, ask, FP16) == []
+            assert mismatches(site, model, ask, BF16 if "qwen" in model else FP16) == []
 
 
 def test_a_plain_reply_has_the_documented_form(zoo):
@@ -79,6 +81,28 @@ def test_no_texts_give_empty_results(zoo):
     assert client.tag([], model="bert-tagger").entities == []
     assert client.embed_sparse([], model="bert-masked").vectors == []
     assert client.embed([], model="every-module", overflow="chunk").vectors.shape == (0, 30)
+    assert client.embed([], model="qwen3-embedding").vectors.shape == (0, 64)
+    assert client.embed_tokens([], model="colbert").vectors.shape == (0, 20)
+    assert client.rerank("a", [], model="colbert").ranking == []
+    assert client.rerank("a", [], model="qwen3-reranker").ranking == []
+
+
+def test_maxsim_is_that_of_the_tokens_vectors(zoo):
+    texts, embed = ["a, b?", "c " * 200, ""], partial(zoo.client.embed_tokens, model="colbert")
+    query, documents = embed("b c", prompt_name="query"), embed(texts, dtype="float16")
+    result = zoo.client.rerank("b c", texts, model="colbert", top_k=2)
+    scores = [(query.vectors @ each.T).max(axis=1).sum() for each in documents.split()]
+    assert (query.lengths, documents.vectors.dtype) == ([32], np.float16)
+    assert result.truncated == documents.truncated == [False, True, False]
+    assert [x.index for x in result.ranking] == np.argsort(scores)[:0:-1].tolist()
+    assert result.ranking[0].score == pytest.approx(max(scores), abs=0.01)
+
+
+@pytest.mark.parametrize("model", ["colbert", "qwen3-reranker"])
+def test_a_long_text_is_named_when_it_may_not_be_cut(zoo, model):
+    with pytest.raises(RequestError) as raised:
+        zoo.client.rerank("a", ["b", "c " * 200], model=model, overflow="error")
+    assert (raised.value.code, raised.value.index) == ("too_large", 1)
 
 
 def test_classify_keeps_the_best_labels(zoo):

@@ -8,7 +8,8 @@ from encoderq_kernels import decoder_reference
 from encoderq_worker.backends.seq2seq import check
 from encoderq_worker.backends.seq2seq.cpu import CpuDecoder
 from encoderq_worker.core.errors import StartupError
-from encoderq_worker.models.spec import load_stacks
+from encoderq_worker.models.loading import load_stacks
+from encoderq_worker.models.stacks import map_weights
 from tests.reference.generation import CLIPS, EVERY, FLAN, PROMPTS, T5, WHISPER, clips, recorded
 from tests.support.generating import Rig, ids_of
 from tests.support.models import source
@@ -121,6 +122,7 @@ def test_the_check_at_the_start_tells_a_wrong_weight():
     assert check.obstacle(stacks) is None
     expected = check.probe(rig.real, stacks, text)
     check.compare(expected * 1.001, expected)
+    stacks = map_weights(stacks, np.array)
     stacks.decoder.blocks[1].memory.weight[:] *= -1
     wrong = CpuDecoder(stacks, search, rig.spec.max_tokens, rig.config)
     with pytest.raises(StartupError, match="disagree with the CPU path"):

@@ -86,53 +86,6 @@ def test_embeddings():
     rows, words = fed_rows(), halves(50, 264)
     out = np.zeros((len(rows), 264), np.float32)
     agree("embed_rows", rows, words, halves(200, 264), out)
-    agree("look_up", rows["id"].copy(), words, out)
-
-
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_pre_norm_takes_values_beyond_fp16(has_bias):
-    x, bias = np.float32(rng.normal(1e5, 1e6, (11, 384))), halves(384) if has_bias else None
-    agree("pre_norm", x, halves(384), bias, 1e-6, halves(11, 384))
-
-
-@pytest.fixture(params=["its own", "Ampere's"])
-def products(request, monkeypatch):
-    """Hopper has a kernel of its own, and can run the others too."""
-    from encoderq_kernels import decoder_launch
-
-    if request.param == "Ampere's":
-        monkeypatch.setattr(decoder_launch, "HOPPER", None)
-
-
-@pytest.mark.parametrize("few_rows", [False, True])
-@pytest.mark.parametrize(
-    ("rows", "depth"), [(1, 512), (17, 240), (131, 1032), (2001, 72), (6001, 264)]
-)
-def test_project(products, rows, depth, few_rows):
-    x, weight, bias = halves(rows, depth), halves(137, depth, spread=0.05), halves(137)
-    wide, narrow, ways = np.float32(halves(rows, 137)), halves(rows, 136), {"few_rows": few_rows}
-    agree("project", x, weight, None, wide, **ways)
-    even = x, weight[:136], bias[:136]
-    agree("project", *even, np.float32(narrow), add=True, scale=64.0, within=0.01, **ways)
-    agree("project", *even, narrow, activation="relu", scale=0.25, **ways)
-    agree("project", *even, narrow, activation="gelu", **ways)
-    places = np.int32(rng.permutation(rows + 3)[:rows] - 3)
-    agree("project", *even, narrow, places=places, **ways)
-
-
-def test_a_rows_projection_is_the_same_in_any_batch(products):
-    x, weight, out = halves(3000, 1024), halves(512, 1024), np.ones((3000, 512), np.float32)
-    few, *more = (
-        on_gpu("project", x[:n], weight, None, out[:n], add=True, few_rows=True)[-1]
-        for n in (3, 100, 1000, 3000)
-    )
-    for many in more:
-        np.testing.assert_array_equal(few, many[:3])
-
-
-def test_gate_scales_before_it_narrows():
-    agree("gated_activation", halves(9, 144, spread=300), 1 / 64, halves(9, 72))
-    agree("gated_activation", halves(9, 144), 1.0, halves(9, 72))
 
 
 def test_keep_accepted():

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from encoderq_kernels import reference, sources
+from encoderq_kernels.reference import Heads
 from tests.support.fp8 import restore
 
 pytestmark = pytest.mark.gpu
@@ -11,10 +13,13 @@ pytestmark = pytest.mark.gpu
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 512]
 BATCHES = [*([length] for length in EDGES), EDGES, [3, 14, 1] * 70]
 PADDING = 7
+#: The relative error of one rounding, with room to spare.
+ROUNDING = {np.float16: 1e-3, bfloat16: 8e-3, np.float32: 1e-5}
 
 each_batch = pytest.mark.parametrize(
     "lengths", BATCHES, ids=lambda lengths: f"{len(lengths)}x{max(lengths)}"
 )
+each_half = pytest.mark.parametrize("half", [np.float16, bfloat16])
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +54,17 @@ def texts(cupy, launch, offsets):
     return launch.Texts(cupy.asarray(np.int32([len(offsets) - 1])), cupy.asarray(offsets))
 
 
+def up(cupy, array):
+    return cupy.asarray(array.view(np.uint16) if array.dtype == bfloat16 else array)
+
+
+def down(array):
+    values = array.get()
+    return (values.view(bfloat16) if values.dtype == np.uint16 else values).astype(np.float64)
+
+
 def poisoned(cupy, *shape, dtype=np.float16):
-    return cupy.asarray(np.full(shape, np.nan, dtype))
+    return up(cupy, np.full(shape, np.nan, dtype))
 
 
 def poisoned_fp8(cupy, *shape):
@@ -66,12 +80,12 @@ def skip_without_fp8(cupy):
         pytest.skip("this GPU has no FP8")
 
 
-def attend(cupy, launch, texts, qkv, heads, fp8_scale=None, **distances):
-    tiles = launch.allocate_tiles(len(qkv), len(texts.offsets))
-    out = (poisoned_fp8 if fp8_scale else poisoned)(cupy, len(qkv), qkv.shape[1] // 3)
-    launch.plan_tiles(texts, tiles)
-    launch.attention(tiles, cupy.asarray(qkv), out, heads, fp8_scale or 1, **distances)
-    return out.get()
+def attend(cupy, launch, texts, qkv, heads, fp8_scale=None, attended=None, **options):
+    tiles, shape = launch.allocate_tiles(len(qkv), len(texts.offsets)), (len(qkv), heads.width)
+    out = poisoned_fp8(cupy, *shape) if fp8_scale else poisoned(cupy, *shape, dtype=qkv.dtype)
+    launch.plan_tiles(texts, tiles, None if attended is None else cupy.asarray(attended))
+    launch.attention(tiles, up(cupy, qkv), out, heads, fp8_scale or 1, **options)
+    return out.get() if fp8_scale else down(out)
 
 
 @each_batch
@@ -105,20 +119,30 @@ def test_embed(cupy, launch, halves, offsets, texts, width, kind):
     assert not out.get()[tokens:].any()
 
 
-@pytest.mark.parametrize("length", EDGES)
-def test_gelu(cupy, launch, halves, length):
-    values = halves(length, 264, spread=3)
-    on_device = cupy.asarray(values)
-    launch.gelu(on_device)
-    expected = reference.gelu(values.astype(np.float64))
-    np.testing.assert_allclose(on_device.get(), expected, rtol=1e-3, atol=1e-6)
+@pytest.mark.parametrize("lengths", [EDGES])
+@each_half
+def test_embed_scales_bare_rows_into_fp32(cupy, launch, halves, offsets, texts, half):
+    ids = np.random.default_rng(1).integers(0, 100, offsets[-1], np.int32)
+    table, out = halves(100, 4096).astype(half), poisoned(cupy, len(ids), 4096, dtype=np.float32)
+    launch.embed(texts, cupy.asarray(ids), out, token_embeddings=up(cupy, table), scale=27.7)
+    np.testing.assert_allclose(out.get(), 27.7 * table.astype(np.float64)[ids], rtol=1e-6)
+
+
+@pytest.mark.parametrize("length", [1, 17, 512])
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+@each_half
+def test_activate(cupy, launch, halves, length, activation, half):
+    values = halves(length, 264, spread=3).astype(half)
+    launch.activate(on_device := up(cupy, values), activation)
+    expected = reference.activate(*exactly(values), activation)
+    np.testing.assert_allclose(down(on_device), expected, rtol=ROUNDING[half], atol=1e-6)
 
 
 def test_gelu_of_every_finite_half(cupy, launch):
     values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     values = values[np.isfinite(values)]
     on_device = cupy.asarray(values)
-    launch.gelu(on_device)
+    launch.activate(on_device, "gelu")
     expected = reference.gelu(values.astype(np.float64))
     np.testing.assert_allclose(on_device.get(), expected, rtol=1e-3, atol=1e-6)
 
@@ -129,7 +153,7 @@ def test_gelu_of_every_finite_half(cupy, launch):
 def test_norm(cupy, launch, halves, rows, width, add):
     given = [halves(rows, width, spread=5), halves(rows, width), halves(width), halves(width)]
     x, residual, gain, bias = (array.astype(np.float64) for array in given)
-    expected = reference.layer_norm(x + add * residual, gain, bias, 1e-5)
+    expected = reference.norm(x + add * residual, gain, bias, 1e-5)
 
     x, residual, gain, bias = map(cupy.asarray, given)
     for out in (poisoned(cupy, rows, width), x):
@@ -137,11 +161,31 @@ def test_norm(cupy, launch, halves, rows, width, add):
         np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("width", [64, 1024, 4096])
+@pytest.mark.parametrize("has_bias", [False, True])
+@each_half
+def test_norm_takes_values_beyond_fp16(cupy, launch, halves, width, has_bias, half):
+    x, gain, bias = np.float32(halves(11, width)) * 1e6 + 1e5, halves(width), halves(width)
+    out = poisoned(cupy, 11, width, dtype=half)
+    launch.norm(up(cupy, x), out, up(cupy, gain), up(cupy, bias) if has_bias else None, 1e-6)
+    expected = reference.norm(*exactly(x, gain), bias if has_bias else None, 1e-6)
+    np.testing.assert_allclose(down(out), expected, rtol=ROUNDING[half], atol=1e-5)
+
+
+@each_half
+def test_norm_adds_itself_to_a_residual_stream(cupy, launch, halves, half):
+    x, stream, gain = halves(9, 768).astype(half), np.float32(halves(9, 768)), halves(768)
+    out = up(cupy, stream)
+    launch.norm(up(cupy, x), out, up(cupy, gain), None, 1e-6, accumulate=True)
+    expected = stream + reference.norm(*exactly(x, gain), None, 1e-6)
+    np.testing.assert_allclose(out.get(), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("width", [32, 768])
 def test_norm_also_writes_fp8(cupy, launch, halves, width):
     skip_without_fp8(cupy)
     given = [halves(37, width), halves(width), halves(width)]
-    expected = reference.layer_norm(*(array.astype(np.float64) for array in given), 1e-5)
+    expected = reference.norm(*(array.astype(np.float64) for array in given), 1e-5)
     x, gain, bias = map(cupy.asarray, given)
     out, narrow = poisoned(cupy, 37, width), poisoned_fp8(cupy, 37, width)
 
@@ -176,29 +220,56 @@ def test_plan_tiles(launch, offsets, texts):
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 @pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
 def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
-    qkv = halves(offsets[-1], 3 * 3 * head_size, spread=spread)
-    expected = reference.attention(offsets, qkv.astype(np.float64), heads=3)
-    out = attend(cupy, launch, texts, qkv, heads=3)
+    heads = Heads(3, 3, head_size)
+    qkv = halves(offsets[-1], heads.qkv_width, spread=spread)
+    expected = reference.attention(offsets, qkv.astype(np.float64), heads)
+    out = attend(cupy, launch, texts, qkv, heads)
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
+
+
+@pytest.mark.parametrize("lengths", [[*EDGES, 200]])
+@pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
+@pytest.mark.parametrize(
+    "options",
+    [{"causal": True}, {"causal": True, "window": 69}, {"window": 20, "scale": 0.07}],
+    ids=str,
+)
+@each_half
+def test_grouped_query_attention(cupy, launch, halves, offsets, texts, head_size, options, half):
+    heads, error = Heads(6, 2, head_size), ROUNDING[half]
+    qkv = halves(offsets[-1], heads.qkv_width, spread=2).astype(half)
+    expected = reference.attention(offsets, *exactly(qkv), heads, **options)
+    out = attend(cupy, launch, texts, qkv, heads, **options)
+    np.testing.assert_allclose(out, expected, rtol=error, atol=2 * error)
+
+
+@pytest.mark.parametrize("lengths", [[32, 32, 200, 70]])
+@pytest.mark.parametrize("window", [None, 300])
+def test_attention_to_a_texts_first_tokens(cupy, launch, halves, offsets, texts, window):
+    heads, options = Heads(2, 2, 64), {"attended": np.int32([5, 0, 64, 69]), "window": window}
+    qkv = halves(offsets[-1], heads.qkv_width)
+    expected = reference.attention(offsets, *exactly(qkv), heads, **options)
+    out = attend(cupy, launch, texts, qkv, heads, **options)
+    np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("lengths", [EDGES])
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 def test_attention_writes_fp8(cupy, launch, halves, offsets, texts, head_size):
     skip_without_fp8(cupy)
-    qkv = halves(offsets[-1], 3 * 3 * head_size)
-    expected = reference.quantise(attend(cupy, launch, texts, qkv, heads=3), 20)
-    np.testing.assert_array_equal(attend(cupy, launch, texts, qkv, heads=3, fp8_scale=20), expected)
+    qkv, heads = halves(offsets[-1], 3 * 3 * head_size), Heads(3, 3, head_size)
+    expected = reference.quantise(attend(cupy, launch, texts, qkv, heads), 20)
+    np.testing.assert_array_equal(attend(cupy, launch, texts, qkv, heads, fp8_scale=20), expected)
 
 
 @pytest.mark.parametrize("lengths", [[17, 5, 65]])
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 def test_attention_keeps_a_nan_within_its_text(cupy, launch, halves, texts, head_size):
     qkv = halves(87 + PADDING, 3 * head_size)
-    clean = attend(cupy, launch, texts, qkv, heads=1)
+    clean = attend(cupy, launch, texts, qkv, Heads(1, 1, head_size))
     qkv[17:22] = qkv[87:] = np.nan
 
-    out = attend(cupy, launch, texts, qkv, heads=1)
+    out = attend(cupy, launch, texts, qkv, Heads(1, 1, head_size))
 
     mates = np.r_[0:17, 22:87]
     assert np.array_equal(out[mates], clean[mates])
@@ -232,24 +303,30 @@ def test_pool_skips_a_prompt_and_fills_its_own_columns(cupy, launch, halves, off
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 8), (129, 1152)])
-def test_gated_gelu(cupy, launch, halves, rows, width):
-    x, out = halves(rows, 2 * width, spread=3), poisoned(cupy, rows, width)
-    launch.gated_gelu(cupy.asarray(x), out)
-    np.testing.assert_allclose(out.get(), reference.gated_gelu(*exactly(x)), rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize(("spread", "scale"), [(3, 1), (300, 1 / 64)], ids=["plain", "scaled"])
+@each_half
+def test_gated_activation(cupy, launch, halves, rows, width, activation, spread, scale, half):
+    x = halves(rows, 2 * width, spread=spread).astype(half)
+    out = poisoned(cupy, rows, width, dtype=half)
+    launch.gated_activation(up(cupy, x), out, activation, scale)
+    expected = reference.gated_activation(*exactly(x), activation, scale)
+    np.testing.assert_allclose(down(out), expected, rtol=ROUNDING[half], atol=1e-5 * spread)
 
 
 @pytest.mark.parametrize("lengths", [[1], EDGES])
-@pytest.mark.parametrize(("heads", "head_size"), [(1, 32), (11, 32), (12, 64)])
-def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
-    tokens = offsets[-1]
-    qkv, cos_sin_cache = (
-        halves(tokens + PADDING, 3 * heads * head_size),
-        halves(512, 2, head_size // 2),
-    )
-    on_device = cupy.asarray(qkv)
-    launch.rotate(texts, on_device, cupy.asarray(cos_sin_cache))
-    expected = reference.rotate(offsets, *exactly(qkv[:tokens], cos_sin_cache))
-    np.testing.assert_allclose(on_device.get(), [*expected, *qkv[tokens:]], rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize("shape", [(1, 1, 32), (11, 11, 32), (9, 3, 64), (4, 1, 128), (3, 1, 256)])
+@pytest.mark.parametrize("has_norm", [False, True])
+@each_half
+def test_rotate(cupy, launch, halves, offsets, texts, shape, has_norm, half):
+    tokens, heads = offsets[-1], Heads(*shape)
+    qkv = halves(tokens + PADDING, heads.qkv_width).astype(half)
+    tables = [halves(512, 2, heads.size // 2), *[halves(2, heads.size)] * has_norm]
+    on_device = up(cupy, qkv)
+    launch.rotate(texts, on_device, heads, *map(cupy.asarray, tables), eps=0.1)
+    expected = reference.rotate(offsets, *exactly(qkv[:tokens]), heads, *exactly(*tables), eps=0.1)
+    whole = np.concatenate([expected, *exactly(qkv[tokens:])])
+    np.testing.assert_allclose(down(on_device), whole, rtol=ROUNDING[half], atol=1e-5)
 
 
 @pytest.mark.parametrize("lengths", [[*EDGES, 200]])
@@ -257,8 +334,8 @@ def test_rotate(cupy, launch, halves, offsets, texts, heads, head_size):
 @pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
 def test_attention_in_a_window(cupy, launch, halves, offsets, texts, head_size, window, spread):
     qkv = halves(offsets[-1], 3 * 2 * head_size, spread=spread)
-    expected = reference.attention(offsets, *exactly(qkv), heads=2, window=window)
-    out = attend(cupy, launch, texts, qkv, heads=2, window=window)
+    expected = reference.attention(offsets, *exactly(qkv), Heads(2, 2, head_size), window=window)
+    out = attend(cupy, launch, texts, qkv, Heads(2, 2, head_size), window=window)
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3 * spread)
 
 
@@ -266,8 +343,9 @@ def test_attention_in_a_window(cupy, launch, halves, offsets, texts, head_size, 
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 def test_attention_with_a_bias(cupy, launch, halves, offsets, texts, head_size):
     qkv, bias = halves(offsets[-1], 3 * 3 * head_size), halves(3, 183, spread=3)
-    expected = reference.attention(offsets, *exactly(qkv), heads=3, bias=bias.astype(np.float64))
-    out = attend(cupy, launch, texts, qkv, heads=3, bias=cupy.asarray(bias))
+    heads = Heads(3, 3, head_size)
+    expected = reference.attention(offsets, *exactly(qkv), heads, bias=bias.astype(np.float64))
+    out = attend(cupy, launch, texts, qkv, heads, bias=cupy.asarray(bias))
     np.testing.assert_allclose(out, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -275,8 +353,15 @@ def test_norm_leaves_spare_columns_out(cupy, launch, halves):
     given = [halves(9, 50) + 2, halves(1, 50), halves(1, 50)]
     x, gain, bias = (cupy.asarray(np.pad(array, [(0, 0), (0, 6)])) for array in given)
     launch.norm(x, x, gain, bias, 1e-5, used_width=50)
-    expected = np.pad(reference.layer_norm(*exactly(*given), 1e-5), [(0, 0), (0, 6)])
+    expected = np.pad(reference.norm(*exactly(*given), 1e-5), [(0, 0), (0, 6)])
     np.testing.assert_allclose(x.get(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.fixture(params=["its own", "Ampere's"])
+def products(request, monkeypatch, launch):
+    """Hopper has a kernel of its own, and can run the others too."""
+    if request.param == "Ampere's":
+        monkeypatch.setattr(launch, "HOPPER", None)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 8, 1), (130, 56, 250), (256, 768, 128)])
@@ -285,19 +370,49 @@ def test_norm_leaves_spare_columns_out(cupy, launch, halves):
     [*((x, np.float32) for x in reference.ACTIVATIONS), ("gelu", np.float16)],
 )
 @np.errstate(invalid="ignore")
-def test_dense(cupy, launch, halves, rows, depth, columns, activation, dtype):
+def test_linear(cupy, launch, products, halves, rows, depth, columns, activation, dtype):
     given = [halves(rows, depth), halves(columns, depth, spread=depth**-0.5), halves(columns)]
     given[0][5:6, 3] = np.nan
     x, weight, bias = map(cupy.asarray, given)
-    added = halves(rows, columns + 6)
-    expected = reference.dense(*exactly(*given), activation)
+    spare = 8 - columns % 8
+    added = halves(rows, columns + spare)
+    expected = reference.linear(*exactly(*given), activation)
     for shortcut in (None, cupy.asarray(added)):
-        out = poisoned(cupy, rows + 1, columns + 6, dtype=dtype)
-        launch.dense(x, out[:rows], weight, bias, activation, shortcut)
-        whole = np.pad(expected + (shortcut is not None) * added[:, :columns], [(0, 0), (0, 6)])
-        rtol = 1e-3 if dtype is np.float16 else 1e-5
-        np.testing.assert_allclose(out.get()[:rows], whole, rtol=rtol, atol=2e-5)
+        out = up(cupy, np.zeros((rows + 1, columns + spare), dtype))
+        out[rows].set(np.full(columns + spare, np.nan, dtype))
+        launch.linear(x, out[:rows], weight, bias, activation, added=shortcut)
+        whole = np.pad(expected + (shortcut is not None) * added[:, :columns], [(0, 0), (0, spare)])
+        np.testing.assert_allclose(out.get()[:rows], whole, rtol=ROUNDING[dtype], atol=2e-5)
         assert np.isnan(out.get()[rows]).all()
+
+
+@pytest.mark.parametrize("few_rows", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(1, 512), (17, 240), (131, 1032), (2001, 72), (6001, 264)]
+)
+def test_linear_accumulates_and_places_rows(cupy, launch, products, halves, rows, depth, few_rows):
+    given = [halves(rows, depth), halves(136, depth, spread=0.05), halves(136)]
+    (x, weight, bias), before = map(cupy.asarray, given), halves(rows, 136)
+    expected = reference.linear(*exactly(*given))
+
+    out = cupy.asarray(np.float32(before))
+    launch.linear(x, out, weight, bias, scale=64.0, accumulate=True, few_rows=few_rows)
+    np.testing.assert_allclose(out.get(), before + 64 * expected, atol=0.01)
+
+    out, places = cupy.asarray(before), np.int32(np.random.default_rng(0).permutation(rows + 3) - 3)
+    places = places[:rows]
+    launch.linear(x, out, weight, bias, places=cupy.asarray(places), few_rows=few_rows)
+    before[places[places >= 0]] = expected[places >= 0]
+    np.testing.assert_allclose(out.get(), before, rtol=2e-3, atol=3e-3)
+
+
+def test_a_rows_product_is_the_same_in_any_batch(cupy, launch, products, halves):
+    x, weight = cupy.asarray(halves(3000, 1024)), cupy.asarray(halves(512, 1024))
+    few, *more = outs = [poisoned(cupy, n, 512, dtype=np.float32) for n in (3, 100, 1000, 3000)]
+    for out in outs:
+        launch.linear(x[: len(out)], out, weight, None, few_rows=True)
+    for many in more:
+        np.testing.assert_array_equal(few.get(), many.get()[:3])
 
 
 @pytest.mark.parametrize("lengths", [[1] * 11])
@@ -325,7 +440,7 @@ def test_pool_sparse(cupy, launch, halves, offsets, texts, pooling):
     x, weight, bias = map(cupy.asarray, given)
     out = poisoned(cupy, len(offsets) - 1, 301, dtype=np.float32)
     launch.pool_sparse(texts, x, out, weight, bias, pooling)
-    expected = reference.pool_sparse(offsets, reference.dense(*exactly(*given)), pooling)
+    expected = reference.pool_sparse(offsets, reference.linear(*exactly(*given)), pooling)
     np.testing.assert_allclose(out.get(), expected, rtol=2e-3, atol=5e-3)
 
 

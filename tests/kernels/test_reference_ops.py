@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -23,10 +25,22 @@ def test_pooling_and_normalising_by_text(mode, first):
     np.testing.assert_allclose(pooled, [first, [0.6, 0.8]])
 
 
-def test_attention_with_equal_scores_averages_the_values_of_its_own_text():
-    qkv = np.hstack([np.zeros((4, 4)), HIDDEN])
-    np.testing.assert_allclose(reference.attention(OFFSETS, qkv, 1), [[3, 3]] * 3 + [[3, 4]])
+@pytest.mark.parametrize(
+    ("options", "first"),
+    [
+        ({}, [[3, 3]] * 3),
+        ({"causal": True}, [[1, 0], [1.5, 3], [3, 3]]),
+        ({"causal": True, "window": 1}, [[1, 0], [1.5, 3], [4, 4.5]]),
+        ({"attended": np.int32([2, 0])}, [[1.5, 3]] * 3),
+    ],
+)
+def test_attention_with_equal_scores_averages_the_values_that_it_sees(options, first):
+    qkv = np.hstack([np.zeros((4, 6)), HIDDEN])
+    out = reference.attention(OFFSETS, qkv, reference.Heads(2, 1, 2), **options)
+    np.testing.assert_allclose(out, np.tile([*first, [3, 4]], 2))
 
 
 def test_gelu_is_the_exact_form():
-    np.testing.assert_allclose(reference.gelu(np.array([-1.0, 0, 2])), [-0.15865525, 0, 1.95449974])
+    values = np.linspace(-8, 8, 161)
+    exact = [x * (1 + math.erf(x / math.sqrt(2))) / 2 for x in values]
+    np.testing.assert_allclose(reference.gelu(values), exact, atol=3e-7)

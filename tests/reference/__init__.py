@@ -18,7 +18,7 @@ SMALL_MODELS = [
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 ]
 # Of these it compares the token ids, and the rest only with `--large-models`.
-LARGE_MODELS = [
+PLAINLY_TOKENISED = [
     "sentence-transformers/all-mpnet-base-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "FacebookAI/roberta-base",
@@ -27,6 +27,7 @@ LARGE_MODELS = [
     "dslim/bert-base-NER",
     "google-bert/bert-base-uncased",
 ]
+LARGE_MODELS = [*PLAINLY_TOKENISED, "HuggingFaceTB/SmolLM2-135M-Instruct", "colbert-ir/colbertv2.0"]
 REAL_MODELS = SMALL_MODELS + LARGE_MODELS
 # Not trained as SPLADE, these weigh most words in every text, which would take megabytes to record.
 _NEVER_SPARSE = ("roberta-base", "xlm-roberta-base", "ModernBERT-base")
@@ -49,6 +50,11 @@ def answers_of(model):
     """The cases and their answers, for a real model's id or a tiny model's name."""
     recording = read(f"answers/{model.rpartition('/')[2]}")
     return recording["cases"], recording["answers"]
+
+
+def bf16_gaps(model):
+    """For each task, how far the reference's own worst cosine in BF16 is from 1."""
+    return read(f"answers/{model.rpartition('/')[2]}")["bf16_gaps"]
 
 
 def recorded(model_id):

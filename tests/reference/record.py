@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 from encoderq_ops.verify.answers import ask_reference
+from encoderq_ops.verify.compare import BF16, worst_findings
 from encoderq_worker import ModelSpec
 from encoderq_worker.models.files import locate
 from tests import reference
@@ -22,11 +23,17 @@ from tests.support.models import VOCABULARY, write_saved_model
 
 
 def record(python, name, folder):
-    cases = reference.cases_to_record(name, ModelSpec.load(folder, "model"))
+    spec = ModelSpec.load(folder, "model")
+    cases = reference.cases_to_record(name, spec)
     exact = json.dumps(ask_reference(python, folder, cases))
     # Far within the tightest tolerance, at a third of the size.
     answers = json.loads(exact, parse_float=lambda number: float(f"{float(number):.6g}"))
-    reference.write(f"answers/{name.rpartition('/')[2]}", {"cases": cases, "answers": answers})
+    recording = {"cases": cases, "answers": answers}
+    if spec.architecture.precision == "bf16":
+        coarse = ask_reference(python, folder, cases, "bfloat16")
+        findings = worst_findings(cases, coarse, answers, BF16)
+        recording["bf16_gaps"] = {x.task: x.gap for x in findings if x.measure == "cosine"}
+    reference.write(f"answers/{name.rpartition('/')[2]}", recording)
 
 
 def main(python, *chosen):
@@ -35,7 +42,9 @@ def main(python, *chosen):
             made = Path(scratch, "tiny.json")
             script = reference.HERE / "save_tiny_models.py"
             subprocess.run([python, script, made, *VOCABULARY], check=True)
-            reference.write("tiny", json.loads(made.read_text()))
+            saved = json.loads(made.read_text())
+            only = {name: saved[name] for name in chosen if name in saved}
+            reference.write("tiny", reference.read("tiny") | only if chosen else saved)
         for name in chosen or [*reference.read("tiny"), *reference.REAL_MODELS]:
             if name in reference.REAL_MODELS:
                 record(python, name, locate(name, None)[0])

@@ -7,6 +7,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
@@ -14,7 +15,7 @@ from safetensors.numpy import save_file
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests import reference
@@ -93,8 +94,16 @@ def write_saved_model(name, parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.suffix == ".json":
             path.write_text(json.dumps(content))
+        elif isinstance(content, str):
+            path.write_text(content)
         else:
             tensors = {key: _seeded(key, shape) for key, shape in content.items()}
+            if name.endswith("overflowing"):
+                # The MLP's values then pass FP16's 65,504, and Gemma's next norm brings them back.
+                tensors |= {key: 1e5 * x for key, x in tensors.items() if "up_proj" in key}
+            if any(key.endswith("input_layernorm.weight") for key in tensors):
+                # As Llama and its relatives are published.
+                tensors = {key: x.astype(ml_dtypes.bfloat16) for key, x in tensors.items()}
             save_file(tensors, path, metadata={"format": "pt"})
     return parent / name
 

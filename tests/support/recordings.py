@@ -16,7 +16,7 @@ def real_model(model_id, request):
     return ModelSpec.load(source(model_id))
 
 
-def assert_equals_its_recording(name, spec, backend, tolerance):
+def findings_of(name, spec, backend, tolerance):
     cases, expected = reference.answers_of(name)
     assert cases == reference.cases_to_record(name, spec), (
         "the cases have changed; see tests/reference/record.py"
@@ -25,4 +25,8 @@ def assert_equals_its_recording(name, spec, backend, tolerance):
     ours = [ask_backend(spec, tokenizer, backend, case) for case in cases]
     findings = worst_findings(cases, ours, expected, tolerance)
     print("", name, *map(line, findings), sep="\n")  # noqa: T201 (`pytest -s` shows the figures)
-    assert [line(finding) for finding in findings if not finding.passes] == []
+    return findings
+
+
+def assert_equals_its_recording(name, spec, backend, tolerance):
+    assert [line(x) for x in findings_of(name, spec, backend, tolerance) if not x.passes] == []

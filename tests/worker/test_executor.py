@@ -27,8 +27,8 @@ class Bench(Driver):
     max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
     buckets = (10, 20, 40)
 
-    def __init__(self, priority=0, activity=None):
-        self.priority_num_tokens = priority
+    def __init__(self, priority=0, activity=None, overtaken=TOKENS):
+        self.priority_num_tokens, self.overtaken_num_tokens = priority, overtaken
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
         self.drive(self, Executor(self, self.capacity, lambda: self.now, activity))
@@ -198,6 +198,18 @@ def test_a_little_live_work_overtakes_bulk_batches_and_leaves_them_full(busy):
     busy.step()
     assert busy.batches[2:] == [[lives[0], lives[1], lives[1]], [busy.bulk] * 4]
     busy.finish()
+
+
+def test_a_deep_models_bulk_batches_shrink_while_they_are_overtaken():
+    bench = Bench(PRIORITY, overtaken=30)
+    bulk = bench.submit(*[10] * 400, lane="bulk")
+    bench.step()
+    live = bench.submit(3)
+    bench.step(2)
+    assert bench.batches[:3] == [[bulk] * 4, [live], [bulk] * 3]
+    bench.now += 2
+    bench.step()
+    assert bench.batches[-1] == [bulk] * 4
 
 
 def test_the_end_of_a_batch_that_could_be_overtaken_wakes_the_loop(busy):

@@ -10,9 +10,9 @@ from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, measure, select
 from encoderq_worker.backends.base import PRIORITY_SLOT, PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from tests.support.models import MINILM, source
+from tests.support.models import MINILM, source, write_saved_model
 
 WAYS = {
     "tensorrt": {},
@@ -39,6 +39,38 @@ def test_an_option_that_cannot_be_honoured_is_refused(monkeypatch, gpus, setting
     monkeypatch.setattr(select, "find_spec", lambda _: True)
     with pytest.raises(StartupError, match=message):
         select.find_gpu(WorkerConfig(**settings))
+
+
+T4 = devices.Gpu(0, "GPU-aa11", "T4", 75)
+
+
+def open_on(monkeypatch, gpus, folder, **settings):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus)
+    monkeypatch.setattr(devices, "pin", lambda _: None)
+    monkeypatch.setattr(select, "find_spec", lambda _: True)
+    spec, config = ModelSpec.load(folder), WorkerConfig(**settings)
+    return select.open_backend(spec, Tokenizer(spec), config, select.find_gpu(config))
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "settings"),
+    [("bert-masked", [T4], {}), ("mistral", [T4], {"backend": "cpu"}), ("mistral", [], {})],
+)
+def test_who_may_run_on_the_cpu(monkeypatch, tmp_path, name, gpus, settings):
+    assert open_on(monkeypatch, gpus, write_saved_model(name, tmp_path), **settings).name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "settings", "message"),
+    [
+        ("mistral", [T4], {}, r"cannot use this GPU: the T4 is older.*\. --backend cpu needs"),
+        ("gte", [T4], {"matmul": "cublaslt"}, "Without --matmul cublaslt, --backend cpu"),
+        ("mistral", [devices.Gpu(0, "GPU-aa11", "H100", 90)], {"precision": "fp8"}, "FP8 is not"),
+    ],
+)
+def test_a_newer_family_does_not_fall_back(monkeypatch, tmp_path, name, gpus, settings, message):
+    with pytest.raises(StartupError, match=message):
+        open_on(monkeypatch, gpus, write_saved_model(name, tmp_path), **settings)
 
 
 @pytest.fixture(scope="module")

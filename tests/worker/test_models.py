@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from encoderq_ops.engine_flags import load_spec
 from encoderq_worker import ModelError, ModelSpec
 from encoderq_worker.backends.check import cosines
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, expected_vectors, source, write_saved_model
 
@@ -94,7 +94,7 @@ def test_sharded_bfloat16_weights_with_old_names_are_read(tiny, folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: change_config(f, model_type="llama"), "'llama' is not supported.*bert"),
+        (lambda f: change_config(f, model_type="mamba"), "'mamba' is not supported.*bert"),
         (lambda f: change_config(f, hidden_act="relu"), "hidden_act is 'relu'"),
         (lambda f: change_config(f, auto_map={"AutoModel": "x.Y"}), "its own code"),
         (lambda f: change_config(f, num_hidden_layers=2), "lack the tensor"),
@@ -134,7 +134,7 @@ def test_a_model_that_cannot_be_served_is_refused_with_the_reason(folder, damage
         *(
             ("every-module", "config_sentence_transformers.json", {name: value}, words)
             for name, value, words in [
-                ("model_type", "ColBERT", "ColBERT"),
+                ("model_type", "ColBERT", "lists Transformer, Pooling"),
                 ("query_prefix", "[Q] ", "sets query_prefix"),
                 ("max_active_dims", 16, "only for embed_sparse"),
             ]
@@ -209,7 +209,6 @@ def test_a_link_to_a_folder_is_served_under_its_own_name(tiny, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("kind", "tensor"),
     [
-        ("HF_ColBERT", "linear.weight"),
         ("BertModel", "linear.weight"),
         ("BertForQuestionAnswering", "qa_outputs.weight"),
         ("BertForMultipleChoice", "classifier.weight"),

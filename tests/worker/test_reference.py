@@ -8,7 +8,7 @@ from encoderq_ops.verify.compare import FP32
 from encoderq_worker import ModelSpec
 from encoderq_worker.backends.cpu.backend import CpuBackend
 from encoderq_worker.models.architectures import ARCHITECTURES, EncoderDecoder
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASK_PARAMS
 from tests import reference
@@ -30,12 +30,10 @@ def test_a_tiny_model_equals_the_reference(name, tmp_path):
 
 def test_the_tiny_models_cover_every_encoder_and_its_tasks():
     """tests/generation has the recordings of the encoder-decoders."""
-    encoders = {
-        name for name, kind in ARCHITECTURES.items() if not issubclass(kind, EncoderDecoder)
-    }
+    encoders = {kind for kind in ARCHITECTURES.values() if not issubclass(kind, EncoderDecoder)}
     kinds = {files.get("config.json", {}).get("model_type") for files in TINY_MODELS.values()}
     tasks = {case["task"] for name in TINY_MODELS for case in reference.answers_of(name)[0]}
-    assert kinds >= encoders
+    assert {ARCHITECTURES[kind] for kind in kinds - {None}} == encoders
     own = {name for name, kind in TASK_PARAMS.items() if not kind.based_on}
     assert tasks == own - {"generate", "transcribe"}
 
@@ -47,7 +45,7 @@ def test_a_real_model_equals_the_reference(model_id, request):
     assert_equals_its_recording(model_id, spec, on_the_cpu(spec), FP32)
 
 
-@pytest.mark.parametrize("model_id", reference.LARGE_MODELS)
+@pytest.mark.parametrize("model_id", reference.PLAINLY_TOKENISED)
 @pytest.mark.slow
 def test_a_large_models_token_ids_equal_the_reference(model_id):
     (case, *_), (answer, *_) = reference.answers_of(model_id)

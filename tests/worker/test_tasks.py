@@ -8,7 +8,7 @@ from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.engine.micro_batch import RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import EngineOutput, RequestState
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks import TASK_PARAMS
 from encoderq_worker.tasks.fields import Fields

@@ -6,10 +6,10 @@ from structlog.testing import capture_logs
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, select
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
-from encoderq_worker.backends.cuda.steps import Gemm
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm
 from encoderq_worker.backends.cuda.tensorrt import builder
 from encoderq_worker.backends.cuda.tensorrt.engines import EngineCache
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import write_saved_model, write_tiny_model
 
@@ -24,20 +24,22 @@ def network(spec):
     return load_network(spec)
 
 
-def shapes_of(network):
-    return {builder.shape_of(x) for x in builder.split_for_tensorrt(network) if isinstance(x, Gemm)}
+def shapes_of(network, precision="fp16"):
+    steps = builder.split_for_tensorrt(network, HALF_TYPES[precision])
+    return {builder.shape_of(x) for x in steps if isinstance(x, Gemm)}
 
 
 def test_all_layers_share_four_engines(network):
     assert len(shapes_of(network)) == 4
 
 
-def test_every_segment_builds_without_a_gpu(network):
+@pytest.mark.parametrize(("name", "precision"), [("bert-masked", "fp16"), ("qwen2-yarn", "bf16")])
+def test_every_product_builds_without_a_gpu(tmp_path, name, precision):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
-    from encoderq_worker.backends.cuda.tensorrt.builder import build_plan
-
-    plans = {build_plan(shape, 128, target="SM89") for shape in shapes_of(network)}
-    assert len(plans) == 4
+    network = load_network(ModelSpec.load(write_saved_model(name, tmp_path)))
+    shapes = shapes_of(network, precision)
+    plans = {builder.build_plan(shape, 128, target="SM89") for shape in shapes}
+    assert len(plans) == len(shapes) > 2
     assert min(map(len, plans)) > 1000
 
 
@@ -57,25 +59,25 @@ def test_the_cache_refuses_a_cut_file_and_another_version(tmp_path):
 
 def test_a_back_end_that_disagrees_with_the_cpu_may_not_serve(spec, network):
     probes, _ = Tokenizer(spec).encode(check.PROBE_TEXTS)
-    reference = CpuEncoder(spec, network)
+    expected = check.Expected(CpuEncoder(spec, network, from_files=True), probes)
     right = CpuBackend(spec, network, 16, 256)
-    assert list(check.check_buckets(right, [32, 256], reference, probes)) == [32, 256]
+    assert list(check.check_buckets(right, [32, 256], expected)) == [32, 256]
     wrong = CpuBackend(replace(spec, pooling="cls"), network, 16, 256)
     with pytest.raises(StartupError, match="disagree with the CPU path"):
-        check.check_buckets(wrong, [32, 256], reference, probes)
+        check.check_buckets(wrong, [32, 256], expected)
 
 
 @pytest.mark.parametrize("name", ["one-label", "bert-tagger", "splade"])
 def test_a_head_that_disagrees_with_the_cpu_may_not_serve(tmp_path, name):
     spec = ModelSpec.load(write_saved_model(name, tmp_path))
     network, (probes, _) = load_network(spec), Tokenizer(spec).encode(check.PROBE_TEXTS)
-    reference = CpuEncoder(spec, load_network(spec))
+    expected = check.Expected(CpuEncoder(spec, load_network(spec), from_files=True), probes)
 
     def check_all():
         backend = CpuBackend(spec, network, 16, 256)
-        check.check_buckets(backend, [256], reference, probes)
+        check.check_buckets(backend, [256], expected)
         if network.token_head:
-            check.check_token_head(backend, reference, probes)
+            check.check_token_head(backend, expected)
 
     check_all()
     (network.text_layers or network.token_head.layers)[-1].bias[0] += 3

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from encoderq_worker import ModelError, ModelSpec
 from encoderq_worker.models.tokenization.files import load_tokenizer
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from tests.support.models import MINILM, without_weights
+from tests.support.models import MINILM, without_weights, write_saved_model
 
 ROBERTA = "FacebookAI/roberta-base"
 RUNS = st.tuples(st.sampled_from([*"a q!é東\x00\n", "the ", "[SEP]", "xz"]), st.integers(1, 130))
@@ -34,13 +34,27 @@ def test_tokenising_a_prefix_gives_what_tokenising_everything_would(model_id, ru
     assert tokens.tolist() == (ids[:11] + ids[-1:] if truncated else ids)
 
 
+@pytest.fixture(scope="module", params=["qwen3-embedding", "mistral", "gemma-classifier"])
+def decoders_tokenizer(request, tmp_path_factory):
+    folder = write_saved_model(request.param, tmp_path_factory.mktemp("models"))
+    return Tokenizer(replace(ModelSpec.load(folder), max_tokens=12))
+
+
+@given(runs=st.lists(RUNS, max_size=12))
+def test_the_same_holds_for_a_decoders_tokenizer(decoders_tokenizer, runs):
+    text = "".join(part * times for part, times in runs)
+    expected, was_cut = decoders_tokenizer.cut(decoders_tokenizer.encode_whole([text])[0])
+    (tokens,), (truncated,) = decoders_tokenizer.encode([text])
+    assert (tokens.tolist(), truncated) == (expected.tolist(), was_cut)
+
+
 def test_the_work_on_a_huge_text_is_bounded(tiny):
     class Counting:
         chars = 0
 
-        def encode_batch(self, texts):
+        def encode_batch(self, texts, **options):
             self.chars += sum(map(len, texts))
-            return real.encode_batch(texts)
+            return real.encode_batch(texts, **options)
 
         def encode(self, text, **options):
             self.chars += len(text)

@@ -8,8 +8,11 @@ __device__ __forceinline__ float gelu_of(float x) {
     return x * (x > 0 ? 1.0f - tail : tail);
 }
 
+// x * sigmoid(y), of which SiLU and the tanh form of GELU are made.
+__device__ __forceinline__ float times_sigmoid(float x, float y) { return __fdividef(x, 1 + fast_exp2(-1.44269504f * y)); }
+
 // In the order of reference.ACTIVATIONS.
-enum Activation { IDENTITY, TANH, RELU, GELU, SIGMOID, SILU };
+enum Activation { IDENTITY, TANH, RELU, GELU, SIGMOID, SILU, GELU_TANH };
 
 __device__ __forceinline__ float activate(float x, int activation) {
     switch (activation) {
@@ -18,7 +21,8 @@ __device__ __forceinline__ float activate(float x, int activation) {
         case RELU: return x < 0 ? 0 : x;
         case GELU: return gelu_of(x);
         case SIGMOID: return 1 / (1 + expf(-x));
-        case SILU: return x / (1 + expf(-x));
+        case SILU: return times_sigmoid(x, x);
+        case GELU_TANH: return times_sigmoid(x, 1.595769122f * (x + 0.044715f * x * x * x));
         default: return x;
     }
 }

@@ -4,8 +4,9 @@
 // at a time, with a running softmax. It reads no other text's rows, so a text's result is the same
 // in any batch, and a NaN stays in the text that made it.
 //
-// qkv is [tokens, 3, heads, HEAD] and out is [tokens, heads, HEAD]. A query sees the keys up to
-// WINDOW places away, or all if that is negative. With a REACH, `bias` is [heads, 2 * REACH + 1].
+// A row of qkv has the queries' heads, then `kv_heads` of keys and of values, which groups of
+// queries share. out is [tokens, heads, HEAD]. A query sees the keys up to WINDOW places away, or all
+// if that is negative; with CAUSAL, none after itself. With a REACH, `bias` is [heads, 2 * REACH + 1].
 
 #include "common.cuh"
 #include "fp8.cuh"
@@ -15,8 +16,13 @@
 // A warp owns 16 queries.
 constexpr int THREADS = ROWS / 16 * WARP;
 constexpr int KEYS = 64;
-constexpr int VECTORS_PER_ROW = HEAD / VECTOR;
-static_assert(ROWS == 64, "a block is the four warps that multiply together");
+// A block has registers for only so many columns of the values, so a larger head takes several blocks.
+constexpr int PARTS = HEAD / COLUMNS;
+// Shared memory holds rows in panels of up to 128 bytes, which is what Hopper's instruction can read.
+constexpr int PANEL = HEAD < 64 ? HEAD : 64, VECTORS_PER_ROW = PANEL / VECTOR;
+// A stage is KEYS keys and then as many values.
+constexpr int STAGE = KEYS * (HEAD + COLUMNS);
+static_assert(ROWS == 64 && KEYS == 64, "a block is the four warps that multiply together");
 
 #if FP8
 typedef fp8_t out_t;
@@ -26,20 +32,24 @@ typedef half_t out_t;
 
 // Where a row's vector lies in shared memory. The shuffle keeps the eight rows of a matrix load in
 // different banks, and is the one that Hopper's instruction expects.
-__device__ __forceinline__ int place(int row, int vector) {
-    return row * HEAD + (vector ^ row * VECTORS_PER_ROW / 8 % VECTORS_PER_ROW) * VECTOR;
+__device__ __forceinline__ int place(unsigned row, unsigned vector) {
+    const int shuffled = vector % VECTORS_PER_ROW ^ row * VECTORS_PER_ROW / 8 % VECTORS_PER_ROW;
+    return (vector / VECTORS_PER_ROW * KEYS + row) * PANEL + shuffled * VECTOR;
 }
 
-// Starts copying COUNT rows into shared memory. Those from `present` on become zero.
-template <int COUNT>
+// Starts copying KEYS rows of WIDTH values into shared memory. Those from `present` on become zero.
+template <int WIDTH>
 __device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride, int present) {
     const int first = threadIdx.x / VECTORS_PER_ROW, vector = threadIdx.x % VECTORS_PER_ROW;
     to += place(first, vector);
     from += vector * VECTOR;
 #pragma unroll
-    for (int base = 0; base < COUNT; base += THREADS / VECTORS_PER_ROW) {
+    for (int base = 0; base < KEYS; base += THREADS / VECTORS_PER_ROW) {
         const int row = base + first;
-        copy_async(to + base * HEAD, from + min(row, present - 1) * stride, row < present);
+        const half_t* source = from + min(row, present - 1) * stride;
+#pragma unroll
+        for (int column = 0; column < WIDTH; column += PANEL)
+            copy_async(to + column * KEYS + base * PANEL, source + column, row < present);
     }
 }
 
@@ -61,13 +71,14 @@ struct Distances {
     int first;
 
     __device__ __forceinline__ void apply(float (&scores)[KEYS / 8][4]) const {
+        if (CAUSAL && WINDOW < 0 && first + KEYS <= 1) return;
         const int lane = threadIdx.x % WARP, mine = first + lane % 4 * 2 - lane / 4;
 #pragma unroll
         for (int i = 0; i < KEYS / 2; ++i) {
             const int distance = mine + i / 4 * 8 + i % 2 - i % 4 / 2 * 8;
             float& score = scores[i / 4][i % 4];
             if (REACH > 0) score += bias[min(max(distance + REACH, 0), 2 * REACH)];
-            if (WINDOW >= 0 && abs(distance) > WINDOW) score = negative_infinity();
+            if ((WINDOW >= 0 && abs(distance) > WINDOW) || (CAUSAL && distance > 0)) score = negative_infinity();
         }
     }
 };
@@ -75,7 +86,7 @@ struct Distances {
 // A warp's queries and their running softmax. A lane has a share of two rows.
 struct Queries {
     unsigned q[HEAD / 16][4];
-    float weighted[HEAD / 8][4] = {};
+    float weighted[COLUMNS / 8][4] = {};
     float highest[2] = {negative_infinity(), negative_infinity()};
     float total[2] = {};
 
@@ -103,7 +114,7 @@ struct Queries {
             highest[r] = top[r];
             total[r] *= fade;
 #pragma unroll
-            for (int d = 0; d < HEAD / 8; ++d) {
+            for (int d = 0; d < COLUMNS / 8; ++d) {
                 weighted[d][2 * r] *= fade;
                 weighted[d][2 * r + 1] *= fade;
             }
@@ -137,7 +148,7 @@ struct Queries {
 #pragma unroll
             for (int d = 0; d < HEAD / 16; ++d) {
                 unsigned b[4];
-                load_matrices(b, keys + k * 16 * HEAD + place(lane / 16 * 8 + lane % 8, 2 * d + lane / 8 % 2));
+                load_matrices(b, keys + k * 16 * PANEL + place(lane / 16 * 8 + lane % 8, 2 * d + lane / 8 % 2));
                 multiply_add(scores[2 * k], q[d], b[0], b[1]);
                 multiply_add(scores[2 * k + 1], q[d], b[2], b[3]);
             }
@@ -154,9 +165,9 @@ struct Queries {
             unsigned weights[4];
             weigh(weights, scores, k, scale);
 #pragma unroll
-            for (int d = 0; d < HEAD / 16; ++d) {
+            for (int d = 0; d < COLUMNS / 16; ++d) {
                 unsigned b[4];
-                load_matrices_transposed(b, values + k * 16 * HEAD + place(lane % 16, 2 * d + lane / 16));
+                load_matrices_transposed(b, values + k * 16 * PANEL + place(lane % 16, 2 * d + lane / 16));
                 multiply_add(weighted[2 * d], weights, b[0], b[1]);
                 multiply_add(weighted[2 * d + 1], weights, b[2], b[3]);
             }
@@ -170,7 +181,10 @@ struct Queries {
         float scores[KEYS / 8][4];
         begin_products();
 #pragma unroll
-        for (int d = 0; d < HEAD / 16; ++d) group_multiply<false>(scores, q[d], describe<2 * HEAD>(keys) + 2 * d, d > 0);
+        for (int d = 0; d < HEAD / 16; ++d) {
+            const int offset = d * 16 / PANEL * KEYS * PANEL + d * 16 % PANEL;
+            group_multiply<false>(scores, q[d], describe<2 * PANEL>(keys) + offset / VECTOR, d > 0);
+        }
         end_products();
         wait_for_products();
         hold(scores);
@@ -185,7 +199,12 @@ struct Queries {
         begin_products();
 #pragma unroll
         for (int k = 0; k < KEYS / 16; ++k)
-            group_multiply<true>(weighted, weights[k], describe<2 * HEAD>(values) + 2 * HEAD * k, true);
+#pragma unroll
+            for (int column = 0; column < COLUMNS; column += PANEL) {
+                auto& sums = reinterpret_cast<float(&)[PANEL / 8][4]>(weighted[column / 8]);
+                const int offset = column * KEYS + k * 16 * PANEL;
+                group_multiply<true>(sums, weights[k], describe<2 * PANEL>(values) + offset / VECTOR, true);
+            }
         end_products();
         wait_for_products();
         hold(weighted);
@@ -199,15 +218,16 @@ struct Queries {
         for (int r = 0; r < 2; ++r) {
             const float share = __fdividef(1.0f, row_sum(total[r]));
 #pragma unroll
-            for (int d = 0; d < HEAD / 8; ++d)
+            for (int d = 0; d < COLUMNS / 8; ++d)
                 *reinterpret_cast<unsigned*>(scratch + place(r * 8 + lane / 4, d) + lane % 4 * 2) =
                     pack_pair(weighted[d][2 * r] * share, weighted[d][2 * r + 1] * share);
         }
         __syncwarp();
-        const int vector = lane % VECTORS_PER_ROW;
+        constexpr int VECTORS = COLUMNS / VECTOR;
+        const int vector = lane % VECTORS;
 #pragma unroll
-        for (int base = 0; base < 16; base += WARP / VECTORS_PER_ROW) {
-            const int row = base + lane / VECTORS_PER_ROW;
+        for (int base = 0; base < 16; base += WARP / VECTORS) {
+            const int row = base + lane / VECTORS;
             if (row >= present) break;
             const half_t* from = scratch + place(row, vector);
             out_t* to = out + row * stride + vector * VECTOR;
@@ -223,13 +243,17 @@ struct Queries {
 };
 
 // `scale` is the softmax's scale times log2(e). `out_scale` is for FP8 alone. The grid is
-// [heads, any number].
+// [heads * PARTS, any number].
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float out_scale, const half_t* bias) {
-    // Two stages, each of KEYS keys and then KEYS values: one is fetched while the other is used.
-    __shared__ __align__(1024) half_t stages[2][2 * KEYS * HEAD];
+attention(const int4* tiles, const half_t* qkv, int kv_heads, float scale, out_t* out, float out_scale,
+          const fp16_t* bias) {
+    // Two stages: one is fetched while the other is used.
+    extern __shared__ __align__(1024) half_t stages[][STAGE];
 
-    const int width = gridDim.x * HEAD, stride = 3 * width;
+    const int heads = gridDim.x / PARTS, head = blockIdx.x / PARTS, first_column = blockIdx.x % PARTS * COLUMNS;
+    const int width = heads * HEAD, stride = width + 2 * kv_heads * HEAD;
+    const int key_column = width + head / (heads / kv_heads) * HEAD;
+    const int value_column = key_column + kv_heads * HEAD + first_column;
     const int warp_row = threadIdx.x / WARP * 16;
     const int tile_count = tiles[0].x;
 
@@ -237,22 +261,22 @@ attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float o
     __shared__ float head_bias[2 * REACH + 1];
     if (REACH > 0)
         for (int i = threadIdx.x; i <= 2 * REACH; i += THREADS)
-            head_bias[i] = load(bias + blockIdx.x * (2 * REACH + 1) + i) * sqrtf(HEAD);
+            head_bias[i] = load(bias + head * (2 * REACH + 1) + i) * (1.44269504f / scale);
 
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
         const int4 tile = tiles[1 + index];
         const int start = tile.x, length = tile.y, first = tile.z;
-        const half_t* text = qkv + size_t(start) * stride + blockIdx.x * HEAD;
+        const half_t* text = qkv + size_t(start) * stride;
         const int my_rows = length - first - warp_row;
         // Every query sees a key of the first stage, so its highest score is finite from then on.
         const int first_key = WINDOW < 0 ? 0 : max(first - WINDOW, 0);
-        const int end = WINDOW < 0 ? length : min(first + ROWS + WINDOW, length);
+        const int end = CAUSAL || WINDOW >= 0 ? min(first + ROWS + (CAUSAL ? 0 : WINDOW), tile.w) : tile.w;
         const auto distances_from = [&](int key) { return Distances{head_bias, key - first - warp_row}; };
 
         const auto fetch_stage = [&](int stage, int key) {
             const half_t* row = text + size_t(key) * stride;
-            fetch<KEYS>(stages[stage], row + width, stride, end - key);
-            fetch<KEYS>(stages[stage] + KEYS * HEAD, row + 2 * width, stride, end - key);
+            fetch<HEAD>(stages[stage], row + key_column, stride, end - key);
+            fetch<COLUMNS>(stages[stage] + KEYS * HEAD, row + value_column, stride, end - key);
         };
         const auto wait_for_stage = [] {
             wait_for_copies();
@@ -261,10 +285,10 @@ attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float o
         };
 
         // The queries borrow the second stage on their way to the registers.
-        fetch<ROWS>(stages[1], text + size_t(first) * stride, stride, length - first);
+        fetch<HEAD>(stages[1], text + size_t(first) * stride + head * HEAD, stride, length - first);
         fetch_stage(0, first_key);
         wait_for_stage();
-        Queries queries(stages[1] + warp_row * HEAD);
+        Queries queries(stages[1] + warp_row * PANEL);
         __syncthreads();
 
         int key = first_key, stage = 0;
@@ -282,8 +306,8 @@ attention(const int4* tiles, const half_t* qkv, float scale, out_t* out, float o
         if (my_rows > 0) {
             const half_t *keys = stages[stage], *values = keys + KEYS * HEAD;
             if (key < end) queries.attend<true>(keys, values, end - key, scale, distances_from(key));
-            out_t* to = out + size_t(start + first + warp_row) * width + blockIdx.x * HEAD;
-            queries.write(stages[stage ^ 1] + warp_row * HEAD, to, width, my_rows, out_scale);
+            out_t* to = out + size_t(start + first + warp_row) * width + head * HEAD + first_column;
+            queries.write(stages[stage ^ 1] + warp_row * PANEL, to, width, my_rows, out_scale);
         }
         __syncthreads();
     }

@@ -1,7 +1,7 @@
-// out[token] = layer_norm(words[id] + positions[place of the token in its text]); a warp a token.
+// out[token] = layer_norm(scale * words[id] + positions[place of the token in its text]); a warp a token.
 // Rows past the last text are zeroed, so that a bucket's padding starts out finite.
 //
-// `positions` and `second_segment` may be null, and `padding_id` negative: see reference.embed.
+// `positions`, `second_segment` and `gain` may be null, and `padding_id` negative: see reference.embed.
 
 #include "common.cuh"
 #include "row.cuh"
@@ -17,19 +17,19 @@ __device__ __forceinline__ int counted_place(const int* ids, int start, int toke
 
 extern "C" __global__ void embed(const int* count, const int* offsets, const int* splits, const int* ids,
                                  const half_t* words, const half_t* positions, const half_t* second_segment,
-                                 int padding_id, const half_t* gain, const half_t* bias, float eps, int rows,
-                                 half_t* out) {
+                                 int padding_id, float scale, const fp16_t* gain, const fp16_t* bias, float eps,
+                                 int rows, OUT_T* out) {
     const int token = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     if (token >= rows) return;
 
     Row row;
     if (token < offsets[*count]) {
-        row.add(words + size_t(ids[token]) * WIDTH);
+        row.add(words + size_t(ids[token]) * WIDTH, scale);
         const int text = text_of(offsets, *count, token), start = offsets[text];
         const int place = padding_id < 0 ? token - start : counted_place(ids, start, token, padding_id);
         if (positions) row.add(positions + size_t(place) * WIDTH);
         if (second_segment && splits[text] > 0 && token - start >= splits[text]) row.add(second_segment);
-        row.layer_norm(gain, bias, eps);
+        if (gain) row.norm<false>(gain, bias, eps);
     }
     row.store(out + size_t(token) * WIDTH);
 }

@@ -1,20 +1,19 @@
-// out = scale * gelu(a row's first half) * its second half, with GELU in the tanh form.
+// out = scale * activation(the first half of a row of x) * its second half.
 // `width` is that of `out`, and both sizes count vectors.
 
 #include "common.cuh"
+#include "activations.cuh"
 
 extern "C" __global__ void gated_activation(const half_t* x, int width, int vectors, float scale, half_t* out) {
-    const int index = blockIdx.x * blockDim.x + threadIdx.x;
+    // Last block first, for the reason given in activation.cu.
+    const int index = (gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x;
     if (index >= vectors) return;
-    const half_t* from = x + (size_t(index / width) * 2 * width + index % width) * VECTOR;
+    const half_t* from = x + (size_t(index / width) * width + index) * VECTOR;
 
-    float values[VECTOR], gates[VECTOR];
-    load_vector(from, values);
-    load_vector(from + width * VECTOR, gates);
+    float gates[VECTOR], values[VECTOR];
+    load_vector(from, gates);
+    load_vector(from + width * VECTOR, values);
 #pragma unroll
-    for (int j = 0; j < VECTOR; ++j) {
-        const float a = values[j];
-        values[j] = 0.5f * scale * a * (1 + tanhf(0.7978845608f * (a + 0.044715f * a * a * a))) * gates[j];
-    }
+    for (int j = 0; j < VECTOR; ++j) values[j] *= scale * activate(gates[j], ACTIVATION);
     store_vector(out + size_t(index) * VECTOR, values);
 }

@@ -1,4 +1,4 @@
-// A block's TILE x TILE corner of x @ weight.T, on tensor cores, for the layers of a head.
+// A block's TILE x TILE corner of x @ weight.T, on tensor cores.
 //
 // The grid is [tiles of rows, tiles of columns]. `depth`, the width of x and of weight, is a
 // multiple of VECTOR; the other sizes are free. A sum's order is the same in any batch.

@@ -15,24 +15,26 @@ struct Row {
         }
     }
 
-    __device__ __forceinline__ void add(const half_t* row) {
+    template <typename T>
+    __device__ __forceinline__ void add(const T* row, float scale = 1) {
         each([&](float(&mine)[VECTOR], int column) {
             float theirs[VECTOR];
             load_vector(row + column, theirs);
 #pragma unroll
-            for (int j = 0; j < VECTOR; ++j) mine[j] += theirs[j];
+            for (int j = 0; j < VECTOR; ++j) mine[j] += scale * theirs[j];
         });
     }
 
-    // Of the first USED values. The others must be zero, here and in `gain` and `bias`.
-    template <int USED = WIDTH>
-    __device__ __forceinline__ void layer_norm(const half_t* gain, const half_t* bias, float eps) {
+    // A layer norm, or a root-mean-square norm, of the first USED values. The others must be zero, here
+    // and in `gain` and `bias`.
+    template <bool IS_RMS, int USED = WIDTH>
+    __device__ __forceinline__ void norm(const fp16_t* gain, const fp16_t* bias, float eps) {
         float sum = 0;
         each([&](float(&mine)[VECTOR], int) {
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) sum += mine[j];
         });
-        const float mean = warp_sum(sum) / USED;
+        const float mean = IS_RMS ? 0 : warp_sum(sum) / USED;
 
         float squares = 0;
         each([&](float(&mine)[VECTOR], int column) {
@@ -43,15 +45,16 @@ struct Row {
         const float scale = rsqrtf(warp_sum(squares) / USED + eps);
 
         each([&](float(&mine)[VECTOR], int column) {
-            float gains[VECTOR], biases[VECTOR];
+            float gains[VECTOR], biases[VECTOR] = {};
             load_vector(gain + column, gains);
-            load_vector(bias + column, biases);
+            if (!IS_RMS) load_vector(bias + column, biases);
 #pragma unroll
             for (int j = 0; j < VECTOR; ++j) mine[j] = (mine[j] - mean) * scale * gains[j] + biases[j];
         });
     }
 
-    __device__ __forceinline__ void store(half_t* row) {
+    template <typename T>
+    __device__ __forceinline__ void store(T* row) {
         each([&](float(&mine)[VECTOR], int column) { store_vector(row + column, mine); });
     }
 };

@@ -38,7 +38,7 @@ __device__ __forceinline__ void load_matrices_transposed(unsigned (&to)[4], cons
 // sum (16x8, FP32) += a (16x16) * b (16x8). Lane 4g+t holds columns 2t and 2t+1 of the sum:
 // row g in sum[0] and sum[1], row g+8 in sum[2] and sum[3].
 __device__ __forceinline__ void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_PTX "." HALF_PTX ".f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

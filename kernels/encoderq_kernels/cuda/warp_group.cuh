@@ -43,7 +43,7 @@ __device__ __forceinline__ void wait_for_products() { asm volatile("wgmma.wait_g
 template <bool ROWS_ARE_SUMMED>
 __device__ __forceinline__ void group_multiply(float (&sum)[8][4], const unsigned (&a)[4], unsigned long long b, bool add) {
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %37, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF_PTX "." HALF_PTX " "
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
                  " %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
                  "{%32, %33, %34, %35}, %36, add, 1, 1, %38; }"
@@ -55,7 +55,7 @@ __device__ __forceinline__ void group_multiply(float (&sum)[8][4], const unsigne
 template <bool ROWS_ARE_SUMMED>
 __device__ __forceinline__ void group_multiply(float (&sum)[4][4], const unsigned (&a)[4], unsigned long long b, bool add) {
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %21, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+                 "wgmma.mma_async.sync.aligned.m64n32k16.f32." HALF_PTX "." HALF_PTX " "
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
                  "{%16, %17, %18, %19}, %20, add, 1, 1, %22; }"
                  : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
@@ -64,7 +64,7 @@ __device__ __forceinline__ void group_multiply(float (&sum)[4][4], const unsigne
 
 // Starts sum (64 rows) += a * b, where both operands are in shared memory.
 __device__ __forceinline__ void group_multiply(float (&sum)[16][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." HALF_PTX "." HALF_PTX " "
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
                  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
                  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52,"
@@ -76,7 +76,7 @@ __device__ __forceinline__ void group_multiply(float (&sum)[16][4], unsigned lon
 }
 
 __device__ __forceinline__ void group_multiply(float (&sum)[8][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF_PTX "." HALF_PTX " "
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
                  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
                  "%32, %33, 1, 1, 1, 0, 0;"
@@ -85,7 +85,7 @@ __device__ __forceinline__ void group_multiply(float (&sum)[8][4], unsigned long
 }
 
 __device__ __forceinline__ void group_multiply(float (&sum)[4][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "
+    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." HALF_PTX "." HALF_PTX " "
                  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
                  "%16, %17, 1, 1, 1, 0, 0;"
                  : FOUR(0), FOUR(1), FOUR(2), FOUR(3)

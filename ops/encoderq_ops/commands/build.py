@@ -22,7 +22,7 @@ def command(model: str, **settings: Any) -> None:
 
         config = configure({**settings, "backend": "tensorrt"})
         gpu = find_gpu(config)
-        spec = load_spec(model)
+        spec = load_spec(model, settings["max_model_len"])
         backend = open_backend(spec, Tokenizer(spec), config, gpu)
     if backend.name == "tensorrt":
         where = config.engine_cache

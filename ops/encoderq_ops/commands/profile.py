@@ -37,7 +37,7 @@ def command(
 
         config = configure(settings)
         gpu = find_gpu(config)
-        spec = load_spec(model)
+        spec = load_spec(model, settings["max_model_len"])
         if head and not {"tag", "embed_sparse"} & set(spec.tasks):
             raise click.ClickException(f"--head needs tag or embed_sparse; {spec.name} has neither")
         tokenizer, start = Tokenizer(spec), time.monotonic()
@@ -49,7 +49,7 @@ def command(
             "model": spec.name,
             "device": backend.device,
             "backend": backend.name,
-            "precision": "fp32" if backend.name == "cpu" else config.precision,
+            "precision": backend.precision,
             "open_s": open_s,
             "tokens_per_s": rate,
             "texts_per_s": rate / statistics.fmean(map(len, tokens)),

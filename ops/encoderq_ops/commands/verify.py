@@ -38,7 +38,8 @@ def command(model: str, reference_python: str | None, texts: Path | None, **sett
         from encoderq_ops.verify.compare import comparisons, line
 
         config, passes = configure(settings), True
-        for title, findings in comparisons(load_spec(model), config, own_texts, reference_python):
+        spec = load_spec(model, settings["max_model_len"])
+        for title, findings in comparisons(spec, config, own_texts, reference_python):
             click.echo("\n".join([f"{title}:", *map(line, findings)]))
             passes &= all(finding.passes for finding in findings)
     if not reference_python:

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from encoderq_ops.engine_flags import configure, load_spec, log_flags, setting_flags
+from encoderq_ops.engine_flags import (
+    configure,
+    load_spec,
+    log_flags,
+    max_model_len_flag,
+    setting_flags,
+)
 from encoderq_ops.flags import flag, redis_flag, worker_package
 
 if TYPE_CHECKING:
@@ -70,6 +76,7 @@ class _Json(click.types.StringParamType):
     callback=_read_prompts,
     help='Prompts by name, over the model\'s own: {"query": "query: "}, or {"MODEL": {...}}.',
 )
+@max_model_len_flag
 @redis_flag
 @setting_flags()
 @log_flags
@@ -83,4 +90,5 @@ def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
             from encoderq_ops.supervisor import Supervisor, one_for_each_gpu
 
             sys.exit(Supervisor(one_for_each_gpu(config, sys.argv[1:])).run())
-        sys.exit(serve(_with_prompts([load_spec(model) for model in models], prompts), config))
+        specs = [load_spec(model, settings["max_model_len"]) for model in models]
+        sys.exit(serve(_with_prompts(specs, prompts), config))

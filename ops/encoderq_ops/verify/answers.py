@@ -35,10 +35,10 @@ def ask_backend(
     values = deepcopy(case)
     try:
         params = tasks_of(spec)[values.pop("task")](Fields(values, spec, _NO_LIMITS))
+        sequences = Sequences.join(list(params.tokenize(tokenizer)))
+        state = RequestState(params.engine_request(sequences, tokenizer, 0, "live", math.inf))
     except RequestFailure as failure:
         raise StartupError(f"a worker would refuse these texts: {failure.message}") from None
-    sequences = Sequences.join(list(params.tokenize(tokenizer)))
-    state = RequestState(params.engine_request(sequences, tokenizer, 0, "live", math.inf))
     for part in _slices(state, 1 if alone else backend.max_batch_size, backend.max_num_tokens):
         batch = pack([part])
         backend.forward_async(0, batch)
@@ -58,14 +58,16 @@ def _slices(state: RequestState, most_texts: int, most_tokens: int) -> Iterator[
             first = end
 
 
-def ask_reference(python: str, root: Path, cases: list[Case]) -> list[Answer]:
+def ask_reference(
+    python: str, root: Path, cases: list[Case], dtype: str = "float32"
+) -> list[Answer]:
     """Get the reference's answers for the model in `root`. `python` has sentence-transformers."""
     with tempfile.TemporaryDirectory() as folder:
         asked, answered = Path(folder, "cases.json"), Path(folder, "answers.json")
         asked.write_text(json.dumps(cases))
         # -E: a PYTHONPATH that suits us would give it our tokenizers, which is too new for it.
         paths = Path(__file__).with_name("reference.py"), root, asked, answered
-        command = [python, "-E", *map(str, paths)]
+        command = [python, "-E", *map(str, paths), dtype]
         try:
             done = subprocess.run(command, capture_output=True, text=True, check=False)
         except OSError as error:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from encoderq_worker import ModelSpec
+from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 #: A request's `task` and that task's fields.
 Case = dict[str, Any]
@@ -53,11 +54,15 @@ _PAIR_LENGTHS = [(600, 5), (5, 600), (400, 400), (401, 400), (700, 600), (600, 7
 
 def cases_for(spec: ModelSpec, texts: list[str] | None = None) -> list[Case]:
     """The cases for a model's tasks, on `texts` if given, and else on our own."""
-    return [
+    cases = [
         {"task": task, **fields}
         for task in spec.tasks
         for fields in (_with_texts(task, texts) if texts else _own(task, spec))
     ]
+    if texts or not Tokenizer(spec).template.is_empty:
+        return cases
+    # The reference cannot run a text of no tokens.
+    return [case | {"texts": [text or "a" for text in case["texts"]]} for case in cases]
 
 
 def _with_texts(task: str, texts: list[str]) -> list[Case]:
@@ -74,9 +79,15 @@ def _own(task: str, spec: ModelSpec) -> list[Case]:
             return [{"texts": texts}, *({"texts": [QUESTION, ""], **each} for each in prompts)]
         case "embed_sparse":
             return [{"texts": [*TEXTS[:14], PARAGRAPH, PARAGRAPH * 20]}]
+        case "embed_tokens":
+            # Each token has a vector, so only one text is long.
+            few = [*TEXTS[:2], *TEXTS[5:10], TEXTS[12], PARAGRAPH]
+            return [{"texts": few}, {"texts": few, "prompt_name": "query"}]
         case "rerank":
             cut = [{"query": first, "texts": [second]} for first, second in pairs]
-            return [{"query": QUESTION, "texts": _ANSWERS + texts}, *cut]
+            asked = {"query": QUESTION, "texts": [*_ANSWERS, PARAGRAPH * 20]}
+            instructed = [asked | each for each in prompts] if spec.chat_template else []
+            return [{"query": QUESTION, "texts": _ANSWERS + texts}, *cut, *instructed]
         case "classify":
             return [{"texts": [*_WITH_OPINIONS, *texts, [QUESTION, _ANSWERS[0]], pairs[3]]}]
         case "tag":

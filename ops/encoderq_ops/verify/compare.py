@@ -13,7 +13,7 @@ from encoderq_ops.verify.cases import Case, cases_for
 from encoderq_worker import ModelError, ModelSpec, WorkerConfig
 from encoderq_worker.backends.cpu.backend import CpuBackend
 from encoderq_worker.backends.select import find_gpu, open_backend
-from encoderq_worker.models.spec import load_network
+from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 
@@ -25,6 +25,7 @@ class Tolerance(NamedTuple):
 
 FP32 = Tolerance(0.99999, 0.001)
 FP16 = Tolerance(0.999, 0.02)
+BF16 = Tolerance(0.999, 0.05)
 
 
 class Finding(NamedTuple):
@@ -49,7 +50,7 @@ def worst_findings(
     worst: dict[tuple[str, str], Finding] = {}
     for case, a, b in zip(cases, ours, theirs, strict=True):
         for index, measure, gap in _gaps(case["task"], a, b):
-            key, text = (case["task"], measure), case["texts"][index]
+            key, text = (case["task"], measure), [*case["texts"], case.get("query", "")][index]
             finding = Finding(*key, np.inf if np.isnan(gap) else gap, allowed.get(measure, 0), text)
             if key not in worst or finding.gap > worst[key].gap:
                 worst[key] = finding
@@ -62,7 +63,9 @@ def _gaps(task: str, a: Answer, b: Answer) -> Iterator[tuple[int, str, float]]:
     # With other ids, `encode` has other rows.
     if task == "encode" and a["ids"] != b["ids"]:
         return
-    measure = _MEASURES.get(task, _vectors)
+    # A late-interaction model's query has ids of its own.
+    is_maxsim = task == "rerank" and len(b["ids"]) > len(b["ranking"])
+    measure = _sums if is_maxsim else _MEASURES.get(task, _vectors)
     for index, (x, y) in enumerate(zip(_by_text(task, a), _by_text(task, b), strict=True)):
         for name, gap in measure(x, y):
             yield index, name, float(gap)
@@ -73,6 +76,9 @@ def _by_text(task: str, answer: Answer) -> list[Any]:
         case "encode":
             ends = np.cumsum([0, *map(len, answer["ids"])])
             return [answer["hidden"][start:end] for start, end in pairwise(ends)]
+        case "embed_tokens":
+            ends = np.cumsum([0, *answer["lengths"]])
+            return [answer["vectors"][start:end] for start, end in pairwise(ends)]
         case "rerank":
             return sorted(answer["ranking"], key=lambda each: each["index"])
         case "classify":
@@ -107,6 +113,11 @@ def _dense(vector: dict[str, Any], width: int) -> NDArray[np.float64]:
 
 def _scores(a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, float]]:
     yield "score", abs(a["score"] - b["score"])
+
+
+def _sums(a: dict[str, Any], b: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """MaxSim adds up many cosines and their errors, so its error counts as a share of the score."""
+    yield "score", abs(a["score"] - b["score"]) / max(abs(b["score"]), 1)
 
 
 def _labels(a: list[dict[str, Any]], b: list[dict[str, Any]]) -> Iterator[tuple[str, float]]:
@@ -166,7 +177,7 @@ def comparisons(
 
     backend = open_backend(spec, tokenizer, config, find_gpu(config))
     is_cpu = isinstance(backend, CpuBackend)
-    tolerance = FP32 if is_cpu else FP16
+    tolerance = {"fp32": FP32, "bf16": BF16}.get(backend.precision, FP16)
     ours = [ask_backend(spec, tokenizer, backend, case) for case in cases]
     title = f"{spec.name} on the {backend.device}, against"
 

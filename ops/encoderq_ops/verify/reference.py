@@ -1,6 +1,6 @@
-"""Answers cases with sentence-transformers and transformers, in FP32 on the CPU.
+"""Answers cases with sentence-transformers and transformers, on the CPU.
 
-    python reference.py MODEL_FOLDER CASES.json ANSWERS.json
+    python reference.py MODEL_FOLDER CASES.json ANSWERS.json DTYPE
 
 It runs in an environment of its own, and imports nothing of ours. Each text goes alone, so that
 padding has no part in the answers.
@@ -19,8 +19,8 @@ Json = dict[str, Any]
 class Reference:
     """The reference library. Each task is a method, which takes the task's fields."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, dtype: str) -> None:
+        self._root, self._dtype = root, dtype
         self._library = import_module("sentence_transformers")
         self._transformers = import_module("transformers")
 
@@ -37,21 +37,35 @@ class Reference:
         ]
         return {"vectors": vectors, "ids": _ids(model, texts)}
 
+    def embed_tokens(self, texts: list[str], prompt_name: str = "document") -> Json:
+        model = self._multi_vector
+        rows = [x for text in texts for x in self._token_vectors([text], prompt_name)]
+        options = {"prompt": model.prompts[prompt_name], "task": prompt_name}
+        return {
+            "vectors": [vector for each in rows for vector in each.tolist()],
+            "lengths": list(map(len, rows)),
+            "ids": [model.preprocess([x], **options)["input_ids"][0].tolist() for x in texts],
+        }
+
     def encode(self, texts: list[str]) -> Json:
-        extras = self._root / "config_sentence_transformers.json"
-        kind = json.loads(extras.read_text()).get("model_type") if extras.exists() else None
-        module, hidden, ids = self._open(kind or "SentenceTransformer")[0], [], []
+        module, hidden, ids = self._open(self._kind)[0], [], []
         for text in texts:
             inputs = module.tokenizer(text, truncation=True, return_tensors="pt")
             hidden += module.model.base_model(**inputs)[0][0].tolist()
             ids.append(inputs["input_ids"][0].tolist())
         return {"hidden": hidden, "ids": ids}
 
-    def rerank(self, query: str, texts: list[str]) -> Json:
-        model, pairs = self._cross_encoder, [[query, text] for text in texts]
-        scores = model.predict(pairs, batch_size=1).tolist()
+    def rerank(self, query: str, texts: list[str], **prompt: str) -> Json:
+        if self._kind == "MultiVectorEncoder":
+            both = self._token_vectors([query], "query"), self._token_vectors(texts, "document")
+            scores = self._multi_vector.similarity(*both)[0].tolist()
+            ids = self.embed_tokens(texts)["ids"] + self.embed_tokens([query], "query")["ids"]
+        else:
+            model, pairs = self._cross_encoder, [[query, text] for text in texts]
+            scores = model.predict(pairs, batch_size=1, **prompt).tolist()
+            ids = _ids(model, pairs, **prompt)
         ranking = [{"index": index, "score": score} for index, score in enumerate(scores)]
-        return {"ranking": sorted(ranking, key=lambda x: -x["score"]), "ids": _ids(model, pairs)}
+        return {"ranking": sorted(ranking, key=lambda x: -x["score"]), "ids": ids}
 
     def classify(self, texts: list[str | list[str]]) -> Json:
         pipeline = self._pipeline("text-classification")
@@ -88,6 +102,23 @@ class Reference:
             "ids": pipeline.tokenizer(texts, truncation=True)["input_ids"],
         }
 
+    def _token_vectors(self, texts: list[str], role: str) -> Any:
+        return getattr(self._multi_vector, f"encode_{role}")(texts, batch_size=1)
+
+    @cached_property
+    def _kind(self) -> str:
+        """The class of sentence-transformers that the folder is for."""
+        paths = [self._root / x for x in ("config.json", "config_sentence_transformers.json")]
+        files: list[Json] = [json.loads(x.read_text()) if x.exists() else {} for x in paths]
+        config, extras = files
+        if "query_prefix" in extras or config.get("architectures") == ["HF_ColBERT"]:
+            return "MultiVectorEncoder"
+        return str(extras.get("model_type") or "SentenceTransformer")
+
+    @cached_property
+    def _multi_vector(self) -> Any:
+        return self._open("MultiVectorEncoder")
+
     @cached_property
     def _embedder(self) -> Any:
         return self._open("SentenceTransformer")
@@ -97,11 +128,11 @@ class Reference:
         return self._open("CrossEncoder")
 
     def _open(self, kind: str) -> Any:
-        options = {"device": "cpu", "model_kwargs": {"dtype": "float32"}}
+        options = {"device": "cpu", "model_kwargs": {"dtype": self._dtype}}
         return getattr(self._library, kind)(str(self._root), **options)
 
     def _pipeline(self, task: str) -> Any:
-        return self._transformers.pipeline(task, str(self._root), device="cpu", dtype="float32")
+        return self._transformers.pipeline(task, str(self._root), device="cpu", dtype=self._dtype)
 
 
 def _ids(model: Any, items: list[Any], prompt: str = "", prompt_name: str = "") -> list[list[int]]:
@@ -109,11 +140,11 @@ def _ids(model: Any, items: list[Any], prompt: str = "", prompt_name: str = "") 
     return [model.preprocess([item], prompt=prompt)["input_ids"][0].tolist() for item in items]
 
 
-def main(root: Path, asked: Path, answered: Path) -> None:
-    reference = Reference(root)
-    cases = json.loads(asked.read_text())
-    answered.write_text(json.dumps([getattr(reference, c.pop("task"))(**c) for c in cases]))
+def main(root: str, asked: str, answered: str, dtype: str) -> None:
+    reference = Reference(Path(root), dtype)
+    cases = json.loads(Path(asked).read_text())
+    Path(answered).write_text(json.dumps([getattr(reference, c.pop("task"))(**c) for c in cases]))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])

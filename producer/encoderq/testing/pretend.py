@@ -75,6 +75,13 @@ class PretendModel:
         counts = [Counter(sorted(_ids(text))) for text in texts]
         return {"vectors": [{"indices": [*x], "values": [*map(float, x.values())]} for x in counts]}
 
+    def _embed_tokens(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        rows = list(map(_ids, texts))
+        states = self._states([number for row in rows for number in row])
+        vectors = states / np.linalg.norm(states, axis=1, keepdims=True)
+        tensor = wire.tensor(vectors.astype(request.get("dtype", "float32")))
+        return {"vectors": tensor, "lengths": list(map(len, rows))}
+
     def _generate(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
         """Repeat each text, with a word for a token."""
         most, words = request.get("max_new_tokens", 256), [text.split() for text in texts]

@@ -64,6 +64,8 @@ class Backend(Protocol):
     max_num_tokens: int
     #: The largest batch that is short enough for a live request to wait behind.
     capped_num_tokens: int
+    #: The largest batch whose kernels are short enough for a priority batch to run between them.
+    overtaken_num_tokens: int
     #: The largest batch of `PRIORITY_SLOT`, or 0 if there is no such slot.
     priority_num_tokens: int
     #: The numbers of tokens that batches are padded to, smallest first. Empty if none is padded.

@@ -1,5 +1,6 @@
 """Holds a back end's answers against the CPU path's, and times it, before it may serve."""
 
+import math
 import time
 from bisect import bisect_right
 from dataclasses import replace
@@ -14,14 +15,15 @@ from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.types import TokenIds
 
-# FP16 stays above 0.9999, and FP8 above 0.98. A wrong engine or an overflow lands far below.
-MIN_COSINE = {"fp16": 0.999, "fp8": 0.97}
+# FP16 stays above 0.9999, BF16 above 0.999 and FP8 above 0.98. A wrong engine or an overflow lands
+# far below.
+MIN_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp8": 0.97}
 # A classifier's few logits have no useful cosine. 0.08 moves a score by at most 0.02.
-MAX_LOGIT_ERROR = {"fp16": 0.08, "fp8": 1.0}
-_ADVICE = {
-    "fp16": "The model may overflow FP16; --backend cpu runs it",
-    "fp8": "FP8 may be too coarse for this model; use --precision fp16",
-}
+MAX_LOGIT_ERROR = {"fp16": 0.08, "bf16": 0.5, "fp8": 1.0}
+# After a bucket that takes this long, larger ones are not timed: no live request will wait for one.
+_LONGEST_TIMED_S = 0.02
+# The size of the smallest bucket.
+_SHORTEST_PROBE = 32
 
 PROBE_TEXTS = [
     "yes",
@@ -30,22 +32,34 @@ PROBE_TEXTS = [
 ]
 
 
+class Disagreement(StartupError):
+    """A back end gives other answers than the CPU path."""
+
+
+class Expected:
+    """What the CPU path gives for a few probe texts."""
+
+    def __init__(self, reference: CpuEncoder, probes: list[TokenIds]) -> None:
+        self.reference = reference
+        self.probes = [
+            *probes,
+            *(ids[:_SHORTEST_PROBE] for ids in probes if len(ids) > _SHORTEST_PROBE),
+        ]
+        self.pooled = reference.forward(_batch_of(self.probes, reference)).pooled
+
+
 def check_buckets(
-    backend: Backend,
-    buckets: list[int],
-    reference: CpuEncoder,
-    probes: list[TokenIds],
-    precision: str = "fp16",
+    backend: Backend, buckets: list[int], expected: Expected, precision: str = "fp16"
 ) -> dict[int, float]:
-    """Fill each bucket with copies of `probes` and compare every one. Gives each bucket's seconds.
+    """Fill each bucket with copies of the probes and compare every one. Gives the buckets' seconds.
 
     Copies let a few texts on the CPU vouch for every row of the largest engine.
     """
-    probes = [ids[: buckets[0]] for ids in probes] + probes
-    expected = reference.forward(_batch_of(probes, reference)).pooled
-    seconds = {}
+    probes, reference = expected.probes, expected.reference
+    seconds: dict[int, float] = {}
     for tokens in buckets:
-        chosen = _fill(list(map(len, probes)), tokens, backend.max_batch_size)
+        if not (chosen := _fill(list(map(len, probes)), tokens, backend.max_batch_size)):
+            raise StartupError(f"--max-num-tokens must be {min(map(len, probes))} or more")
         batch = _batch_of([probes[index] for index in chosen], reference)
         slots = range(ALL_SLOTS if tokens <= backend.priority_num_tokens else SLOTS)
         for slot in slots:
@@ -53,16 +67,16 @@ def check_buckets(
         for slot in slots:
             pooled = backend.forward_sync(slot).pooled
             compare = _compare_logits if reference.spec.scores_texts else _compare_vectors
-            compare(pooled, expected[chosen], f"{tokens}-token engines", precision)
-        seconds[tokens] = min(_time(backend, batch) for _ in range(3))
+            compare(pooled, expected.pooled[chosen], f"{tokens}-token engines", precision)
+        is_timed = len(seconds) < 2 or max(seconds.values()) < _LONGEST_TIMED_S
+        seconds[tokens] = min(_time(backend, batch) for _ in range(3)) if is_timed else math.inf
     return seconds
 
 
-def check_token_head(
-    backend: Backend, reference: CpuEncoder, probes: list[TokenIds], precision: str = "fp16"
-) -> None:
-    """Compare what a tagger's or SPLADE's head gives for each probe. This also warms it."""
-    for ids in probes:
+def check_token_head(backend: Backend, probed: Expected, precision: str = "fp16") -> None:
+    """Compare what the head for tokens gives for each probe. This also warms it."""
+    reference = probed.reference
+    for ids in probed.probes:
         batch = replace(PackedBatch.of([ids]), wants_head=True)
         backend.forward_async(0, batch)
         outputs = backend.forward_sync(0), reference.forward(batch)
@@ -80,7 +94,8 @@ def cosines(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:
 def _batch_of(texts: list[TokenIds], reference: CpuEncoder) -> PackedBatch:
     batch = PackedBatch.of(texts)
     batch.normalize[:] = not reference.spec.scores_texts
-    return batch
+    is_pooled_at_last = reference.spec.classifier_skips_id is not None
+    return replace(batch, splits=np.diff(batch.offsets) - 1) if is_pooled_at_last else batch
 
 
 def _of_head(output: BatchOutput, words: int) -> NDArray[Any]:
@@ -92,25 +107,22 @@ def _of_head(output: BatchOutput, words: int) -> NDArray[Any]:
 
 def _compare_vectors(ours: NDArray[Any], expected: NDArray[Any], what: str, precision: str) -> None:
     if not (worst := cosines(ours, expected).min()) >= MIN_COSINE[precision]:
-        _refuse(what, f"cosine {worst:.5f}", precision)
+        _refuse(what, f"cosine {worst:.5f}")
 
 
 def _compare_logits(ours: NDArray[Any], expected: NDArray[Any], what: str, precision: str) -> None:
     if not (worst := abs(ours - expected).max()) <= MAX_LOGIT_ERROR[precision]:
-        _refuse(what, f"a logit is off by {worst:.3f}", precision)
+        _refuse(what, f"a logit is off by {worst:.3f}")
 
 
-def _refuse(what: str, how: str, precision: str) -> NoReturn:
-    raise StartupError(
-        f"the {what} disagree with the CPU path ({how}), so they will not serve. "
-        + _ADVICE[precision]
-    )
+def _refuse(what: str, how: str) -> NoReturn:
+    raise Disagreement(f"the {what} disagree with the CPU path ({how}), so they will not serve")
 
 
 def _fill(lengths: list[int], tokens: int, most_texts: int) -> list[int]:
     """Which probes make up a batch: all in turn, or if that is too many texts, the longest."""
     fitting = [index for index in range(len(lengths)) if lengths[index] <= tokens]
-    if sum(lengths[index] for index in fitting) * most_texts < tokens * len(fitting):
+    if fitting and sum(lengths[index] for index in fitting) * most_texts < tokens * len(fitting):
         fitting = [max(fitting, key=lengths.__getitem__)]
     chosen = [index for index, _ in zip(cycle(reversed(fitting)), range(most_texts))]
     return chosen[: bisect_right(list(accumulate(lengths[index] for index in chosen)), tokens)]

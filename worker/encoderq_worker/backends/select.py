@@ -15,8 +15,9 @@ from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.backends.seq2seq.cpu import CpuDecoder
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
+from encoderq_worker.models.loading import load_network, load_stacks
 from encoderq_worker.models.network import Attention, Network
-from encoderq_worker.models.spec import ModelSpec, load_network, load_stacks
+from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
@@ -24,6 +25,9 @@ log = structlog.get_logger()
 
 # A live request waits behind two batches, so while live work arrives each lasts about this long.
 _CAPPED_BATCH_S = 0.003
+# A priority batch waits for a kernel of another batch before each of its own, so a deep model's
+# takes about a third as long as the batch that it overtakes. That one lasts at most this long.
+_OVERTAKEN_BATCH_S = 0.01
 # Where even the smallest batch takes longer, as with streamed weights, this much more is allowed.
 _CAPPED_OVER_SMALLEST = 1.25
 _LEAST_CAPPED_TOKENS = 512
@@ -41,13 +45,13 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
     if not 0 <= config.gpu_weights_percent <= 100:
         raise StartupError("--gpu-weights-percent must be from 0 to 100")
     if config.backend == "cpu":
-        if asked := _gpu_flag(config):
+        if asked := _gpu_flags(config):
             raise StartupError(f"{asked} and --backend cpu contradict each other")
         return "--backend cpu was asked for"
     if not (gpus := devices.visible_gpus()):
         return _fall_back(config, "no NVIDIA GPU is visible")
     gpu = devices.choose(gpus, config.gpu)
-    library, modules = _LIBRARIES[_matmul(config)]
+    library, modules = _LIBRARIES[_matmul(config, config.precision, gpu)]
     if not (find_spec("cupy") and any(map(find_spec, modules))):
         return _fall_back(config, f"CuPy or {library} is missing; install encoderq's gpu extra")
     if gpu.compute_capability < sources.MIN_COMPUTE_CAPABILITY:
@@ -55,7 +59,7 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
     if config.precision == "fp8" and gpu.compute_capability < sources.FP8_COMPUTE_CAPABILITY:
         raise StartupError(
             f"the {gpu.name} has no FP8, which came with compute capability 8.9 (Ada and Hopper); "
-            "use --precision fp16"
+            "leave out --precision fp8"
         )
     devices.pin(gpu)
     return gpu
@@ -64,10 +68,17 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
 def open_backend(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> Backend:
-    _check_batch_size(spec, config)
-    network = load_network(spec)
-    if _takes_gpu(spec, config, gpu, _obstacle(network), _matmul(config), config.precision):
-        return _open_gpu(spec, network, tokenizer, config)
+    network, usual = load_network(spec), spec.architecture.precision
+    if config.precision == "fp8" and usual == "bf16":
+        kind = spec.config["model_type"]
+        raise StartupError(f"FP8 is not supported for {kind}; leave out --precision fp8")
+    precision = usual if config.precision == "auto" else config.precision
+    matmul = _matmul(config, precision, gpu)
+    if _takes_gpu(spec, config, gpu, _obstacle(network), matmul, precision):
+        try:
+            return _open_gpu(spec, network, tokenizer, replace(config, precision=precision), matmul)
+        except check.Disagreement as error:
+            raise StartupError(f"{error}. {_advice(precision, config)}") from None
     return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
 
 
@@ -78,7 +89,12 @@ def open_decoder(
     _check_batch_size(spec, config)
     model, search = load_stacks(spec)
     if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):
-        return _open_gpu_decoder(spec, model, search, tokenizer, config)
+        try:
+            return _open_gpu_decoder(spec, model, search, tokenizer, config)
+        except check.Disagreement as error:
+            raise StartupError(
+                f"{error}. The model may overflow FP16. {_on_the_cpu(config)}"
+            ) from None
     return CpuDecoder(model, search, spec.max_tokens, config)
 
 
@@ -90,7 +106,11 @@ def _takes_gpu(
     backend: str,
     precision: str,
 ) -> bool:
-    """Logs the choice and its reason."""
+    """Whether a model goes to the GPU. It logs the choice and its reason."""
+    why_not = gpu if isinstance(gpu, str) else obstacle
+    may_fall_back = spec.architecture.falls_back or config.backend == "cpu"
+    if why_not and not may_fall_back and (not isinstance(gpu, str) or devices.visible_gpus()):
+        raise StartupError(f"{spec.name} cannot use this GPU: {why_not}. {_on_the_cpu(config)}")
     if isinstance(gpu, str):
         why = gpu
     elif obstacle:
@@ -108,39 +128,50 @@ def _check_batch_size(spec: ModelSpec, config: WorkerConfig) -> None:
         raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
 
 
-def _matmul(config: WorkerConfig) -> str:
-    if config.matmul == "auto":
-        return "cublaslt" if config.precision == "fp8" else "tensorrt"
-    return config.matmul
+def _matmul(config: WorkerConfig, precision: str, gpu: devices.Gpu | str) -> str:
+    if config.matmul != "auto":
+        return config.matmul
+    # In BF16 cuBLASLt is the faster on Hopper, and as exact. No other GPU has been measured.
+    is_hopper = not isinstance(gpu, str) and gpu.compute_capability == sources.HOPPER
+    is_faster = precision == "bf16" and is_hopper and find_spec("nvmath")
+    return "cublaslt" if precision == "fp8" or is_faster else "tensorrt"
 
 
-def _gpu_flag(config: WorkerConfig) -> str | None:
-    """A flag that was given, and that only a GPU can honour."""
+def _gpu_flags(config: WorkerConfig) -> str:
+    """The flags that were given, and that only a GPU can honour."""
     given = {
         "--gpu": config.gpu is not None,
         f"--matmul {config.matmul}": config.matmul != "auto",
         "--precision fp8": config.precision == "fp8",
         "--gpu-weights-percent": config.gpu_weights_percent < 100,
     }
-    return next((flag for flag, is_given in given.items() if is_given), None)
+    return ", ".join(flag for flag, is_given in given.items() if is_given)
+
+
+def _on_the_cpu(config: WorkerConfig) -> str:
+    """How to run on the CPU instead."""
+    flags = _gpu_flags(config)
+    return f"Without {flags}, --backend cpu needs no GPU" if flags else "--backend cpu needs no GPU"
+
+
+def _advice(precision: str, config: WorkerConfig) -> str:
+    """What to do about a model whose answers on the GPU are off."""
+    if precision == "fp8":
+        return "FP8 may be too coarse for this model; leave out --precision fp8"
+    if precision == "fp16":
+        return f"The model may overflow FP16, so try --precision bf16. {_on_the_cpu(config)}"
+    return _on_the_cpu(config)
 
 
 def _fall_back(config: WorkerConfig, why: str) -> str:
-    if asked := _gpu_flag(config):
-        raise StartupError(
-            f"the GPU path cannot be used: {why}. Without {asked}, --backend cpu needs no GPU"
-        )
-    if config.backend == "tensorrt":
-        raise StartupError(f"the GPU path cannot be used: {why}. --backend cpu needs no GPU")
+    if _gpu_flags(config) or config.backend == "tensorrt":
+        raise StartupError(f"the GPU path cannot be used: {why}. {_on_the_cpu(config)}")
     return why
 
 
 def _obstacle(network: Network) -> str | None:
     for op in network.ops:
-        if (
-            isinstance(op, Attention)
-            and (size := op.out.width // op.heads) not in sources.HEAD_SIZES
-        ):
+        if isinstance(op, Attention) and (size := op.heads.size) not in sources.HEAD_SIZES:
             return f"the model's head size is {size}, and the kernels have {sources.HEAD_SIZES}"
     widths = [network.input.width, *(op.out.width for op in network.ops)]
     if any(width % sources.WIDTH_MULTIPLE for width in widths) or widths[0] > sources.MAX_WIDTH:
@@ -149,24 +180,28 @@ def _obstacle(network: Network) -> str | None:
 
 
 def _open_gpu(
-    spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig
+    spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig, matmul: str
 ) -> Backend:
     from encoderq_worker.backends.cuda.backend import open_gpu
 
-    with ThreadPoolExecutor(1) as thread:
-        reference = thread.submit(CpuEncoder, spec, network)
-        backend = open_gpu(spec, network, config, _matmul(config))
     probes, _ = tokenizer.encode(check.PROBE_TEXTS)
-    seconds = check.check_buckets(
-        backend, backend.buckets, reference.result(), probes, config.precision
-    )
+    with ThreadPoolExecutor(1) as thread:
+        expected = thread.submit(check.Expected, CpuEncoder(spec, network, from_files=True), probes)
+        backend = open_gpu(spec, network, config, matmul)
+    seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
     # A plain checkpoint is served for its vectors, and its large head waits until it is wanted.
     if network.token_head and not {"embed", "embed_sparse"} <= set(spec.tasks):
-        check.check_token_head(backend, reference.result(), probes, config.precision)
-    limit = max(_CAPPED_BATCH_S, _CAPPED_OVER_SMALLEST * min(seconds.values()))
-    capped = [tokens for tokens in backend.buckets if seconds[tokens] <= limit]
+        check.check_token_head(backend, expected.result(), config.precision)
     # A text that is longer than this runs alone.
-    backend.capped_num_tokens = max([min(spec.max_tokens, _LEAST_CAPPED_TOKENS), *capped])
+    least = min(spec.max_tokens, _LEAST_CAPPED_TOKENS, backend.max_num_tokens)
+
+    def tokens_within(limit_s: float) -> int:
+        limit_s = max(limit_s, _CAPPED_OVER_SMALLEST * min(seconds.values()))
+        quick = (tokens for tokens in backend.buckets if seconds[tokens] <= limit_s)
+        return min(max([least, *quick]), backend.max_num_tokens)
+
+    backend.capped_num_tokens = tokens_within(_CAPPED_BATCH_S)
+    backend.overtaken_num_tokens = tokens_within(_OVERTAKEN_BATCH_S)
     return backend
 
 

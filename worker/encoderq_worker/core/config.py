@@ -44,10 +44,11 @@ class WorkerConfig:
     max_batch_size: int = _setting(1024, "Texts in a batch.")
     max_num_tokens: int | None = _setting(None, "Tokens in a batch.", shown="by model and device")
     matmul: Literal["auto", "tensorrt", "cublaslt"] = _setting(
-        "auto", "What does the matrix products on a GPU. auto is TensorRT, unless FP8 is asked for."
+        "auto",
+        "Does a GPU's products. auto is TensorRT, or cuBLASLt for FP8 and for BF16 on Hopper.",
     )
-    precision: Literal["fp16", "fp8"] = _setting(
-        "fp16", "Of the matrix products on a GPU. fp8 is faster and less exact."
+    precision: Literal["auto", "fp16", "bf16", "fp8"] = _setting(
+        "auto", "On a GPU. auto is what is safe for the model. fp8 is faster and less exact."
     )
     gpu_weights_percent: float = _setting(
         100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100

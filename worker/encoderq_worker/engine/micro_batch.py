@@ -35,6 +35,8 @@ class LaneActivity:
     def __init__(self) -> None:
         #: When each lane last had work for an ordinary batch.
         self.seen_at = dict.fromkeys(LANES, -math.inf)
+        #: When a priority batch last started.
+        self.overtaken_at = -math.inf
         #: Bulk work's share of the priority batches, in tokens that it has not had yet.
         self.owed_for_overtaking = 0.0
         #: The executors that hold live requests.
@@ -45,7 +47,7 @@ class LaneActivity:
 
 
 class MicroBatchScheduler:
-    """Fills batches with admitted texts, live before bulk. No text may exceed `max_num_tokens`."""
+    """Fills batches with admitted texts, live before bulk. A text that is longer runs alone."""
 
     def __init__(
         self, limits: Backend, clock: Callable[[], float], activity: LaneActivity | None = None
@@ -53,6 +55,7 @@ class MicroBatchScheduler:
         self._max_batch_size = limits.max_batch_size
         self._max_num_tokens = limits.max_num_tokens
         self._capped_num_tokens = limits.capped_num_tokens
+        self._overtaken_num_tokens = limits.overtaken_num_tokens
         self._priority_num_tokens = min(limits.priority_num_tokens, limits.capped_num_tokens)
         self._buckets = limits.buckets
         self._waiting_tokens = dict.fromkeys(LANES, 0)
@@ -92,6 +95,7 @@ class MicroBatchScheduler:
         """Take all the live work, if it is little and bulk work is in its way."""
         if 0 < self._waiting_tokens["live"] <= self._priority_num_tokens and self.may_overtake:
             self._activity.owed_for_overtaking += BULK_SHARE * self._waiting_tokens["live"]
+            self._activity.overtaken_at = self._clock()
             return self._fill(["live"], self._priority_num_tokens)
         return []
 
@@ -102,9 +106,15 @@ class MicroBatchScheduler:
                 return [part]
 
         self._activity.seen_at.update((lane, self._clock()) for lane in LANES if self._queues[lane])
-        most = self._capped_num_tokens if self._expects("live") else self._max_num_tokens
-        budget = self._trim_to_bucket(most)
+        budget = self._trim_to_bucket(self._token_budget())
         return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
+
+    def _token_budget(self) -> int:
+        if self._expects("live"):
+            return self._capped_num_tokens
+        if self._clock() - self._activity.overtaken_at < MEMORY_S:
+            return self._overtaken_num_tokens
+        return self._max_num_tokens
 
     def _expects(self, lane: Lane) -> bool:
         return self._clock() - self._activity.seen_at[lane] < MEMORY_S

@@ -77,11 +77,15 @@ class Preprocessor:
         tokenizer = self._tokenizer
         if not params.may_truncate and any(sequences.truncated):
             index = sequences.truncated.index(True)
-            message = f"item {index} is over the model's limit of {tokenizer.limit} tokens"
+            limit = sequences.limit or tokenizer.limit
+            message = f"item {index} is over the model's limit of {limit} tokens"
             return request, RequestFailure("too_large", message, index)
-        made = params.engine_request(
-            sequences, tokenizer, request.key, request.lane, request.deadline
-        )
+        try:
+            made = params.engine_request(
+                sequences, tokenizer, request.key, request.lane, request.deadline
+            )
+        except RequestFailure as failure:
+            return request, failure.with_traceback(None)
         if made.output_bytes > self._max_reply_bytes:
             return request, RequestFailure(
                 "too_large",

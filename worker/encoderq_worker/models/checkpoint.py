@@ -1,13 +1,16 @@
 """What a transformers checkpoint implies, where nothing else is said."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from encoderq_kernels.reference import Activation
 from encoderq_worker.core.errors import ModelError
+from encoderq_worker.models import late_interaction
 from encoderq_worker.models.architectures import Architecture, EncoderDecoder
+from encoderq_worker.models.chat import ChatTemplate
 from encoderq_worker.models.files import read_json
 from encoderq_worker.models.modules import activation_of
 
@@ -16,25 +19,60 @@ _INCIDENTAL = ("_name_or_path", "transformers_version")
 # How the names of the tensors start that we know: those of encoders and of the heads that they were
 # pretrained with, and those of classifiers.
 _ENCODERS = {"embeddings", "encoder", "transformer", "layers", "final_norm", "pooler"}
+_ENCODERS |= {"embed_tokens", "norm", "rotary_emb"}
 _PRETRAINING = {"cls", "lm_head", "head", "decoder"}
 _PRETRAINING |= {"vocab_transform", "vocab_layer_norm", "vocab_projector"}
-_CLASSIFIERS = {"classifier", "pre_classifier"}
+_CLASSIFIERS = {"classifier", "pre_classifier", "score"}
 
 
-def refuse_code(folder: Path) -> None:
+def refuse_code(architecture: Architecture, folder: Path) -> None:
+    """Refuse a model whose own code has other classes than those that we implement."""
+    starts, kind = "|".join(architecture.classes), architecture.config["model_type"]
+    ours = re.compile(rf".*\.({starts})(Config|Model|For[A-Z]\w*|Tokenizer(Fast)?)")
     for name in ("config.json", "tokenizer_config.json"):
-        if read_json(folder / name, {}).get("auto_map"):
-            raise ModelError(
-                f"the model brings its own code (auto_map in {name}), which is never run. If "
-                "transformers knows its architecture by now, save it again without that code"
-            )
+        auto_map = read_json(folder / name, {}).get("auto_map") or {}
+        for named in auto_map.values() if isinstance(auto_map, dict) else auto_map:
+            for each in named if isinstance(named, list) else [named]:
+                if each and not ours.fullmatch(each):
+                    raise ModelError(
+                        f"the model brings its own code ({each}, by auto_map in {name}), which is "
+                        f"never run, and which may compute something else than {kind}"
+                    )
+
+
+def defaults(architecture: Architecture, folder: Path) -> dict[str, Any]:
+    """The fields of `ModelSpec` that sentence-transformers would give a plain checkpoint."""
+    if is_colbert(architecture):
+        return late_interaction.from_stanford(folder)
+    if isinstance(architecture, EncoderDecoder):
+        return {}
+    template, kind = ChatTemplate.find(folder), _class_name(architecture)
+    reranks = template is not None and template.names_pair_roles()
+    if kind.endswith("ForSequenceClassification"):
+        # transformers ignores the template, which most of these have only from their base model.
+        if reranks and len(labels(architecture.config)) == 1:
+            return {"chat_template": template, "tasks": ("rerank", "encode")}
+        return {}
+    if kind.endswith("ForCausalLM") and reranks:
+        vocabulary = read_json(folder / "tokenizer.json")["model"]["vocab"]
+        return {"chat_template": template, "score_tokens": (vocabulary["yes"], vocabulary["no"])}
+    is_causal = kind.endswith("ForCausalLM") and architecture.config.get("is_causal", True)
+    return {"chat_template": template, "pooling": "lasttoken" if is_causal else "mean"}
+
+
+def is_colbert(architecture: Architecture) -> bool:
+    return _class_name(architecture) == "HF_ColBERT"
+
+
+def _class_name(architecture: Architecture) -> str:
+    return str((architecture.config.get("architectures") or [""])[0])
 
 
 def tasks(architecture: Architecture) -> tuple[str, ...]:
     """The tasks of a checkpoint. A classifier does not embed: its states are not for comparing."""
     if isinstance(architecture, EncoderDecoder):
         return architecture.tasks
-    kind = (architecture.config.get("architectures") or [""])[0]
+    kind = _class_name(architecture)
     _refuse_unknown_head(architecture, kind)
     if kind.endswith("ForSequenceClassification"):
         has_one_label = len(labels(architecture.config)) == 1
@@ -49,8 +87,8 @@ def tasks(architecture: Architecture) -> tuple[str, ...]:
 
 
 def refuse_colbert(architecture: Architecture) -> None:
-    """Refuse ColBERT, also where a modules.json pools its states and ignores its head."""
-    kind = (architecture.config.get("architectures") or [""])[0]
+    """Refuse a ColBERT that is not served as one, as where a modules.json ignores its head."""
+    kind = _class_name(architecture)
     if "colbert" in kind.lower():
         _refuse_unknown_head(architecture, kind)
 
@@ -63,7 +101,7 @@ def _refuse_unknown_head(architecture: Architecture, kind: str) -> None:
         raise ModelError(
             f"this {kind or 'checkpoint'} has a head that is not supported (the tensors "
             f"{', '.join(f'{root}.*' for root in unknown[:4])}), and would give other answers "
-            "without it. Supported are masked-language heads, and classifiers of texts or tokens. "
+            "without it. Supported are ColBERT's, masked-language heads, and classifiers. "
             "To serve its bare encoder all the same, save it again with sentence-transformers"
         )
 

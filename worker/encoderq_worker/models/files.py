@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from huggingface_hub import snapshot_download
 from encoderq_worker.core.errors import ModelError
 
 _WANTED = ["*.json", "*vocab.txt", "*merges.txt", "*model.safetensors", "*model-*.safetensors"]
+_WANTED += ["*chat_template.jinja", "artifact.metadata"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]
 
 
@@ -63,11 +65,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def digest(paths: list[Path]) -> str:
-    whole = hashlib.sha256()
-    for path in paths:
-        try:
-            with path.open("rb") as file:
-                whole.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error}") from error
-    return whole.hexdigest()
+    with ThreadPoolExecutor() as threads:
+        return hashlib.sha256(b"".join(threads.map(_digest_of, paths))).hexdigest()
+
+
+def _digest_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error}") from error

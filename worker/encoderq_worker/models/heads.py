@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from encoderq_kernels.reference import Activation, SparsePooling
-from encoderq_worker.models.weights import Weight
+from encoderq_worker.models.weights import Matrix, Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Dense:
     """`activation(x @ weight.T + bias)`, plus `x @ shortcut.T` if there is a shortcut."""
 
-    weight: Weight
+    weight: Matrix
     bias: Weight
     activation: Activation = "identity"
     shortcut: Weight | None = None
@@ -49,6 +49,6 @@ class TokenHead:
     layers: list[Layer]
     sparse: SparsePooling | None = None
 
-    def ends_in(self, matrix: Weight) -> bool:
-        """Whether the last layer has this very array as its weight."""
+    def ends_in(self, matrix: Matrix) -> bool:
+        """Whether the last layer has this very matrix as its weight."""
         return isinstance(self.layers[-1], Dense) and self.layers[-1].weight is matrix

@@ -8,14 +8,18 @@ import numpy as np
 
 from encoderq_kernels.reference import Activation, SparsePooling
 from encoderq_worker.core.errors import ModelError, one_of
+from encoderq_worker.models.chat import ChatTemplate
 from encoderq_worker.models.files import read_json
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize
+from encoderq_worker.models.late_interaction import PYLATE_SETTINGS, from_modules, is_pylate
 from encoderq_worker.models.weights import Weights
 
+_PYLATE_DENSE = "pylate.models.Dense.Dense"
 _LAYERS = ("Dense", "LayerNorm", "Normalize")
 _SUPPORTED = (
     "supported are Transformer, Pooling, and any of Dense, LayerNorm, Dropout and Normalize; "
-    "Transformer and SpladePooling; and a cross-encoder's Transformer alone"
+    "Transformer and SpladePooling; a cross-encoder's Transformer, alone or with LogitScore; and a "
+    "multi-vector encoder's Transformer, Dense layers, MultiVectorMask and Normalize"
 )
 # In the order in which their vectors are joined.
 _OLD_POOLING_FLAGS = {
@@ -30,7 +34,12 @@ _SETTINGS_FILES = [
     f"sentence_{x}_config.json" for x in ("bert", "roberta", "distilbert", "xlm-roberta")
 ]
 _MODEL_TYPES = ("SentenceTransformer", "CrossEncoder", "SparseEncoder")
+_MULTI_VECTOR_TYPES = ("MultiVectorEncoder", "ColBERT")
+_LENGTHS = {"query_length", "document_length", "query_expansion"}
 _WIDTHS = {"embedding_dimension", "word_embedding_dimension"}
+# These go to transformers' `apply_chat_template` itself, not to the template.
+_NOT_VARIABLES = {"padding", "truncation", "max_length", "restore_suffix", "continue_final_message"}
+_NOT_VARIABLES |= {"chat_template"}
 _ENDS = {"module_input_name", "module_output_name"}
 # Those that we apply, and those that change no answer. Any other might, and must be unset.
 _KNOWN_SETTINGS = {
@@ -41,13 +50,15 @@ _KNOWN_SETTINGS = {
     },
     "Transformer": {
         *("max_seq_length", "do_lower_case", "transformer_task", "modality_config"),
-        *("module_output_name", "unpad_inputs"),
+        *("module_output_name", "unpad_inputs", "processing_kwargs"),
     },
     "Pooling": {"pooling_mode", "include_prompt", *_OLD_POOLING_FLAGS, *_WIDTHS},
     "SpladePooling": {"pooling_strategy", "activation_function", "chunk_size", *_WIDTHS},
     "Dense": {"in_features", "out_features", "bias", "activation_function", "use_residual", *_ENDS},
     "LayerNorm": {"dimension"},
     "Normalize": _ENDS,
+    "LogitScore": {"true_token_id", "false_token_id", "module_input_name"},
+    "MultiVectorMask": {"skiplist_words", "skiplist_tasks", "keep_only_token_ids"},
 }
 
 
@@ -60,53 +71,90 @@ def read_modules(root: Path) -> dict[str, Any]:
     listed = [(_kind(module["type"]), root / module["path"]) for module in modules]
     listed = [(kind, folder) for kind, folder in listed if kind != "Dropout"]
     extras = read_json(root / "config_sentence_transformers.json", {})
-    kind = one_of(_MODEL_TYPES, extras.get("model_type") or _MODEL_TYPES[0], "the model_type")
+    kinds = (*_MODEL_TYPES, *_MULTI_VECTOR_TYPES)
+    kind = one_of(kinds, extras.get("model_type") or _MODEL_TYPES[0], "the model_type")
     is_cross_encoder = kind == "CrossEncoder"
-    _refuse_unknown(extras, "model", "config_sentence_transformers.json")
+    is_late = kind in _MULTI_VECTOR_TYPES or any(x["type"] == _PYLATE_DENSE for x in modules)
+    found = (read_json(listed[0][1] / name, {}) for name in _SETTINGS_FILES)
+    transformer: dict[str, Any] = next(filter(None, found), {})
+    more = PYLATE_SETTINGS if is_late else ()
+    _refuse_unknown(extras, "model", "config_sentence_transformers.json", more)
+    _refuse_unknown(
+        transformer, "Transformer", "the Transformer module", _LENGTHS if is_late else ()
+    )
     for kind, folder in listed[1:]:
         if kind in _KNOWN_SETTINGS:
             _refuse_unknown(read_json(folder / "config.json", {}), kind, f"the {kind} module")
 
     match [kind for kind, _ in listed]:
+        case ["Transformer", *rest] if is_late and set(rest) <= {*_LAYERS, "MultiVectorMask"}:
+            fields = _multi_vector(transformer, listed[1:], extras)
         case ["Transformer"] if is_cross_encoder:
             fields = {}
+        case ["Transformer", "LogitScore"] if is_cross_encoder:
+            config = read_json(listed[1][1] / "config.json")
+            ids = config["true_token_id"], config.get("false_token_id")
+            fields = {"score_tokens": tuple(each for each in ids if each is not None)}
         case ["Transformer" | "MLMTransformer", "SpladePooling"]:
             fields = _sparse(read_json(listed[1][1] / "config.json", {}))
-        case ["Transformer", "Pooling", *rest] if _are_layers(rest, is_cross_encoder):
+        case ["Transformer", "Pooling", *rest] if (
+            _are_layers(rest, is_cross_encoder) and not is_late
+        ):
             fields = _pooling(read_json(listed[1][1] / "config.json")) | _layers(listed[2:])
             fields["tasks"] = ("rerank" if is_cross_encoder else "embed", "encode")
-        case kinds:
-            raise ModelError(f"modules.json lists {', '.join(kinds)}; {_SUPPORTED}")
-    return fields | _transformer(listed[0][1]) | _extras(extras)
+        case others:
+            raise ModelError(f"modules.json lists {', '.join(others)}; {_SUPPORTED}")
+    return _transformer(listed[0][1], transformer) | _extras(extras) | fields
 
 
 def _kind(path: str) -> str:
     """A module's kind. A class from another package is custom code, whatever it is called."""
-    return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
+    is_known = path.startswith("sentence_transformers.") or path == _PYLATE_DENSE
+    return path.rpartition(".")[2] if is_known else path
 
 
 def _are_layers(kinds: list[str], is_cross_encoder: bool) -> bool:
     return set(kinds) <= set(_LAYERS) and not (is_cross_encoder and kinds[-1:] == ["Normalize"])
 
 
-def _refuse_unknown(settings: dict[str, Any], kind: str, where: str) -> None:
+def _refuse_unknown(
+    settings: dict[str, Any], kind: str, where: str, more: Iterable[str] = ()
+) -> None:
     for name, value in settings.items():
-        if value and name not in _KNOWN_SETTINGS[kind]:
+        if value and name not in {*_KNOWN_SETTINGS[kind], *more}:
             raise ModelError(f"{where} sets {name}, which is not supported")
 
 
-def _transformer(folder: Path) -> dict[str, Any]:
-    found = (read_json(folder / name, {}) for name in _SETTINGS_FILES)
-    settings: dict[str, Any] = next(filter(None, found), {})
-    _refuse_unknown(settings, "Transformer", "the Transformer module")
-    for modality, way in settings.get("modality_config", {}).items():
-        one_of(["text"], modality, "the Transformer module's modality")
+def _transformer(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    modalities, template = settings.get("modality_config", {}), None
+    for modality, way in modalities.items():
+        one_of(["text", "message"], modality, "the Transformer module's modality")
         one_of(["last_hidden_state", "logits"], way["method_output_name"], "its output")
+    processing = dict(settings.get("processing_kwargs") or {})
+    variables = processing.pop("chat_template", {})
+    if unknown := [*processing, *_NOT_VARIABLES & variables.keys()]:
+        raise ModelError(f"processing_kwargs sets {unknown[0]}, which is not supported")
+    if "message" in modalities:
+        template = ChatTemplate.find(folder, modalities["message"].get("format"), **variables)
+        if template is None:
+            raise ModelError(f"the model takes messages, but {folder} has no chat_template.jinja")
     return {
         "folder": folder,
         "max_tokens": settings.get("max_seq_length"),
         "lowercase": bool(settings.get("do_lower_case")),
+        "chat_template": template,
     }
+
+
+def _multi_vector(
+    transformer: dict[str, Any], listed: list[tuple[str, Path]], extras: dict[str, Any]
+) -> dict[str, Any]:
+    masks = [read_json(x / "config.json", {}) for kind, x in listed if kind == "MultiVectorMask"]
+    if len(masks) > 1:
+        raise ModelError(f"modules.json lists MultiVectorMask twice; {_SUPPORTED}")
+    fields = from_modules(transformer, next(iter(masks), None), extras)
+    fields |= _layers([x for x in listed if x[0] != "MultiVectorMask"], "token_embeddings")
+    return fields | {"normalize": fields["normalize"] or is_pylate(extras)}
 
 
 def _extras(extras: dict[str, Any]) -> dict[str, Any]:
@@ -130,11 +178,11 @@ def _pooling(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _layers(listed: list[tuple[str, Path]]) -> dict[str, Any]:
+def _layers(listed: list[tuple[str, Path]], on: str = "sentence_embedding") -> dict[str, Any]:
     for _, folder in listed:
         config = read_json(folder / "config.json", {})
-        reads = config.get("module_input_name", "sentence_embedding")
-        one_of(["sentence_embedding"], reads, f"the input of {folder.name}")
+        reads = config.get("module_input_name", on)
+        one_of([on], reads, f"the input of {folder.name}")
         writes = config.get("module_output_name") or reads
         one_of([reads, "scores"], writes, f"the output of {folder.name}")
     # A request can turn the last Normalize off, and no other.

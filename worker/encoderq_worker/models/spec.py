@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import structlog
 
@@ -23,10 +23,10 @@ from encoderq_kernels.reference import (
 from encoderq_worker.core.errors import ModelError, one_of
 from encoderq_worker.models import architectures, checkpoint, files
 from encoderq_worker.models.architectures.whisper import Whisper
-from encoderq_worker.models.heads import Layer, TokenHead
+from encoderq_worker.models.chat import ChatTemplate
+from encoderq_worker.models.heads import Dense, Layer
+from encoderq_worker.models.late_interaction import LateInteraction
 from encoderq_worker.models.modules import has_weights, read_layers, read_modules
-from encoderq_worker.models.network import Network
-from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
 
 log = structlog.get_logger()
@@ -37,6 +37,9 @@ _FAMILIES = (
     ("rerank", "classify", "encode"),
     ("embed", "tag", "encode"),
 )
+_LATE_INTERACTION = ("embed_tokens", "rerank", "encode")
+# Workers of version 0.1, which may share a name with us, do not know these settings.
+_SINCE_0_2 = ("max_active_dims", "chat_template", "score_tokens", "late_interaction")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +55,11 @@ class ModelSpec:
         folder: Holds config.json, model.safetensors and the tokenizer's files.
         tasks: What it serves. By default, what the checkpoint's head was trained for.
         max_tokens: Texts are cut to this many tokens, special ones included. By default, as many
-            as the model has positions for.
+            as the model has positions for, and at most 32,768.
         pooling: How a text's tokens become one vector. The vectors of several modes are joined.
         include_prompt: Whether the prompt's tokens are pooled too.
         layers: Folders of sentence-transformers' Dense, LayerNorm and Normalize modules, applied in
-            turn after pooling.
+            turn after pooling; with `late_interaction`, to each token.
         normalize: Whether vectors have unit length, unless a request says otherwise.
         truncate_dim: Vectors are cut to this width at the very end.
         sparse_pooling: For `embed_sparse`: `max` or `sum`, and `relu` or `log1p_relu`.
@@ -67,6 +70,10 @@ class ModelSpec:
         prompts: The prefixes that a request can choose by `prompt_name`.
         default_prompt_name: The one used when a request chooses none.
         revision: Reported in every reply. By default, a digest of the weights.
+        chat_template: If set, `embed` and `rerank` give the model their texts through it.
+        score_tokens: For `rerank` by a causal model: the score is the first id's logit after the
+            last token, less the second id's. They mostly stand for "yes" and "no".
+        late_interaction: If set, the model gives a vector for each token, and reranks by MaxSim.
     """
 
     name: str
@@ -85,24 +92,28 @@ class ModelSpec:
     default_prompt_name: str | None = None
     revision: str = ""
     max_active_dims: int | None = None
+    chat_template: ChatTemplate | None = None
+    score_tokens: tuple[int, ...] = ()
+    late_interaction: LateInteraction | None = None
 
     def __post_init__(self) -> None:
         try:
             check_model_name(self.name)
         except ValueError as error:
             raise ModelError(f"{error}; choose one with --model NAME=ID") from None
-        with _reading(self.folder):
+        with reading(self.folder):
             self._set(folder=Path(self.folder), layers=tuple(map(Path, self.layers)))
-            checkpoint.refuse_code(self.folder)
+            checkpoint.refuse_code(self.architecture, self.folder)
             self._set(
-                tasks=tuple(self.tasks or checkpoint.tasks(self.architecture)),
-                max_tokens=self.max_tokens or self.architecture.positions,
+                tasks=tuple(self.tasks or self._default_tasks()),
+                max_tokens=self.max_tokens or self.architecture.default_max_tokens,
                 sparse_pooling=SparsePooling(*self.sparse_pooling),
                 score_activation=self.score_activation or checkpoint.score_activation(self.config),
                 revision=self.revision or f"sha256:{self._weights_digest[:16]}",
             )
             self._check_settings()
             self._check_tasks()
+            self._check_inputs()
 
     @classmethod
     def load(cls, source: str | Path, name: str | None = None, revision: str | None = None) -> Self:
@@ -113,21 +124,22 @@ class ModelSpec:
         root, commit = files.locate(str(source), revision)
         # A link's own name, and not its target's, which in a hub's cache is a digest.
         name = name or Path(source if commit else os.path.normpath(root)).name
-        with _reading(source):
+        with reading(source):
             found = read_modules(root)
             folder = found["folder"]
-            checkpoint.refuse_code(folder)
             architecture = _architecture(files.read_json(folder / "config.json"), folder)
-            checkpoint.refuse_colbert(architecture)
-            positions = architecture.positions
-            limit = found.get("max_tokens") or checkpoint.token_limit(folder) or positions
-            # Its tokenizer is for the decoder alone.
-            limit = positions if isinstance(architecture, Whisper) else limit
-            found["max_tokens"] = min(limit, positions)
+            checkpoint.refuse_code(architecture, folder)
+            if is_plain := len(found) == 1:
+                found |= checkpoint.defaults(architecture, folder)
+            if "late_interaction" not in found:
+                checkpoint.refuse_colbert(architecture)
+            found["max_tokens"] = _token_limit(architecture, found)
             found["prompts"] = {"query": "", "document": "", **found.get("prompts", {})}
         spec = cls(name=name, revision=commit or "", **found)
-        if "embed" in spec.tasks and "pooling" not in found:
-            log.info("no modules.json, so mean pooling is used", model=name)
+        if is_plain and "embed" in spec.tasks:
+            log.info(f"no modules.json, so {spec.pooling} pooling is used", model=name)
+        if spec.config.get("auto_map"):
+            log.info("the model's own code is not run; encoderq has its architecture", model=name)
         return spec
 
     @cached_property
@@ -155,10 +167,29 @@ class ModelSpec:
     @cached_property
     def scores_texts(self) -> bool:
         """Whether a text's output is logits, and not a vector. Such a model also takes pairs."""
-        return "rerank" in self.tasks or "classify" in self.tasks
+        return not self.late_interaction and ("rerank" in self.tasks or "classify" in self.tasks)
+
+    @cached_property
+    def classifier_skips_id(self) -> int | None:
+        """If set, a text's logits come from its last token that has another id than this."""
+        has_own_head = self.scores_texts and not (self.layers or self.score_tokens)
+        return self.architecture.classifier_skips_id if has_own_head else None
+
+    @cached_property
+    def pools_from_split(self) -> bool:
+        """Whether a batch's `splits` say where each text's pooling starts."""
+        return not self.include_prompt or self.classifier_skips_id is not None
+
+    @cached_property
+    def attends_to_split(self) -> bool:
+        """Whether they say how many of a text's tokens are attended to."""
+        expansion = self.late_interaction and self.late_interaction.expansion
+        return bool(expansion and not expansion.attend)
 
     @cached_property
     def pooling_modes(self) -> tuple[PoolingMode, ...]:
+        if self.score_tokens:
+            return ("lasttoken",)
         if self.scores_texts and not self.layers:
             return (self.architecture.classifier_pooling,)
         return (self.pooling,) if isinstance(self.pooling, str) else tuple(self.pooling)
@@ -166,18 +197,19 @@ class ModelSpec:
     @cached_property
     def pooled_width(self) -> int:
         """The width of a text's output, before `truncate_dim`."""
-        if self._layers:
-            return self._layers[-1].width
+        if self.head_layers and not self.late_interaction:
+            return self.head_layers[-1].width
         if self.scores_texts:
-            return len(self.labels)
+            return 1 if self.score_tokens else len(self.labels)
         return self.architecture.width * len(self.pooling_modes)
 
     @cached_property
     def dimensions(self) -> int:
-        """The width of `embed`'s vectors or, for a model that has none, of a token's state."""
-        if "embed" not in self.tasks:
+        """The width of its vectors or, for a model that has none, of a token's state."""
+        if "embed" not in self.tasks and not self.late_interaction:
             return self.architecture.width
-        return min(self.truncate_dim or self.pooled_width, self.pooled_width)
+        width = self.head_layers[-1].width if self.head_layers else self.pooled_width
+        return min(self.truncate_dim or width, width)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -197,19 +229,33 @@ class ModelSpec:
             ],
             "prompts": {name: text for name, text in self.prompts.items() if text},
         }
-        # Workers of version 0.1, which may share the name, do not know this setting.
-        if self.max_active_dims is None:
-            del settings["max_active_dims"]
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:32]
+        settings = {k: value for k, value in settings.items() if value or k not in _SINCE_0_2}
+        described = json.dumps(settings, sort_keys=True, default=asdict)
+        return hashlib.sha256(described.encode()).hexdigest()[:32]
 
     @cached_property
-    def _layers(self) -> list[Layer]:
-        return read_layers(self.layers, self.architecture.width * len(self.pooling_modes))
+    def head_layers(self) -> list[Layer]:
+        """The weights of `layers`, or of the one that a ColBERT checkpoint holds itself."""
+        architecture = self.architecture
+        if self.late_interaction and not self.layers and checkpoint.is_colbert(architecture):
+            weights = architecture.weights
+            shape = weights.shape("linear.weight")[0], architecture.width
+            return [Dense(*weights.affine("linear", *shape, bias=False))]
+        return read_layers(self.layers, architecture.width * len(self.pooling_modes))
 
     @cached_property
     def _weights_digest(self) -> str:
         folders = (self.folder, *filter(has_weights, self.layers))
         return files.digest([path for folder in folders for path in files.weight_files(folder)])
+
+    def _default_tasks(self) -> tuple[str, ...]:
+        if self.late_interaction:
+            return _LATE_INTERACTION
+        tasks = ("rerank", "encode") if self.score_tokens else checkpoint.tasks(self.architecture)
+        # transformers would classify without the template, and the two would disagree.
+        return tuple(
+            x for x in tasks if not (x == "classify" and "rerank" in tasks and self.chat_template)
+        )
 
     def _set(self, **values: Any) -> None:
         for name, value in values.items():
@@ -244,38 +290,36 @@ class ModelSpec:
             if "embed_sparse" not in self.tasks:
                 raise ModelError("max_active_dims is supported only for embed_sparse")
         possible = [checkpoint.tasks(self.architecture)] if self.has_decoder else _FAMILIES
+        possible = [_LATE_INTERACTION] if self.late_interaction else possible
         if not any(set(self.tasks) <= set(family) for family in possible):
             families = "; ".join(map(", ".join, possible))
             raise ModelError(f"tasks are {self.tasks}, but must be within one of: {families}")
-        if "rerank" in self.tasks and self.pooled_width != 1:
+        if "rerank" in self.tasks and self.scores_texts and self.pooled_width != 1:
             raise ModelError(f"rerank needs one score, and this model gives {self.pooled_width}")
         if "classify" in self.tasks and self.pooled_width != len(self.labels):
             raise ModelError(f"config.json does not name {self.pooled_width} labels")
         if self.scores_texts and not self.include_prompt:
             raise ModelError("a classifier that leaves the prompt out of pooling is not supported")
 
-
-def load_network(spec: ModelSpec) -> Network:
-    """The encoder, with the heads that the spec's tasks need."""
-    architecture = spec.architecture
-    with _reading(spec.folder):
-        network = architecture.encoder(pairs=spec.scores_texts)
-        network.text_layers = spec._layers
-        if spec.scores_texts and not spec.layers:
-            network.text_layers = architecture.text_classifier(len(spec.labels))
-        if "tag" in spec.tasks:
-            network.token_head = TokenHead(architecture.token_classifier(len(spec.labels)))
-        if "embed_sparse" in spec.tasks:
-            layers = architecture.masked_lm(network.embeddings.token_embeddings)
-            network.token_head = TokenHead(layers, spec.sparse_pooling)
-    return network
+    def _check_inputs(self) -> None:
+        if self.chat_template and (self.late_interaction or "embed_sparse" in self.tasks):
+            raise ModelError("a chat template is supported only for embed and for cross-encoders")
+        if self.chat_template and {"embed", "rerank"} & set(self.tasks):
+            self.chat_template.check(2 if self.scores_texts else 1)
+        words = range(self.config["vocab_size"] if self.score_tokens else 0)
+        if len(self.score_tokens) > 2 or any(each not in words for each in self.score_tokens):
+            raise ModelError(f"score_tokens are {self.score_tokens}, not one or two of its ids")
 
 
-def load_stacks(spec: ModelSpec) -> tuple[Stacks, GenerationConfig]:
-    """The weights and the generation settings of an encoder-decoder."""
-    architecture = cast(architectures.EncoderDecoder, spec.architecture)
-    with _reading(spec.folder):
-        return architecture.stacks(), architecture.search
+def _token_limit(architecture: architectures.Architecture, found: Mapping[str, Any]) -> int:
+    """The limit that the reference uses, given the fields that were `found` in a model's files."""
+    if isinstance(architecture, Whisper):
+        return architecture.positions  # its tokenizer is for the decoder alone
+    most = architecture.default_max_tokens
+    limit = found.get("max_tokens") or min(checkpoint.token_limit(found["folder"]) or most, most)
+    if late := found.get("late_interaction"):
+        limit = max(late.query_length or limit, late.document_length or limit)
+    return min(limit, architecture.positions)
 
 
 def _architecture(config: Mapping[str, Any], folder: Path) -> architectures.Architecture:
@@ -283,7 +327,8 @@ def _architecture(config: Mapping[str, Any], folder: Path) -> architectures.Arch
 
 
 @contextmanager
-def _reading(source: object) -> Iterator[None]:
+def reading(source: object) -> Iterator[None]:
+    """Turn what a missing or malformed setting raises into a `ModelError`."""
     try:
         yield
     except KeyError as error:

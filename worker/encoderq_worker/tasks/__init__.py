@@ -12,6 +12,7 @@ from encoderq_worker.tasks.embed_sparse import EmbedSparse
 from encoderq_worker.tasks.encode import Encode, EncodeAudio
 from encoderq_worker.tasks.fields import quoted
 from encoderq_worker.tasks.generate import Generate
+from encoderq_worker.tasks.late_interaction import EmbedTokens, RerankByMaxSim
 from encoderq_worker.tasks.rerank import Rerank
 from encoderq_worker.tasks.tag import Tag
 from encoderq_worker.tasks.transcribe import Transcribe
@@ -26,6 +27,7 @@ TASK_PARAMS: Tasks = {
     "classify": Classify,
     "tag": Tag,
     "embed_sparse": EmbedSparse,
+    "embed_tokens": EmbedTokens,
     "generate": Generate,
     "transcribe": Transcribe,
 }
@@ -33,7 +35,7 @@ TASK_PARAMS: Tasks = {
 
 def tasks_of(spec: ModelSpec) -> Tasks:
     """The tasks that a model can do."""
-    return _named(spec.tasks, spec.takes_audio)
+    return _named(spec.tasks, spec.takes_audio, bool(spec.late_interaction))
 
 
 def refusal(spec: ModelSpec, task: str) -> str:
@@ -46,7 +48,8 @@ def refusal(spec: ModelSpec, task: str) -> str:
 
 
 @cache
-def _named(names: tuple[str, ...], takes_audio: bool) -> Tasks:
+def _named(names: tuple[str, ...], takes_audio: bool, is_late_interaction: bool) -> Tasks:
     tasks: Tasks = {**TASK_PARAMS, "encode": EncodeAudio} if takes_audio else TASK_PARAMS
+    tasks = {**tasks, "rerank": RerankByMaxSim} if is_late_interaction else tasks
     derived = [name for name, kind in tasks.items() if kind.based_on in names]
     return {name: tasks[name] for name in (*names, *derived)}

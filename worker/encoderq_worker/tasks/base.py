@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from encoderq.keys import Lane
 from encoderq_kernels import reference
+from encoderq_worker.core.errors import invalid
+from encoderq_worker.core.types import TokenIds
 from encoderq_worker.engine.request import Decoding, EngineOutput, EngineRequest
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.fields import Fields
@@ -32,6 +34,9 @@ class TaskParams(ABC):
     is_plain = True
     #: Whether even a few bytes can keep `tokenize` busy for long.
     is_slow = False
+    #: Whether `result` can answer for a text that has no tokens; and which sequences have none.
+    takes_empty = False
+    empty: Sequence[int] = ()
     # As in `EngineRequest`.
     output_bytes = 0
     normalize = False
@@ -52,6 +57,8 @@ class TaskParams(ABC):
         """The engine's input. It also keeps what `result` needs, and lets go of the texts."""
         self.tokenizer, self.truncated, self.items = tokenizer, sequences.truncated, sequences.items
         self.texts, tokens = (), sequences.tokens
+        if tokenizer.template.is_empty:
+            tokens = self._fill_empty(tokens)
         self.output_bytes = len(tokens) * self.bytes_per_text
         if self.bytes_per_token:
             self.output_bytes += sum(map(len, tokens)) * self.bytes_per_token
@@ -63,6 +70,14 @@ class TaskParams(ABC):
     @abstractmethod
     def result(self, output: EngineOutput) -> dict[str, Any]:
         """The reply's `result`."""
+
+    def _fill_empty(self, tokens: list[TokenIds]) -> list[TokenIds]:
+        """Give each empty sequence a token, since the kernels need one."""
+        self.empty = [index for index, ids in enumerate(tokens) if not len(ids)]
+        if self.empty and not self.takes_empty:
+            item = self.items[self.empty[0]] if self.items else self.empty[0]
+            raise invalid(f"item {item} is empty, and this model adds no tokens of its own", item)
+        return [ids if len(ids) else np.zeros(1, np.int32) for ids in tokens]
 
 
 def scores_of(logits: NDArray[Any], activation: reference.Activation | None) -> NDArray[Any]:

@@ -9,7 +9,7 @@ from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams, best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import Sequences, of_pairs
+from encoderq_worker.tasks.sequences import Sequences, of_pairs, pooled_at_last
 
 
 class Classify(TaskParams):
@@ -17,7 +17,8 @@ class Classify(TaskParams):
         self._spec = fields.spec
         self.bytes_per_text = 4 * len(self._spec.labels)
         self.texts, self._seconds = fields.texts_or_pairs("texts")
-        if any(second is not None for second in self._seconds):
+        has_pairs = any(second is not None for second in self._seconds)
+        if has_pairs or self._spec.classifier_skips_id is not None:
             self.is_plain, self.wants = False, WANTS_SPLITS
         self._top_k = fields.top_k()
         self.may_truncate = fields.may_truncate()
@@ -26,7 +27,8 @@ class Classify(TaskParams):
         if self.is_plain:
             return super().tokenize(tokenizer)
         seconds, self._seconds = self._seconds, []
-        return of_pairs(self.texts, seconds, tokenizer)
+        parts = of_pairs(self.texts, seconds, tokenizer)
+        return pooled_at_last(parts, self._spec.classifier_skips_id)
 
     def result(self, output: EngineOutput) -> dict[str, Any]:
         names = self._spec.labels

@@ -12,7 +12,7 @@ from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import Sequences, after_prompt, of_windows
+from encoderq_worker.tasks.sequences import Sequences, after_prompt, of_chats, of_windows
 
 # The same for every vector, so that none depends on its batch mates.
 INT8_SCALE = 127
@@ -23,7 +23,10 @@ class Embed(TaskParams):
         spec, prompt = fields.spec, fields.prompt()
         self._width = spec.pooled_width
         self.bytes_per_text = 4 * self._width
-        self.texts = fields.texts("texts", prompt)
+        self._template = spec.chat_template
+        self.texts = fields.texts("texts", "" if self._template else prompt)
+        # No tokens pool to zeros in the reference too, but layers would make something of those.
+        self.takes_empty = not spec.layers
         dimensions = fields.integer("dimensions", spec.dimensions)
         self._dimensions = dimensions or spec.dimensions
         self._dtype = fields.choice("dtype", ("float32", "float16", "int8", "ubinary"))
@@ -43,9 +46,15 @@ class Embed(TaskParams):
         self.may_truncate = overflow == "truncate"
         self._prompt, self._is_chunked = prompt, overflow == "chunk"
         self.wants = WANTS_SPLITS if prompt and not spec.include_prompt else 0
-        self.is_plain = not (self._is_chunked or self.wants)
+        self.is_plain = not (self._is_chunked or self.wants or self._template)
+        if self._template:
+            fields.check_repeated(prompt, len(self.texts))
+            if self._is_chunked:
+                raise invalid("overflow cannot be chunk for a model that has a chat template")
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        if self._template:
+            return of_chats(self._template, [], self.texts, self._prompt, tokenizer)
         if self._is_chunked:
             return of_windows(self.texts, self._prompt, not self.wants, tokenizer)
         if self.wants:
@@ -54,6 +63,10 @@ class Embed(TaskParams):
 
     def result(self, output: EngineOutput) -> dict[str, Any]:
         vectors, tokens, truncated = output.rows(self._width), output.lengths, self.truncated
+        if self.empty:
+            vectors, tokens = vectors.copy(), tokens.copy()
+            for index in self.empty:
+                vectors[index], tokens[index] = 0, 0
         if self.items:
             vectors, tokens = self._mean_of_windows(vectors, tokens, self.items)
             truncated = [False] * len(tokens)
@@ -74,6 +87,6 @@ class Embed(TaskParams):
     ) -> tuple[NDArray[Any], list[int]]:
         (starts,) = np.diff(items, prepend=-1).nonzero()
         totals = np.add.reduceat(lengths, starts)
-        shares = np.divide(lengths, totals.take(items)).astype(np.float32)
+        shares = np.divide(lengths, totals.take(items).clip(min=1)).astype(np.float32)
         means = np.add.reduceat(vectors * shares[:, None], starts)
         return unit_length(means) if self.normalize else means, totals.tolist()

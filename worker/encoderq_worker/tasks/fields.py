@@ -154,11 +154,14 @@ class Fields:
                 texts[index] = self._within_limit(as_text(text, name, index), name, index)
         if not prefix:
             return texts
-        if len(prefix) * len(texts) > self.config.max_request_bytes:
-            raise RequestFailure(
-                "too_large", "the prompt, once for each text, passes --max-request-bytes"
-            )
+        self.check_repeated(prefix, len(texts))
         return [prefix + text for text in texts]
+
+    def check_repeated(self, text: str, times: int, what: str = "the prompt") -> None:
+        """Refuse a text that would be too much to tokenise once for each item."""
+        if len(text) * times > self.config.max_request_bytes:
+            message = f"{what}, once for each text, would pass --max-request-bytes"
+            raise RequestFailure("too_large", message)
 
     def texts_or_pairs(self, name: str) -> tuple[list[str], list[str | None]]:
         """Each item's first text, and its second if it has one."""

@@ -8,7 +8,7 @@ from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams, best_first, scores_of
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import Sequences, of_pairs
+from encoderq_worker.tasks.sequences import Sequences, of_chats, of_pairs, pooled_at_last
 
 
 class Rerank(TaskParams):
@@ -20,13 +20,19 @@ class Rerank(TaskParams):
         if (query := fields.text("query")) is None:
             raise invalid("query is required")
         self.texts = fields.texts("texts")
-        self._query = fields.prompt() + query
+        self._spec, self._query, self._prompt = fields.spec, query, fields.prompt()
+        if fields.spec.chat_template:
+            fields.check_repeated(self._prompt + query, len(self.texts), "the prompt and the query")
         self._top_k = fields.top_k()
         self._activation = fields.spec.score_activation or "sigmoid"
         self.may_truncate = fields.may_truncate()
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
-        return of_pairs([self._query] * len(self.texts), self.texts, tokenizer)
+        if template := self._spec.chat_template:
+            parts = of_chats(template, [self._query], self.texts, self._prompt, tokenizer)
+        else:
+            parts = of_pairs([self._prompt + self._query] * len(self.texts), self.texts, tokenizer)
+        return pooled_at_last(parts, self._spec.classifier_skips_id)
 
     def result(self, output: EngineOutput) -> dict[str, Any]:
         logits = output.rows(1)

@@ -6,17 +6,19 @@ Each gives them a share at a time, so that a large request can be ended between 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import chain, compress
 from typing import Self
 
 import numpy as np
 
 from encoderq_worker.core.errors import invalid
 from encoderq_worker.core.types import TokenIds
+from encoderq_worker.models.chat import ChatTemplate
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 
 _SHARE_CHARS = 262_144
 _SHARE_TEXTS = 1024
+_LISTS = ("tokens", "truncated", "splits", "items")
 
 
 @dataclass(slots=True)
@@ -28,11 +30,13 @@ class Sequences:
     #: As in `EngineRequest`.
     splits: list[int] = field(default_factory=list)
     items: list[int] = field(default_factory=list)
+    #: What they were cut at, if that is less than the model's limit.
+    limit: int | None = None
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
-        names = cls.__match_args__
-        return cls(*(list(chain.from_iterable(getattr(x, name) for x in parts)) for name in names))
+        lists = ([*chain.from_iterable(getattr(x, name) for x in parts)] for name in _LISTS)
+        return cls(*lists, parts[0].limit if parts else None)  # type: ignore[call-arg, arg-type]
 
 
 def shares(sizes: list[int]) -> Iterator[slice]:
@@ -55,11 +59,50 @@ def of_ids(rows: list[TokenIds], tokenizer: Tokenizer) -> Iterator[Sequences]:
     yield Sequences([ids for ids, _ in cut], [flag for _, flag in cut])
 
 
+def of_chats(
+    template: ChatTemplate,
+    before: Sequence[str],
+    texts: Sequence[str],
+    prompt: str,
+    tokenizer: Tokenizer,
+) -> Iterator[Sequences]:
+    """Put each text through a chat template, after the query that is `before` it, if any.
+
+    What is too long loses the end of its text, and keeps the end of the template.
+    """
+    bare, shared = tokenizer.without_special_tokens(), len(prompt) + sum(map(len, before))
+    ending = _ending(template, len(before) + 1, prompt, bare)
+    for share in shares([shared + len(text) for text in texts]):
+        part = Sequences(
+            *bare.encode([template.render([*before, x], prompt) for x in texts[share]])
+        )
+        for ids in compress(part.tokens, part.truncated):
+            ids[len(ids) - len(ending) :] = ending
+        yield part
+
+
+def _ending(template: ChatTemplate, count: int, prompt: str, tokenizer: Tokenizer) -> TokenIds:
+    """The tokens that a template ends in, whatever its `count` texts are."""
+    # No prompt comes after the texts, and it may be very long.
+    samples = [template.render([text] * count, prompt[:1]) for text in ("0", "1 2 3 4")]
+    a, b = (ids[::-1] for ids in tokenizer.encode_whole(samples))
+    size = min(len(a), len(b), tokenizer.limit)
+    return a[: int(np.cumprod(a[:size] == b[:size]).sum())][::-1]
+
+
+def pooled_at_last(parts: Iterator[Sequences], skipped_id: int | None) -> Iterator[Sequences]:
+    """With a `skipped_id`, have each sequence pooled at its last token of any other id."""
+    for part in parts:
+        if skipped_id is not None:
+            part.splits = [int(np.flatnonzero(x != skipped_id).max(initial=0)) for x in part.tokens]
+        yield part
+
+
 def after_prompt(texts: Sequence[str], prompt: str, tokenizer: Tokenizer) -> Iterator[Sequences]:
     """Tokenise for a model that does not pool its prompt. `texts` begin with it."""
     skip = _unpooled(prompt, tokenizer)
     for part in of_texts(texts, tokenizer):
-        part.splits = [min(skip, len(ids) - 1) for ids in part.tokens]
+        part.splits = [min(skip, max(len(ids) - 1, 0)) for ids in part.tokens]
         yield part
 
 
@@ -79,7 +122,7 @@ def of_windows(
             part.tokens += windows
             part.items += [item] * len(windows)
         part.truncated = [False] * len(part.tokens)
-        part.splits = [min(skip, len(ids) - 1) for ids in part.tokens]
+        part.splits = [min(skip, max(len(ids) - 1, 0)) for ids in part.tokens]
         yield part
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from encoderq_kernels import reference
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
+from encoderq_worker.backends.cpu.numpy_encoder import NumpyEncoder
 from encoderq_worker.backends.cpu.onnx_graph import OnnxEncoder, OnnxLayers
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
@@ -25,18 +27,30 @@ _SPARSE_TOKENS = 256
 
 
 class CpuEncoder:
-    """Runs a batch in the caller's thread. It is also what a GPU's engines are checked against."""
+    """Runs a batch in the caller's thread."""
 
-    def __init__(self, spec: ModelSpec, network: Network) -> None:
+    def __init__(self, spec: ModelSpec, network: Network, from_files: bool = False) -> None:
+        """Load a network. `from_files` leaves its matrices on disk, and reads them for each batch.
+
+        That is how a GPU's answers are checked, in little memory whatever the model's size.
+        """
         self.spec = spec
-        self._embeddings = network.embedding_arguments
-        self._encoder = OnnxEncoder(network)
+        self._embeddings = network.embeddings
+        self._encoder: NumpyEncoder | OnnxEncoder
+        if from_files:
+            self._encoder = NumpyEncoder(network)
+        else:
+            self._encoder = OnnxEncoder(network, spec.attends_to_split)
+            table = np.asarray(network.embeddings.token_embeddings)
+            self._embeddings = replace(network.embeddings, token_embeddings=table)
         self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
         self._head = network.token_head
 
     def forward(self, batch: PackedBatch) -> BatchOutput:
-        tokens = reference.embed(batch.offsets, batch.ids, splits=batch.splits, **self._embeddings)
-        hidden = self._encoder.run(tokens, batch.offsets)
+        tables = vars(self._embeddings)
+        tokens = reference.embed(batch.offsets, batch.ids, splits=batch.splits, **tables)
+        attended = batch.splits if self.spec.attends_to_split else None
+        hidden = self._encoder.run(tokens, batch.offsets, attended)
         logits = terms = None
         if batch.wants_head and self._head:
             if self._head.sparse:
@@ -52,7 +66,7 @@ class CpuEncoder:
         return OnnxLayers(self._head.layers if self._head else [])
 
     def _pool(self, hidden: reference.Floats, batch: PackedBatch) -> NDArray[np.float32]:
-        skips = None if self.spec.include_prompt else batch.splits
+        skips = batch.splits if self.spec.pools_from_split else None
         as_it_is = np.zeros_like(batch.normalize)
         pooled = np.hstack(
             [
@@ -78,6 +92,8 @@ class CpuEncoder:
 
 
 class CpuBackend:
+    """Runs batches one after another, on a thread of its own."""
+
     name = "cpu"
     device = "CPU"
     precision = "fp32"
@@ -94,6 +110,7 @@ class CpuBackend:
         self.max_batch_size = max_batch_size
         self.max_num_tokens = max_num_tokens or capped
         self.capped_num_tokens = min(capped, self.max_num_tokens)
+        self.overtaken_num_tokens = self.max_num_tokens
         self.buckets: list[int] = []
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:

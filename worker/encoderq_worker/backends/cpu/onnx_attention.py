@@ -8,12 +8,18 @@ from onnx import TensorProto, helper
 
 from encoderq_kernels import reference
 from encoderq_worker.backends.cpu.onnx_session import MICROSOFT, GraphBuilder, declared
+from encoderq_worker.models.network import Attention
 
-_BLOCK_ROWS = 64
-_UNSEEN = np.float32(-1e30)
+# With a mask, ONNX Runtime holds all of a call's scores, so a call has only this many queries.
+_BLOCK_ROWS = 128
+_UNSEEN = np.array([-1e30], np.float32)
+_FAR = 1 << 40
+
+#: The farthest key that a query sees before itself, and after.
+Reach = tuple[int, int]
 
 
-def by_text(graph: GraphBuilder, qkv: str, heads: int, bias: str | None) -> str:
+def by_text(graph: GraphBuilder, qkv: str, op: Attention, bias: str | None) -> str:
     """Add attention, a text at a time and unpadded. `bias` is `[1, heads, longest, longest]`."""
     lengths = graph.input("lengths", TensorProto.INT64, rank=1)
     texts = graph.node("SplitToSequence", qkv, lengths, axis=1)
@@ -27,44 +33,72 @@ def by_text(graph: GraphBuilder, qkv: str, heads: int, bias: str | None) -> str:
             helper.make_node("Slice", [bias, graph.ints(0, 0), ends, graph.ints(2, 3)], [corner]),
         ]
         parts = [*parts, "", "", corner]
-    nodes.append(
-        helper.make_node("MultiHeadAttention", parts, [attended], domain=MICROSOFT, num_heads=heads)
-    )
+    nodes.append(_fused(op, parts, attended))
     body = helper.make_graph(nodes, texts, [declared(text)], [declared(attended)])
     return graph.node("ConcatFromSequence", graph.node("SequenceMap", texts, body=body), axis=1)
 
 
-def in_windows(graph: GraphBuilder, qkv: str, heads: int, window: int) -> str:
-    """Blocks of one text's queries, each with the keys near it, so that the work is linear."""
-    queries, keys = (graph.input(f"{x}{window}", TensorProto.INT64, 2) for x in ("queries", "keys"))
-    rows = graph.node("Squeeze", qkv, graph.ints(0))
-    q, k, v = graph.several(3, "Split", rows, axis=1, num_outputs=3)
-    blocks = graph.node(
-        "MultiHeadAttention",
-        graph.node("Gather", q, queries),
-        graph.node("Gather", k, keys),
-        graph.node("Gather", v, keys),
-        "",
-        "",
-        graph.input(f"mask{window}", rank=4),
-        domain=MICROSOFT,
-        num_heads=heads,
+def reach_of(op: Attention) -> Reach:
+    window = _FAR if op.window is None else op.window
+    return window, 0 if op.causal else window
+
+
+def in_blocks(graph: GraphBuilder, qkv: str, op: Attention) -> str:
+    """Add masked attention, by blocks of one text's queries, each with the keys that it can see."""
+    heads, (before, after) = op.heads, reach_of(op)
+    sizes = graph.ints(heads.width, *[heads.keys * heads.size] * 2)
+    q, k, v = graph.several(3, "Split", qkv, sizes, axis=2)
+    if heads.keys < heads.queries:
+        shared = graph.constant(np.arange(heads.queries) * heads.keys // heads.queries)
+        by_head = (
+            graph.node("Reshape", x, graph.ints(1, -1, heads.keys, heads.size)) for x in (k, v)
+        )
+        repeated = (graph.node("Gather", x, shared, axis=2) for x in by_head)
+        k, v = (graph.node("Reshape", x, graph.ints(1, -1, heads.width)) for x in repeated)
+    bounds = graph.input(f"blocks{before, after}", TensorProto.INT64, rank=2)
+    blocks = graph.node("SplitToSequence", bounds, axis=0, keepdims=0)
+    numbers = graph.input("numbers", TensorProto.INT64, rank=1)
+
+    nodes: list[Any] = []
+
+    def node(kind: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(helper.make_node(kind, inputs, [f"{blocks}.{len(nodes)}"], **attributes))
+        return str(nodes[-1].output[0])
+
+    block, attended = f"{blocks}.in", f"{blocks}.out"
+    edges = [node("Gather", block, graph.ints(number)) for number in range(4)]
+    queries, keys = node("Slice", numbers, *edges[:2]), node("Slice", numbers, *edges[2:])
+    distances = node("Sub", keys, node("Reshape", queries, graph.ints(1, 1, -1, 1)))
+    is_far = (
+        node("Less", distances, graph.ints(-before)),
+        node("Greater", distances, graph.ints(after)),
     )
-    rows = graph.node("Flatten", blocks, axis=2)
-    return graph.node("Gather", rows, graph.input(f"real{window}", TensorProto.INT64, rank=2))
+    mask = node("Where", node("Or", *is_far), graph.constant(_UNSEEN), graph.constant(0 * _UNSEEN))
+    spans = (q, edges[:2]), (k, edges[2:]), (v, edges[2:])
+    parts = [node("Slice", x, *span, graph.ints(1)) for x, span in spans]
+    nodes.append(_fused(op, [*parts, "", "", mask], attended))
+    given = declared(block, TensorProto.INT64, rank=1)
+    body = helper.make_graph(nodes, blocks, [given], [declared(attended)])
+    return graph.node("ConcatFromSequence", graph.node("SequenceMap", blocks, body=body), axis=1)
 
 
-def window_inputs(offsets: reference.Ints, window: int) -> dict[str, NDArray[Any]]:
-    """What `in_windows` needs for a batch. A block is filled up with its text's last row."""
-    longest = int(np.diff(offsets).max())
-    rows = min(_BLOCK_ROWS, longest)
-    start, length, first = np.array(reference.plan_tiles(offsets, rows), np.int64).T[:, :, None]
-    queries = first + np.arange(rows)
-    keys = np.maximum(first - window, 0) + np.arange(min(rows + 2 * window, longest))
-    is_seen = (abs(keys[:, None] - queries[:, :, None]) <= window) & (keys < length)[:, None]
+def block_inputs(
+    offsets: reference.Ints, reach: Reach, attended: reference.Ints | None
+) -> dict[str, NDArray[Any]]:
+    """What `in_blocks` needs for a batch: where each block's queries and keys start and end."""
+    start, length, first = np.array(reference.plan_tiles(offsets, _BLOCK_ROWS), np.int64).T
+    end, keys = np.minimum(first + _BLOCK_ROWS, length), length
+    if attended is not None:
+        given = attended[offsets.searchsorted(start)]
+        keys = np.where(given, given, length)
+    last_key = np.minimum(end + reach[1], keys)
+    edges = first, end, np.clip(first - reach[0], 0, last_key - 1), last_key
     return {
-        f"queries{window}": start + np.minimum(queries, length - 1),
-        f"keys{window}": start + np.minimum(keys, length - 1),
-        f"mask{window}": np.where(is_seen, np.float32(0), _UNSEEN)[:, None],
-        f"real{window}": np.flatnonzero(queries < length)[None],
+        f"blocks{reach}": (start + edges).T.copy(),
+        "numbers": np.arange(offsets[-1], dtype=np.int64),
     }
+
+
+def _fused(op: Attention, inputs: list[str], output: str) -> Any:
+    options = {"num_heads": op.heads.queries, "scale": op.scale or op.heads.size**-0.5}
+    return helper.make_node("MultiHeadAttention", inputs, [output], domain=MICROSOFT, **options)  # type: ignore[arg-type]

@@ -9,9 +9,18 @@ import psutil
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from encoderq_worker.models.weights import Weight
+from encoderq_kernels.reference import Activation
+from encoderq_worker.models.weights import Matrix, Weight
 
 MICROSOFT = "com.microsoft"
+_ACTIVATIONS: dict[Activation, tuple[str, dict[str, Any]]] = {
+    "tanh": ("Tanh", {}),
+    "relu": ("Relu", {}),
+    "sigmoid": ("Sigmoid", {}),
+    "gelu": ("Gelu", {"domain": MICROSOFT}),
+    "gelu_tanh": ("FastGelu", {"domain": MICROSOFT}),
+    "silu": ("QuickGelu", {"domain": MICROSOFT, "alpha": 1.0}),
+}
 
 
 def declared(name: str, kind: int = TensorProto.FLOAT, rank: int = 3) -> Any:
@@ -56,15 +65,23 @@ class GraphBuilder:
     def ints(self, *values: int) -> str:
         return self.constant(np.array(values, np.int64))
 
-    def linear(self, x: str, weight: Weight, bias: Weight | None = None) -> str:
-        product = self.node("MatMul", x, self.constant(weight.T))
+    def linear(self, x: str, weight: Matrix, bias: Weight | None = None) -> str:
+        product = self.node("MatMul", x, self.constant(np.asarray(weight).T))
         if bias is None or not bias.any():
             return product
         return self.node("Add", product, self.constant(bias))
 
-    def layer_norm(self, x: str, gain: Weight, bias: Weight, eps: float) -> str:
+    def norm(self, x: str, gain: Weight, bias: Weight | None, eps: float) -> str:
+        if bias is None:
+            return self.node("SimplifiedLayerNormalization", x, self.constant(gain), epsilon=eps)
         affine = self.constant(gain), self.constant(bias)
         return self.node("LayerNormalization", x, *affine, epsilon=eps)
+
+    def activate(self, x: str, activation: Activation) -> str:
+        if activation == "identity":
+            return x
+        kind, attributes = _ACTIVATIONS[activation]
+        return self.node(kind, x, **attributes)
 
     def open(self, output: str, rank: int) -> Any:
         """A session that gives `output`. It has its own copy of the matrices."""

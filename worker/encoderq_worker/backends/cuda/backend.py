@@ -10,6 +10,7 @@ from cupy.cuda import runtime
 
 from encoderq_kernels import launch
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, PackedBatch
+from encoderq_worker.backends.cuda.activations import allocate_values, launch_kernel
 from encoderq_worker.backends.cuda.calls import (
     Watcher,
     call,
@@ -19,8 +20,8 @@ from encoderq_worker.backends.cuda.calls import (
 )
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.heads import GpuTokenHead, TextHead, open_token_head
-from encoderq_worker.backends.cuda.slot import Buffers, Slot, launch_kernel
-from encoderq_worker.backends.cuda.steps import Kernel, Step, assign_buffers
+from encoderq_worker.backends.cuda.slot import Buffers, Slot
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Kernel, Step
 from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.network import Network
@@ -51,11 +52,13 @@ class Library(Protocol):
 
 
 def open_gpu(spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str) -> "GpuBackend":
-    with opening("--max-num-tokens or --gpu-weights-percent"):
+    with opening("--max-model-len, --max-num-tokens or --gpu-weights-percent"):
         return GpuBackend(spec, network, config, matmul)
 
 
 class GpuBackend:
+    """Runs each batch as one CUDA graph. `config.precision` must not be `auto`."""
+
     def __init__(
         self, spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str
     ) -> None:
@@ -65,15 +68,18 @@ class GpuBackend:
         self.max_batch_size = config.max_batch_size
         usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)
         self.max_num_tokens = config.max_num_tokens or usual
-        self.capped_num_tokens = self.max_num_tokens
+        self.capped_num_tokens = self.overtaken_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
+        # A text that is longer than a batch runs alone.
+        self.buckets += [x for x in token_buckets(spec.max_tokens) if x > self.max_num_tokens]
         self.priority_num_tokens = min(_PRIORITY_NUM_TOKENS, self.max_num_tokens)
-        self._slot_tokens = [*[self.max_num_tokens] * SLOTS, self.priority_num_tokens]
+        self._slot_tokens = [*[self.buckets[-1]] * SLOTS, self.priority_num_tokens]
 
-        self._model = spec.name
+        self._model, self._limits_keys = spec.name, spec.attends_to_split
+        self._half = half = HALF_TYPES[config.precision]
         self._input, self._output = network.input, network.output
         self.library = self._open_library(spec, network, config)
-        self.weights = DeviceWeights(network, self.library.steps, config.gpu_weights_percent)
+        self.weights = DeviceWeights(network, self.library.steps, half, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
         self._watcher = Watcher(f"{spec.name}.watcher")
@@ -84,10 +90,10 @@ class GpuBackend:
                 max_texts=self.max_batch_size,
                 max_tokens=most,
                 overtakes=number == PRIORITY_SLOT,
-                owners=assign_buffers(network.input, self.library.steps),
+                values=allocate_values(network, self.library.steps, half, most),
                 output=network.output,
                 pooled_width=spec.pooled_width,
-                has_splits=spec.scores_texts or not spec.include_prompt,
+                has_splits=spec.scores_texts or spec.pools_from_split or spec.attends_to_split,
                 scratch_bytes=self.library.scratch_bytes,
             )
             for number, most in enumerate(self._slot_tokens)
@@ -132,13 +138,14 @@ class GpuBackend:
 
         values = buffers.values
         with named("embed"):
-            launch.plan_tiles(buffers.texts, buffers.tiles)
+            attended = buffers.splits if self._limits_keys else None
+            launch.plan_tiles(buffers.texts, buffers.tiles, attended)
             tables, x = self.weights.embeddings, values[self._input]
             launch.embed(buffers.texts, buffers.ids, x, splits=buffers.splits, **tables)
         for step, weights in self.weights.each(buffers.slot):
             with named(step.name):
                 if isinstance(step, Kernel):
-                    launch_kernel(step, buffers, weights)
+                    launch_kernel(step, values, weights, buffers.texts, buffers.tiles)
                 else:
                     self.library.launch(step, buffers, weights)
         with named("pool"):
@@ -160,6 +167,7 @@ class GpuBackend:
             head
             and head.ends_in(network.embeddings.token_embeddings)
             and not self.weights.embeddings_on_host
+            and self.precision != "bf16"
         ):
             words = self.weights.embeddings["token_embeddings"]
 
@@ -177,7 +185,7 @@ class GpuBackend:
 
             # The tanh form of GELU leaves vectors alone, but can move a logit by 0.02.
             exact_gelu = spec.scores_texts or "tag" in spec.tasks
-            return CublasLt(network, self.max_num_tokens, config.precision == "fp8", exact_gelu)
+            return CublasLt(network, self.max_num_tokens, config.precision, exact_gelu)
         from encoderq_worker.backends.cuda.tensorrt.engines import Engines
 
-        return Engines(network, self.buckets, config.engine_cache, self.device)
+        return Engines(network, self._half, self.buckets, config.engine_cache, self.device)

@@ -17,7 +17,7 @@ from encoderq_worker.backends.cuda.weights import upload
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize, TokenHead
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.models.weights import Weight
+from encoderq_worker.models.weights import Matrix, Weight
 
 #: For each layer: its output and, if it has a shortcut, that one's.
 LayerOutputs = list[list[cupy.ndarray]]
@@ -29,16 +29,16 @@ class Layers:
     def __init__(self, layers: Sequence[Layer], exact_end: bool) -> None:
         self._layers = layers
         self._exact_end = exact_end
-        self._weights = [upload(_weights_of(layer)) for layer in layers]
+        self._weights = [_in_fp16(*_weights_of(layer)) for layer in layers]
 
     def allocate(self, rows: int) -> LayerOutputs:
         outputs = []
         for layer in self._layers:
             shape, is_dense = (rows, _padded_width(layer.width)), isinstance(layer, Dense)
             is_exact = self._exact_end and is_dense and layer is self._layers[-1]
-            outputs.append([cupy.empty(shape, np.float32 if is_exact else np.float16)])
+            outputs.append([cupy.zeros(shape, np.float32 if is_exact else np.float16)])
             if isinstance(layer, Dense) and layer.shortcut is not None:
-                outputs[-1].append(cupy.empty(shape, np.float16))
+                outputs[-1].append(cupy.zeros(shape, np.float16))
         return outputs
 
     def launch(self, x: cupy.ndarray, outputs: LayerOutputs) -> cupy.ndarray:
@@ -49,8 +49,8 @@ class Layers:
                 weight, bias, *shortcut = weights
                 added = next(iter(spare), None)
                 if added is not None:
-                    launch.dense(x, added, *shortcut)
-                launch.dense(x, out, weight, bias, layer.activation, added)
+                    launch.linear(x, added, shortcut[0], None)
+                launch.linear(x, out, weight, bias, layer.activation, added=added)
             elif isinstance(layer, LayerNorm):
                 gain, bias = weights
                 launch.norm(x, out, gain, bias, layer.eps, used_width=layer.width)
@@ -60,13 +60,17 @@ class Layers:
         return x
 
 
+def _in_fp16(*weights: Matrix) -> list[cupy.ndarray]:
+    return upload([weight.astype(np.float16) for weight in weights])
+
+
 def _weights_of(layer: Layer) -> list[Weight]:
     if isinstance(layer, Normalize):
         return []
     if isinstance(layer, LayerNorm):
         return [_padded(layer.gain), _padded(layer.bias)]
-    shortcut = [] if layer.shortcut is None else [_padded(layer.shortcut), 0 * layer.bias]
-    return [_padded(layer.weight), layer.bias, *shortcut]
+    shortcut = [] if layer.shortcut is None else [_padded(layer.shortcut)]
+    return [_padded(np.asarray(layer.weight)), layer.bias, *shortcut]
 
 
 def _padded_width(width: int) -> int:
@@ -80,7 +84,7 @@ def _padded(array: NDArray[Any]) -> NDArray[Any]:
 class TextHead:
     def __init__(self, spec: ModelSpec, network: Network, max_texts: int) -> None:
         self._modes = spec.pooling_modes
-        self._skips_prompt = not spec.include_prompt
+        self._pools_from_split = spec.pools_from_split
         self._is_plain = len(self._modes) == 1 and not network.text_layers
         self._layers = Layers(network.text_layers, exact_end=True)
         self._outputs = [self._layers.allocate(max_texts) for _ in range(ALL_SLOTS)]
@@ -94,7 +98,7 @@ class TextHead:
     def launch(self, buffers: Buffers, hidden: cupy.ndarray) -> None:
         """Enqueue on the current stream. It writes `buffers.pooled`."""
         texts, out = buffers.texts, buffers.pooled
-        skips = buffers.splits if self._skips_prompt else None
+        skips = buffers.splits if self._pools_from_split else None
         if self._is_plain:
             launch.pool(texts, buffers.normalize, hidden, out, self._modes[0], skips)
             return
@@ -128,9 +132,9 @@ def open_token_head(
     if not isinstance(decoder, Dense):
         raise TypeError("a masked-language head must end in a dense layer")
     if words is not None:
-        matrix, bias = words, *upload([decoder.bias])
+        matrix, bias = words, *_in_fp16(decoder.bias)
     else:
-        matrix, bias = upload([decoder.weight, decoder.bias])
+        matrix, bias = _in_fp16(decoder.weight, decoder.bias)
     return _Terms(transform, matrix, bias, head.sparse, slot_tokens)
 
 

@@ -1,6 +1,6 @@
 """One micro-batch's own stream and buffers, and a CUDA graph of the whole pass for each bucket."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -11,9 +11,9 @@ import numpy as np
 from encoderq_kernels import launch
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from encoderq_worker.backends.cuda import pinned
+from encoderq_worker.backends.cuda.activations import Values
 from encoderq_worker.backends.cuda.graphs import Graphs
-from encoderq_worker.backends.cuda.steps import Fp8, Kernel, Tensor
-from encoderq_worker.models.network import AddNorm, Attention, GatedGelu, Gelu, Norm, RoPE, Value
+from encoderq_worker.models.network import Value
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,13 @@ class Buffers:
     ids: cupy.ndarray
     tiles: cupy.ndarray
     scratch: cupy.ndarray
-    values: dict[Tensor, cupy.ndarray]
+    values: Values
     pooled: cupy.ndarray
 
 
 class Slot:
+    """The stream, the buffers and the graphs for one batch in flight."""
+
     def __init__(
         self,
         number: int,
@@ -41,14 +43,14 @@ class Slot:
         max_texts: int,
         max_tokens: int,
         overtakes: bool,
-        owners: dict[Tensor, Tensor],
+        values: Values,
         output: Value,
         pooled_width: int,
         has_splits: bool,
         scratch_bytes: int,
     ) -> None:
         self._number = number
-        self._owners = owners
+        self._values = values
         # The blocks of a stream with priority take each multiprocessor as soon as it has room.
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if overtakes else 0)
         self._graphs: Graphs
@@ -68,13 +70,7 @@ class Slot:
             self._input = cupy.zeros(len(self._host_input), np.int32)
             self._tiles = launch.allocate_tiles(max_tokens, max_texts)
             self._scratch = cupy.zeros(max(scratch_bytes, 1), np.uint8)
-            self._arrays = {
-                owner: cupy.zeros(
-                    (max_tokens, owner.width), np.uint8 if isinstance(owner, Fp8) else np.float16
-                )
-                for owner in set(owners.values())
-            }
-        self.hidden = self._arrays[owners[output]]
+        self.hidden = values[output]
         self.texts = launch.Texts(*cupy.split(self._input, self._cuts)[:2])
 
     def capture(self, buckets: list[int], forward: Callable[[Buffers], None]) -> None:
@@ -99,7 +95,7 @@ class Slot:
             ids=ids,
             tiles=self._tiles,
             scratch=self._scratch,
-            values={value: self._arrays[owner][:tokens] for value, owner in self._owners.items()},
+            values={tensor: array[:tokens] for tensor, array in self._values.items()},
             # The pooling kernel writes to the host itself. A copy in the graph would have to be of
             # the most texts that there can be.
             pooled=pinned.seen_from_device(self._host_pooled[:tokens]),
@@ -129,29 +125,3 @@ class Slot:
         self.stream.synchronize()
         hidden = self._host_hidden[: len(batch.ids)].copy() if batch.wants_hidden else None
         return BatchOutput(self._host_pooled[: len(batch.normalize)].copy(), hidden)
-
-
-def launch_kernel(step: Kernel, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
-    x, *others = (buffers.values[tensor] for tensor in step.inputs)
-    out, *copies = (buffers.values[tensor] for tensor in step.outputs)
-    scale = next((tensor.scale for tensor in step.outputs if isinstance(tensor, Fp8)), 1.0)
-    match step.op:
-        case None:
-            launch.quantise(x, out, scale)
-        case Gelu():
-            launch.gelu(x)
-        case GatedGelu():
-            launch.gated_gelu(x, out)
-        case RoPE():
-            launch.rotate(buffers.texts, x, *weights)
-        case Attention(heads=heads, window=window):
-            bias = next(iter(weights), None)
-            launch.attention(buffers.tiles, x, out, heads, scale, window=window, bias=bias)
-        case AddNorm(eps=eps) | Norm(eps=eps):
-            gain, bias = weights
-            residual, fp8_out = next(iter(others), None), next(iter(copies), None)
-            launch.norm(
-                x, out, gain, bias, eps, residual=residual, fp8_out=fp8_out, fp8_scale=scale
-            )
-        case _:
-            raise NotImplementedError(f"there is no kernel for {step.name}")

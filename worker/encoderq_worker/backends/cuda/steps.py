@@ -1,19 +1,20 @@
 """What a pass on the GPU is made of, and which memory its values share. It needs no GPU."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from numpy.typing import NDArray
+import ml_dtypes
+import numpy as np
 
+from encoderq_kernels.reference import ACTIVATIONS, Activation
 from encoderq_worker.models.network import (
+    Activate,
     Add,
-    AddNorm,
     Attention,
-    GatedGelu,
-    Gelu,
+    GatedActivation,
     Linear,
     Network,
     Norm,
@@ -21,10 +22,18 @@ from encoderq_worker.models.network import (
     RoPE,
     Value,
 )
+from encoderq_worker.models.weights import Matrix, Weight
+
+#: The type of activations and matrices, by `--precision`. FP8 starts from FP16.
+HALF_TYPES: dict[str, np.dtype[Any]] = {
+    "fp16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp8": np.dtype(np.float16),
+}
 
 
 class Fp8(NamedTuple):
-    """The value of this number and width, times `scale`, in FP8. A plain `Value` is in FP16."""
+    """The value of this number and width, times `scale`, in FP8."""
 
     number: int
     width: int
@@ -34,6 +43,12 @@ class Fp8(NamedTuple):
 Tensor = Value | Fp8
 
 
+def type_of(tensor: Tensor, half: np.dtype[Any]) -> np.dtype[Any]:
+    if isinstance(tensor, Fp8):
+        return np.dtype(np.uint8)
+    return np.dtype(np.float32) if tensor.is_fp32 else half
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
     """One launch. The steps that do the same work in different layers have the same `name`."""
@@ -41,12 +56,15 @@ class Step:
     name: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    #: FP32 arrays go to the GPU as FP16, and bytes as they are.
-    weights: tuple[NDArray[Any], ...] = ()
-    #: Weights that many steps share. They follow `weights`, and the GPU holds each once, for good.
-    tables: tuple[NDArray[Any], ...] = ()
+    #: Each in the type that the GPU is to hold it in.
+    weights: tuple[Matrix, ...] = ()
+    #: Weights that many steps share. They follow `weights`, and the GPU holds each once, in FP16.
+    tables: tuple[Weight, ...] = ()
     #: An input whose memory the first output takes, unless a later step reads it.
     overwrites: Tensor | None = None
+
+
+S = TypeVar("S", bound=Step)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -54,6 +72,8 @@ class Kernel(Step):
     """An op of the network, run by a kernel of ours. With no op, it makes an FP8 copy."""
 
     op: Op | None
+    #: For a norm: whether its result is added to its second input, which its output then replaces.
+    accumulates: bool = False
 
 
 def kernel_of(op: Op) -> Kernel:
@@ -63,16 +83,21 @@ def kernel_of(op: Op) -> Kernel:
             name = "attention" if window is None else "attention in a window"
             return step(name=name, tables=() if bias is None else (bias,))
         case RoPE():
-            return step(name="rotate", tables=(op.cos_sin_cache,), overwrites=op.inputs[0])
-        case GatedGelu():
-            return step(name="gated gelu")
+            gains, tables = _in(np.float16, op.gains), (op.cos_sin_cache,)
+            return step(name="rotate", weights=gains, tables=tables, overwrites=op.inputs[0])
+        case GatedActivation():
+            return step(name=f"gated {op.activation}")
+        case Activate():
+            return step(name=op.activation, overwrites=op.inputs[0])
         case Norm():
-            return step(name="norm", weights=(op.gain, op.bias), overwrites=op.inputs[0])
-        case Gelu():
-            return step(name="gelu", overwrites=op.inputs[0])
-        case AddNorm():
-            return step(name="residual + norm", weights=(op.gain, op.bias), overwrites=op.inputs[1])
+            name = "norm" if len(op.inputs) == 1 else "residual + norm"
+            weights = _in(np.float16, op.gain, op.bias)
+            return step(name=name, weights=weights, overwrites=op.inputs[-1])
     raise NotImplementedError(f"there is no kernel for {type(op).__name__}")
+
+
+def _in(dtype: Any, *weights: Matrix | None) -> tuple[Matrix, ...]:
+    return tuple(weight.astype(dtype) for weight in weights if weight is not None)
 
 
 def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
@@ -86,7 +111,7 @@ def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
             ended.remove(step.overwrites)
             free.insert(0, owners[step.overwrites])
         for tensor in step.outputs:
-            fitting = (x for x in free if (type(x), x.width) == (type(tensor), tensor.width))
+            fitting = (x for x in free if _layout(x) == _layout(tensor))
             owners[tensor] = next(fitting, tensor)
             if owners[tensor] in free:
                 free.remove(owners[tensor])
@@ -95,49 +120,54 @@ def assign_buffers(first: Value, steps: Sequence[Step]) -> dict[Tensor, Tensor]:
     return owners
 
 
+def _layout(tensor: Tensor) -> tuple[int, np.dtype[Any]]:
+    return tensor.width, type_of(tensor, HALF_TYPES["fp16"])
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gemm(Step):
-    """`factor * x @ weight.T + bias`, plus the second input if there is one, then perhaps GELU."""
+    """`activation(factor * x @ weight.T + bias)`, or that with no activation plus a second input.
 
-    #: cuBLASLt's GELU is the tanh form, which is within 0.0005 of the exact one.
-    gelu: bool = False
+    Its weights are the matrix and, if it has one, the bias.
+    """
+
+    activation: Activation = "identity"
     factor: float = 1.0
 
 
-def split(network: Network, fuse_gelu: bool = True) -> list[Step]:
+def split(
+    network: Network, half: Any = np.float16, fused: Collection[Activation] = ACTIVATIONS
+) -> list[Step]:
+    """Cut a network into steps. A product takes in a sum after it, or an activation of `fused`."""
     readers = Counter(value for op in network.ops for value in op.inputs)
     steps: list[Step] = []
-
-    def open_product(value: Value) -> Gemm | None:
-        """The last step, if it is a bare product whose result only one op reads."""
-        last = steps[-1] if steps else None
-        if not isinstance(last, Gemm) or last.gelu or len(last.inputs) > 1:
-            return None
-        return last if last.outputs == (value,) and readers[value] == 1 else None
-
     for op in network.ops:
-        product = open_product(op.inputs[0])
-        match op:
-            case Linear():
-                name = f"linear {op.inputs[0].width}x{op.out.width}"
-                weights = (op.weight, op.bias)
-                steps.append(Gemm(name=name, inputs=op.inputs, outputs=(op.out,), weights=weights))
-            case Gelu() if product and fuse_gelu:
-                name = f"{product.name} + gelu"
-                steps[-1] = replace(product, name=name, outputs=(op.out,), gelu=True)
-            case Add(inputs=(_, residual)) if product and residual not in product.inputs:
-                steps[-1] = replace(_with_residual(product, residual), outputs=(op.out,))
-            case AddNorm(inputs=(summed, residual)) if product and residual not in product.inputs:
-                steps[-1] = _with_residual(product, residual)
-                steps.append(
-                    replace(kernel_of(op), name="norm", inputs=(summed,), overwrites=summed)
-                )
+        x, last = op.inputs[0], steps[-1] if steps else None
+        # Whether the last step has one input, and only this op reads its result.
+        is_open = last and last.outputs == (x,) and readers[x] == 1 == len(last.inputs)
+        match op, last if is_open else None:
+            case Linear(), _:
+                name, weights = f"linear {x.width}x{op.out.width}", _in(half, op.weight, op.bias)
+                ends: dict[str, Any] = {"inputs": op.inputs, "outputs": (op.out,)}
+                steps.append(Gemm(name=name, weights=weights, factor=op.scale, **ends))
+            case Activate(), Gemm(activation="identity") as gemm if op.activation in fused:
+                name = f"{gemm.name} + {op.activation}"
+                steps[-1] = replace(gemm, name=name, outputs=(op.out,), activation=op.activation)
+            case Add(inputs=(_, residual)), Gemm(activation="identity") as gemm:
+                steps[-1] = _with_residual(gemm, residual, op.out)
+            case Add(inputs=(_, residual)), Kernel(op=Norm()) as norm:
+                steps[-1] = replace(_with_residual(norm, residual, op.out), accumulates=True)
+            case Norm(inputs=(_, residual)), Gemm(activation="identity") as gemm if (
+                residual not in gemm.inputs
+            ):
+                steps[-1] = _with_residual(gemm, residual, x)
+                steps.append(replace(kernel_of(op), name="norm", inputs=(x,), overwrites=x))
             case _:
                 steps.append(kernel_of(op))
     return steps
 
 
-def _with_residual(product: Gemm, residual: Value) -> Gemm:
-    """Fuse a residual into its product, which is bound by arithmetic and has time to read it."""
-    name, inputs = f"{product.name} + residual", (*product.inputs, residual)
-    return replace(product, name=name, inputs=inputs, overwrites=residual)
+def _with_residual(step: S, residual: Value, out: Value) -> S:
+    """Fuse a residual into a step. A product is bound by arithmetic, and has time to read it."""
+    name, inputs = f"{step.name} + residual", (*step.inputs, residual)
+    return replace(step, name=name, inputs=inputs, outputs=(out,), overwrites=residual)

@@ -7,8 +7,9 @@ from itertools import pairwise
 import cupy
 
 from encoderq_worker.backends.base import PackedBatch
+from encoderq_worker.backends.cuda.activations import launch_kernel
 from encoderq_worker.backends.cuda.backend import GpuBackend
-from encoderq_worker.backends.cuda.slot import Buffers, launch_kernel
+from encoderq_worker.backends.cuda.slot import Buffers
 from encoderq_worker.backends.cuda.steps import Kernel
 
 _REPEATS = 5
@@ -41,7 +42,7 @@ def time_parts(backend: GpuBackend, batch: PackedBatch) -> dict[str, dict[str, f
     with slot.stream:
         for step, weights in backend.weights.each(0):
             if isinstance(step, Kernel):
-                launch_kernel(step, buffers, weights)
+                launch_kernel(step, buffers.values, weights, buffers.texts, buffers.tiles)
                 continue
             for part, us in backend.library.profile(step, buffers, weights).items():
                 seen[step.name][part].append(us)

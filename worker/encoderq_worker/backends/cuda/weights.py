@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from typing import Any
 
@@ -12,20 +13,22 @@ from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.cuda import pinned
-from encoderq_worker.backends.cuda.steps import Step
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Step
 from encoderq_worker.models.network import Network
+from encoderq_worker.models.weights import Matrix, TensorRef
 
 
-def device_type(weight: NDArray[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float16) if weight.dtype.kind == "f" else weight.dtype
+def on_device(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type of a CuPy array that holds such values. The kernels take uint16 for BF16."""
+    return np.dtype(np.uint16) if dtype == HALF_TYPES["bf16"] else dtype
 
 
-def device_bytes(*weights: NDArray[Any]) -> int:
-    return sum(weight.size * device_type(weight).itemsize for weight in weights)
+def device_bytes(*weights: Matrix) -> int:
+    return sum(weight.nbytes for weight in weights)
 
 
 def place(
-    steps: Sequence[Step], token_embeddings: NDArray[Any], percent: float
+    steps: Sequence[Step], token_embeddings: Matrix, percent: float
 ) -> tuple[bool, list[Step]]:
     """Whether the table of words stays on the host, and the steps whose weights do.
 
@@ -35,14 +38,10 @@ def place(
     """
     if percent >= 100:
         return False, []
-    sizes = {
-        step: device_bytes(*step.weights)
-        for step in steps
-        if any(weight.ndim > 1 for weight in step.weights)
-    }
+    sizes = {step: device_bytes(*step.weights) for step in steps if isinstance(step, Gemm)}
     total = sum(sizes.values())
     allowed = (total + device_bytes(token_embeddings)) * percent / 100
-    streamed, credit = [], 0.0
+    streamed, credit = list[Step](), 0.0
     for step, size in sizes.items():
         credit += size * allowed / total
         if credit >= size:
@@ -55,29 +54,37 @@ def place(
 # Copies run this many steps ahead of the work: one layer of a BERT.
 _STEPS_AHEAD = 4
 _ALIGNMENT = 256
+# Each holds one step's weights on the host, which for a model of 8 billion is up to 200 MB.
+_READERS = 4
 
 
 class DeviceWeights:
-    def __init__(self, network: Network, steps: Sequence[Step], percent: float) -> None:
-        embeddings_on_host, streamed = place(steps, network.embeddings.token_embeddings, percent)
+    """Reads a network's weights from their files, a step at a time, and holds them for the GPU."""
+
+    def __init__(
+        self, network: Network, steps: Sequence[Step], half: np.dtype[Any], percent: float = 100
+    ) -> None:
+        table = network.embeddings.token_embeddings.astype(half)
+        self.embeddings_on_host, streamed = place(steps, table, percent)
         self._steps = steps
-        self.embeddings_on_host = embeddings_on_host
         #: The arguments of the embedding kernel.
-        self.embeddings = network.embedding_arguments
-        for name, part in network.embedding_arguments.items():
-            if name == "token_embeddings" and embeddings_on_host:
-                table = pinned.empty(part.shape, device_type(part))
-                table[:] = part
-                self.embeddings[name] = pinned.seen_from_device(table)
-            elif isinstance(part, np.ndarray):
-                (self.embeddings[name],) = upload([part])
+        self.embeddings = {**vars(network.embeddings), "token_embeddings": table}
+        for name, part in self.embeddings.items():
+            if part is table and self.embeddings_on_host:
+                block = _pack([table], pinned.empty((table.nbytes,), np.uint8))
+                (self.embeddings[name],) = _unpack([table], pinned.seen_from_device(block))
+            elif isinstance(part, TensorRef | np.ndarray):
+                dtype = np.float16 if name in ("gain", "bias") else half
+                (self.embeddings[name],) = upload([part.astype(dtype)])
         tables = {id(table): table for step in steps for table in step.tables}
-        shared = dict(zip(tables, upload(list(tables.values())), strict=True))
-        self._resident = {
-            step: [*upload(step.weights), *(shared[id(table)] for table in step.tables)]
-            for step in steps
-            if step not in streamed
-        }
+        shared = {key: upload([each.astype(np.float16)])[0] for key, each in tables.items()}
+        resident = [step for step in steps if step not in streamed]
+        with ThreadPoolExecutor(_READERS) as threads:
+            placed = threads.map(upload, [step.weights for step in resident])
+            self._resident = {
+                step: [*own, *(shared[id(table)] for table in step.tables)]
+                for step, own in zip(resident, placed, strict=True)
+            }
         self._blocks = [
             _pack(step.weights, pinned.empty((_starts(step.weights)[-1],), np.uint8))
             for step in streamed
@@ -113,27 +120,31 @@ class DeviceWeights:
             fetch_next(landing)
 
 
-def _starts(weights: Sequence[NDArray[Any]]) -> list[int]:
+def _starts(weights: Sequence[Matrix]) -> list[int]:
     """Where each weight starts in the one block that holds them all, and where the block ends."""
-    return [0, *accumulate(-(-device_bytes(w) // _ALIGNMENT) * _ALIGNMENT for w in weights)]
+    return [0, *accumulate(-(-w.nbytes // _ALIGNMENT) * _ALIGNMENT for w in weights)]
 
 
-def _pack(weights: Sequence[NDArray[Any]], block: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _pack(weights: Sequence[Matrix], block: NDArray[np.uint8]) -> NDArray[np.uint8]:
     for weight, start in zip(weights, _starts(weights), strict=False):
-        np.ndarray(weight.shape, device_type(weight), block, start)[:] = weight
+        out: NDArray[Any] = block[start : start + weight.nbytes].view(weight.dtype)
+        if isinstance(weight, TensorRef):
+            weight.read_into(out)
+        else:
+            out.reshape(weight.shape)[:] = weight
     return block
 
 
-def _unpack(weights: Sequence[NDArray[Any]], block: cupy.ndarray) -> list[cupy.ndarray]:
+def _unpack(weights: Sequence[Matrix], block: cupy.ndarray) -> list[cupy.ndarray]:
     return [
-        cupy.ndarray(weight.shape, device_type(weight), block.data + start)
+        cupy.ndarray(weight.shape, on_device(weight.dtype), block.data + start)
         for weight, start in zip(weights, _starts(weights), strict=False)
     ]
 
 
-def upload(weights: Sequence[NDArray[Any]]) -> list[cupy.ndarray]:
+def upload(weights: Sequence[Matrix]) -> list[cupy.ndarray]:
     if not weights:
         return []
     block = cupy.empty(_starts(weights)[-1], np.uint8)
-    block.set(_pack(weights, np.zeros(len(block), np.uint8)))
+    block.set(_pack(weights, np.empty(len(block), np.uint8)))
     return _unpack(weights, block)

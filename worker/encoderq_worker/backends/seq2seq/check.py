@@ -5,10 +5,10 @@ import numpy as np
 from encoderq_kernels import sources
 from encoderq_kernels.decoder_reference import HOP_SAMPLES, ROW, pack_masks
 from encoderq_kernels.reference import Floats
-from encoderq_worker.backends.check import MIN_COSINE, cosines
+from encoderq_worker.backends.check import MIN_COSINE, Disagreement, cosines
 from encoderq_worker.backends.seq2seq.base import DecoderBackend, DecoderStep, EncoderInput
-from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.types import TokenIds
+from encoderq_worker.models.network import Attention
 from encoderq_worker.models.stacks import Stacks
 
 # A few and many, since the decoder's products are tiled differently for each.
@@ -20,10 +20,14 @@ def obstacle(model: Stacks) -> str | None:
         model.token_embeddings.shape[1],
         *(model.audio_frontend.filters.shape[1:] if model.audio_frontend else ()),
     ]
-    for stack in (model.encoder, model.decoder):
-        if (size := stack.inner_width // stack.heads) not in sources.HEAD_SIZES:
-            return f"the model's head size is {size}, and the kernels have {sources.HEAD_SIZES}"
-        widths.append(stack.blocks[0].feed_forward.out.weight.shape[1])
+    sizes = {op.heads.size for op in model.encoder.ops if isinstance(op, Attention)}
+    for size in sizes | {model.decoder.inner_width // model.decoder.heads}:
+        if size not in sources.CACHED_HEAD_SIZES:
+            return (
+                f"the model's head size is {size}, and the kernels have {sources.CACHED_HEAD_SIZES}"
+            )
+    widths += [op.out.width for op in model.encoder.ops]
+    widths.append(model.decoder.blocks[0].feed_forward.out.weight.shape[1])
     if any(width % sources.WIDTH_MULTIPLE for width in widths):
         return "the kernels need widths that are multiples of 8"
     return None
@@ -32,8 +36,8 @@ def obstacle(model: Stacks) -> str | None:
 def probe(backend: DecoderBackend, model: Stacks, text: TokenIds) -> Floats:
     """The logits for `text` as the decoder's context. The encoder gets it too, or a rising tone."""
     source = EncoderInput(text, slot=0)
-    if model.encoder.positions is not None:
-        places = np.arange(len(model.encoder.positions))
+    if model.audio_frontend:
+        places = np.arange(len(model.encoder.embeddings.token_embeddings))
         times = np.arange(len(places) * HOP_SAMPLES)
         source = EncoderInput(places, np.asarray(8000 * np.sin(times**2 / 1e6), np.int16), slot=0)
     backend.forward_async(DecoderStep([source], np.zeros(0, ROW)))
@@ -56,7 +60,7 @@ def compare(ours: Floats, expected: Floats) -> None:
     # What all of a row's logits share decides nothing, and would hide a difference.
     ours, expected = (each - each.mean(axis=1, keepdims=True) for each in (ours, expected))
     if not (worst := cosines(ours, expected).min()) >= MIN_COSINE["fp16"]:
-        raise StartupError(
+        raise Disagreement(
             f"the decoder's kernels disagree with the CPU path (cosine {worst:.5f}), so they will "
-            "not serve. The model may overflow FP16; --backend cpu runs it"
+            "not serve"
         )

@@ -1,18 +1,14 @@
 """An encoder-decoder on the CPU, in FP32, by the kernels' NumPy reference ops."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import psutil
-from threadpoolctl import threadpool_limits
 
-from encoderq_kernels import decoder_reference
-from encoderq_kernels.reference import Floats, Ints
+from encoderq_kernels import decoder_reference, reference
+from encoderq_kernels.reference import Activation, Floats, Ints
+from encoderq_worker.backends.cpu.numpy_encoder import NumpyEncoder, ThreadedOps
 from encoderq_worker.backends.seq2seq.base import (
     DecoderBackend,
     DecoderStep,
@@ -21,9 +17,9 @@ from encoderq_worker.backends.seq2seq.base import (
     lookahead_for,
     places_of,
 )
-from encoderq_worker.backends.seq2seq.passes import DecoderPass, EncoderPass, slot_values
+from encoderq_worker.backends.seq2seq.passes import AudioPass, DecoderPass, slot_values
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.models.stacks import GenerationConfig, Stacks
+from encoderq_worker.models.stacks import GenerationConfig, Stacks, map_weights
 
 _MOST_SLOTS = 32
 _CACHE_BYTES = 1 << 30
@@ -47,12 +43,24 @@ class CpuDecoder(DecoderBackend):
         self.max_batch_size = config.decoder_slots or min(max(fitting, 1), _MOST_SLOTS)
         self.max_num_tokens = config.max_num_tokens or slot_tokens
         self.max_rows = self.max_batch_size + decoder_reference.MAX_FED
-        self._hearing = model.audio_frontend
         self._slot_tokens = slot_tokens
-        common = (ThreadedReference(lambda: self.give_way()), model, np.empty, np.float32)  # noqa: PLW0108
-        self._encoder = EncoderPass(*common, self.max_num_tokens)
+        threaded = ThreadedOps(lambda: self.give_way())  # noqa: PLW0108 (it is replaced later)
+        self._encoder = NumpyEncoder(model.encoder.in_memory(), threaded)
+        ops, loaded = _InPlaceOps(threaded), map_weights(model, np.asarray)
+        self._table = loaded.token_embeddings
+        self._audio = None
+        if loaded.audio_frontend:
+            shape = self.max_num_tokens // slot_tokens, slot_tokens
+            self._audio = AudioPass(ops, loaded.audio_frontend, np.empty, np.float32, shape)
+            self._table, self._filters = (
+                model.encoder.embeddings.token_embeddings,
+                loaded.audio_frontend.filters,
+            )
         self._decoder = DecoderPass(
-            *common,
+            ops,
+            loaded,
+            np.empty,
+            np.float32,
             self.max_rows,
             search=search,
             slots=self.max_batch_size,
@@ -78,75 +86,52 @@ class CpuDecoder(DecoderBackend):
         return int(psutil.Process().memory_info().rss)
 
     def _encode(self, sources: list[EncoderInput]) -> list[Floats]:
-        for number, (_, audio_features, _) in enumerate(sources):
-            if self._hearing and audio_features is not None and audio_features.ndim == 1:
-                decoder_reference.log_mel(
-                    audio_features, self._hearing.filters, self._encoder.features[number]
-                )
-            elif audio_features is not None:
-                self._encoder.features[number] = audio_features
-        ids = np.concatenate([source.ids for source in sources])
+        x = self._table[np.concatenate([source.ids for source in sources])]
+        if self._audio:
+            for (_, given, _), features in zip(sources, self._audio.features, strict=False):
+                if given is not None and given.ndim == 1:
+                    decoder_reference.log_mel(given, self._filters, features)
+                else:
+                    features[:] = given
+            self._audio.add_to(x)
         offsets = np.array([0, *accumulate(len(source.ids) for source in sources)], np.int32)
-        places = places_of(sources, self._slot_tokens)
-        hidden = self._encoder.run(ids, offsets, places, self._decoder.memory)
+        hidden = self._encoder.run(x, offsets)
+        self._decoder.remember(hidden, places_of(sources, self._slot_tokens))
         parts = zip(sources, np.split(hidden, offsets[1:-1]), strict=True)
         return [states.copy() for source, states in parts if source.slot is None]
 
 
-# Fewer multiplications than this are done before another thread has woken.
-_LEAST_SHARE = 2_000_000
+class _InPlaceOps:
+    """The reference ops under the launchers' signatures, which write into a given array."""
 
-
-class ThreadedReference:
-    """Runs reference ops on our threads. BLAS's own spin: 20 times slower on shared cores."""
-
-    def __init__(self, give_way: Callable[[], None]) -> None:
-        """Start the threads. `give_way` is called before each large op, and may wait."""
-        self._give_way = give_way
-        threadpool_limits(1, "blas")
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-        self._cores = usable or os.cpu_count() or 1
-        self._threads = ThreadPoolExecutor(self._cores, thread_name_prefix="decoder.cpu")
+    def __init__(self, threaded: ThreadedOps) -> None:
+        self._threaded = threaded
 
     def __getattr__(self, name: str) -> Any:
         return getattr(decoder_reference, name)
 
-    def project(
-        self, x: Floats, weight: Floats, bias: Floats | None, out: Floats, **options: Any
+    def norm(self, x: Floats, out: Floats, gain: Floats, bias: Floats | None, eps: float) -> None:
+        out[:] = reference.norm(x, gain, bias, eps)
+
+    def gated_activation(
+        self, x: Floats, out: Floats, activation: Activation, scale: float
     ) -> None:
-        def columns(part: slice) -> None:
-            shift = None if bias is None else bias[part]
-            decoder_reference.project(x, weight[part], shift, out[:, part], **options)
+        out[:] = reference.gated_activation(x, activation, scale)
 
-        self._share(columns, len(weight), len(x) * weight.size)
-
-    def attend_texts(
-        self, offsets: Ints, qkv: Floats, heads: int, bias: Floats | None, out: Floats
+    def linear(
+        self,
+        x: Floats,
+        out: Floats,
+        *layer: Any,
+        accumulate: bool = False,
+        places: Ints | None = None,
+        few_rows: bool = False,  # noqa: ARG002 (only the GPU's tiles depend on it)
+        **options: Any,
     ) -> None:
-        inputs, outputs = qkv.reshape(len(qkv), 3, heads, -1), out.reshape(len(out), heads, -1)
-
-        def some_heads(numbers: range, part: slice) -> None:
-            for head in numbers[part]:
-                own = None if bias is None else bias[head, None]
-                rows = inputs[:, :, head].reshape(len(qkv), -1)
-                decoder_reference.attend_texts(offsets, rows, 1, own, outputs[:, head])
-
-        # The longest op by far, so large heads go in rounds, between which it can give way.
-        work = int(np.square(np.diff(offsets)).sum()) * outputs.shape[2]
-        at_once = self._cores if work >= _LEAST_SHARE else heads
-        for first in range(0, heads, at_once):
-            numbers = range(heads)[first : first + at_once]
-            self._share(partial(some_heads, numbers), len(numbers), len(numbers) * work)
-
-    def _share(self, do: Callable[[slice], None], size: int, multiplications: int) -> None:
-        def quietly(part: slice) -> None:
-            with np.errstate(all="ignore"):
-                do(part)
-
-        self._give_way()
-        count = min(self._cores, size, multiplications // _LEAST_SHARE)
-        if count < 2:
-            do(slice(0, size))
+        y = self._threaded.linear(x, *layer, **options)
+        if places is not None:
+            out[places[places >= 0]] = y[places >= 0]
+        elif accumulate:
+            out += y
         else:
-            edges = [size * number // count for number in range(count + 1)]
-            list(self._threads.map(quietly, [slice(*pair) for pair in pairwise(edges)]))
+            out[:] = y

@@ -6,7 +6,6 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from encoderq_kernels import decoder_launch
 from encoderq_kernels.decoder_reference import CHOICE, MAX_FED, ROW, Rows
 from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
@@ -18,7 +17,7 @@ from encoderq_worker.backends.seq2seq.base import (
     StepOutput,
     lookahead_for,
 )
-from encoderq_worker.backends.seq2seq.gpu_encoder import GpuEncoder, Staged, allocate, upload
+from encoderq_worker.backends.seq2seq.gpu_encoder import OPS, GpuEncoder, Staged, allocate, in_fp16
 from encoderq_worker.backends.seq2seq.passes import DecoderPass, slot_values
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.stacks import GenerationConfig, Stacks
@@ -52,15 +51,9 @@ class GpuDecoder(DecoderBackend):
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._chosen = cupy.cuda.Event(disable_timing=True)
         with self._stream:
-            uploaded = upload(model)
-            if model.audio_frontend:
-                filters = cupy.asarray(model.audio_frontend.filters)
-                uploaded = uploaded._replace(
-                    audio_frontend=uploaded.audio_frontend._replace(filters=filters)
-                )
             self._decoder = DecoderPass(
-                decoder_launch,
-                uploaded,
+                OPS,
+                in_fp16(model._replace(audio_frontend=None)),
                 allocate,
                 np.float16,
                 self.max_rows,
@@ -71,8 +64,7 @@ class GpuDecoder(DecoderBackend):
             self._rows = Staged((self.max_rows,), ROW)
             self._rows.host[:] = _PADDING
             self._choices = pinned.empty((self.max_rows,), CHOICE)
-            memory = self._decoder.memory
-            self._encoder = GpuEncoder(uploaded, memory, self.max_num_tokens, self._stream)
+            self._encoder = GpuEncoder(model, self._decoder, self.max_num_tokens, self._stream)
             sizes = [16, *token_buckets(self.max_rows, fine=True)]
             self._graphs = Graphs(self._stream, sizes, self._enqueue)
 

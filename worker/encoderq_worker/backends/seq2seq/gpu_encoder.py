@@ -1,6 +1,7 @@
-"""What both passes need on the GPU: weights and runtime buffers."""
+"""An encoder-decoder's encoder on the GPU, and what it shares with the decoder."""
 
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -10,10 +11,13 @@ from encoderq_kernels import decoder_launch, launch
 from encoderq_kernels.decoder_reference import HOP_SAMPLES
 from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
+from encoderq_worker.backends.cuda.activations import allocate_values, launch_kernel
 from encoderq_worker.backends.cuda.graphs import Graphs, token_buckets
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Kernel, split
+from encoderq_worker.backends.cuda.weights import DeviceWeights, upload
 from encoderq_worker.backends.seq2seq.base import EncoderInput, places_of
-from encoderq_worker.backends.seq2seq.passes import EncoderPass
-from encoderq_worker.models.stacks import AudioFrontend, Stacks
+from encoderq_worker.backends.seq2seq.passes import AudioPass, DecoderPass
+from encoderq_worker.models.stacks import Stacks, map_weights
 
 
 class Staged:
@@ -37,37 +41,46 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> cupy.ndarray:
     return cupy.zeros(shape, kind)
 
 
-def upload(part: Any) -> Any:
-    """The same tuples, with each array on the device in FP16."""
-    if isinstance(part, np.ndarray):
-        return cupy.asarray(np.ascontiguousarray(part, np.float16))
-    if isinstance(part, tuple):
-        return getattr(part, "_make", tuple)(map(upload, part))
-    return part
+def in_fp16(part: Any) -> Any:
+    """The same tuples, with each weight on the device."""
+    return map_weights(part, lambda weight: upload([weight.astype(np.float16)])[0])
+
+
+#: The launchers, for `AudioPass` and `DecoderPass`.
+OPS = SimpleNamespace(**vars(launch) | vars(decoder_launch))
 
 
 class GpuEncoder:
-    """Runs the encoder, and leaves its states' keys and values in `memory`, on the device."""
+    """Runs the encoder, and leaves its states' keys and values with the decoder.
+
+    Its products run on our own kernel, which sums into the FP32 residual and needs no build.
+    """
 
     def __init__(
-        self, model: Stacks, memory: cupy.ndarray, most_tokens: int, stream: cupy.cuda.Stream
+        self, model: Stacks, decoder: DecoderPass, most_tokens: int, stream: cupy.cuda.Stream
     ) -> None:
-        self._hearing, self._memory, self._stream = model.audio_frontend, memory, stream
+        self._network, self._decoder, self._stream = model.encoder, decoder, stream
         self._done = cupy.cuda.Event(disable_timing=True)
-        _, slots, self._slot_tokens, _ = memory.shape
-        self._pass = EncoderPass(decoder_launch, model, allocate, np.float16, most_tokens)
+        _, slots, self._slot_tokens, _ = decoder.memory.shape
+        steps, half = split(model.encoder), HALF_TYPES["fp16"]
+        self._weights = DeviceWeights(model.encoder, steps, half)
+        self._values = allocate_values(model.encoder, steps, half, most_tokens)
         self._ids, self._places = (Staged((most_tokens,), np.int32) for _ in range(2))
         self._places.host[:] = -1
         # How many sources there are, and their offsets.
         self._texts = Staged((2 + slots,), np.int32)
         self._tiles = launch.allocate_tiles(most_tokens, slots)
-        self._hidden = pinned.empty((most_tokens, model.token_embeddings.shape[1]), np.float16)
+        self._hidden = pinned.empty((most_tokens, model.encoder.output.width), np.float16)
         self._wanted: list[slice] = []
+        self._audio = None
         sizes = token_buckets(most_tokens, fine=True)
-        if self._hearing:
-            windows, frames, _ = self._pass.features.shape
+        if model.audio_frontend:
+            shape = most_tokens // self._slot_tokens, self._slot_tokens
+            self._audio = AudioPass(OPS, in_fp16(model.audio_frontend), allocate, np.float16, shape)
+            self._filters = cupy.asarray(model.audio_frontend.filters)
+            windows, frames, _ = self._audio.features.shape
             self._samples = Staged((windows, frames * HOP_SAMPLES), np.int16)
-            self._features = pinned.empty(self._pass.features.shape, np.float32)
+            self._features = pinned.empty(self._audio.features.shape, np.float32)
             sizes = [self._slot_tokens * count for count in range(1, 1 + windows)]
         self._graphs = Graphs(self._stream, sizes, self._enqueue)
 
@@ -76,9 +89,9 @@ class GpuEncoder:
         tokens = offsets[-1]
         # The last pass may not have read its input yet.
         self._done.synchronize()
-        if self._hearing:
+        if self._audio:
             with self._stream:
-                self._hear(sources, self._hearing)
+                self._send_audio(sources, self._audio)
         self._texts.host[: 1 + len(offsets)] = [len(sources), *offsets]
         self._ids.host[:tokens] = np.concatenate([source.ids for source in sources])
         self._places.host[:tokens] = places_of(sources, self._slot_tokens)
@@ -87,7 +100,8 @@ class GpuEncoder:
         spans = zip(sources, offsets, offsets[1:], strict=False)
         self._wanted = [slice(start, end) for source, start, end in spans if source.slot is None]
         if self._wanted:
-            pinned.copy(self._states.data.ptr, self._hidden[:tokens], self._stream, up=False)
+            states = self._values[self._network.output]
+            pinned.copy(states.data.ptr, self._hidden[:tokens], self._stream, up=False)
         self._done.record(self._stream)
 
     def wanted_states(self) -> list[Floats]:
@@ -96,21 +110,35 @@ class GpuEncoder:
         return [self._hidden[span].copy() for span in self._wanted]
 
     def _enqueue(self, tokens: int) -> None:
-        texts = self._texts.send()
-        launch.plan_tiles(launch.Texts(texts[:1], texts[1:]), self._tiles)
-        ids, places = self._ids.send(tokens), self._places.send(tokens)
-        self._states = self._pass.run(ids, self._tiles, places, self._memory)
+        sent, network = self._texts.send(), self._network
+        texts = launch.Texts(sent[:1], sent[1:])
+        values = {tensor: array[:tokens] for tensor, array in self._values.items()}
+        launch.plan_tiles(texts, self._tiles)
+        launch.embed(
+            texts, self._ids.send(tokens), values[network.input], **self._weights.embeddings
+        )
+        if self._audio:
+            self._audio.add_to(values[network.input])
+        for step, weights in self._weights.each(0):
+            if isinstance(step, Kernel):
+                launch_kernel(step, values, weights, texts, self._tiles)
+            elif isinstance(step, Gemm):
+                ends = values[step.inputs[0]], values[step.outputs[0]]
+                weight, bias, *_ = *weights, None
+                has_residual = len(step.inputs) > 1
+                launch.linear(
+                    *ends, weight, bias, step.activation, step.factor, accumulate=has_residual
+                )
+        self._decoder.remember(values[network.output], self._places.send(tokens))
 
-    def _hear(self, sources: list[EncoderInput], audio_frontend: AudioFrontend) -> None:
+    def _send_audio(self, sources: list[EncoderInput], audio: AudioPass) -> None:
         for number, (_, audio_features, _) in enumerate(sources):
-            features = self._pass.features[number]
+            features = audio.features[number]
             if audio_features is not None and audio_features.ndim == 1:
                 staged, samples = self._samples.host[number], self._samples.device[number]
                 staged[: len(audio_features)] = audio_features
                 pinned.copy(samples.data.ptr, staged[: len(audio_features)], self._stream, up=True)
-                decoder_launch.log_mel(
-                    samples[: len(audio_features)], audio_frontend.filters, features
-                )
+                decoder_launch.log_mel(samples[: len(audio_features)], self._filters, features)
             else:
                 self._features[number] = audio_features
                 pinned.copy(features.data.ptr, self._features[number], self._stream, up=True)

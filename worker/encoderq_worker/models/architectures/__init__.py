@@ -4,8 +4,12 @@ from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.architectures.base import Architecture, EncoderDecoder
 from encoderq_worker.models.architectures.bert import Bert
 from encoderq_worker.models.architectures.distilbert import DistilBert
+from encoderq_worker.models.architectures.gemma import Gemma3
+from encoderq_worker.models.architectures.gte import Gte
+from encoderq_worker.models.architectures.llama import Llama, Mistral, Qwen2, Qwen3
 from encoderq_worker.models.architectures.modernbert import ModernBert
 from encoderq_worker.models.architectures.mpnet import MpNet
+from encoderq_worker.models.architectures.nomic import NomicBert
 from encoderq_worker.models.architectures.roberta import Roberta, XlmRoberta
 from encoderq_worker.models.architectures.t5 import T5
 from encoderq_worker.models.architectures.whisper import Whisper
@@ -19,6 +23,14 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "xlm-roberta": XlmRoberta,
     "mpnet": MpNet,
     "modernbert": ModernBert,
+    "nomic_bert": NomicBert,
+    "gte": Gte,
+    "new": Gte,
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gemma3_text": Gemma3,
     "t5": T5,
     "whisper": Whisper,
 }

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-
 from encoderq_worker.models.architectures.base import Architecture
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm
-from encoderq_worker.models.network import Embeddings, Network
-from encoderq_worker.models.weights import Weight
+from encoderq_worker.models.network import Embeddings, Network, equal_heads
+from encoderq_worker.models.weights import Matrix, Weight
 
 
 class LayerNames(NamedTuple):
@@ -25,6 +23,7 @@ class LayerNames(NamedTuple):
 
 class Bert(Architecture):
     prefix = "bert."
+    classes: ClassVar[tuple[str, ...]] = ("Bert",)
     tokenizer = "BertTokenizer"
     fixed: ClassVar[Mapping[str, object]] = {
         "hidden_act": "gelu",
@@ -35,7 +34,7 @@ class Bert(Architecture):
     has_segments = True
     # The two matrices of the text classifier, and the parts of the masked-language head.
     classifier = ("pooler.dense", "classifier")
-    masked_lm_dense = "cls.predictions.transform.dense"
+    masked_lm_dense: ClassVar[str] = "cls.predictions.transform.dense"
     masked_lm_norm = "cls.predictions.transform.LayerNorm"
     masked_lm_decoder = "cls.predictions.decoder"
     masked_lm_bias = "cls.predictions.bias"
@@ -66,20 +65,19 @@ class Bert(Architecture):
     def relative_bias(self) -> Weight | None:
         return None
 
-    def encoder(self, pairs: bool) -> Network:
+    def encoder(self, pairs: bool, max_tokens: int) -> Network:  # noqa: ARG002
         affine, names, width, eps = self.weights.affine, self.names, self.width, self.eps
-        layers, heads, inner = self.sizes
-        net, bias = self._embedded(pairs), self.relative_bias()
+        linear, (layers, heads, inner) = self.weights.linear, self.sizes
+        net, bias = Network(self._embeddings(pairs)), self.relative_bias()
         x = net.input
         for number in range(layers):
             layer = f"{names.layer}.{number}."
-            parts = [affine(layer + part, width, width) for part in names.qkv]
-            qkv = net.linear(x, *(np.concatenate(each) for each in zip(*parts, strict=True)))
-            y = net.attention(qkv, heads, bias=bias)
-            y = net.linear(y, *affine(layer + names.attention_out, width, width))
+            qkv = net.linear(x, *self.weights.joined({layer + n: width for n in names.qkv}, width))
+            y = net.attention(qkv, equal_heads(width, heads), bias=bias)
+            y = net.linear(y, *linear(layer + names.attention_out, width, width))
             x = net.add_norm(y, x, *affine(layer + names.attention_norm, width), eps)
-            y = net.gelu(net.linear(x, *affine(layer + names.up, inner, width)))
-            y = net.linear(y, *affine(layer + names.down, width, inner))
+            y = net.activate(net.linear(x, *linear(layer + names.up, inner, width)), "gelu")
+            y = net.linear(y, *linear(layer + names.down, width, inner))
             x = net.add_norm(y, x, *affine(layer + names.norm, width), eps)
         return net
 
@@ -90,7 +88,7 @@ class Bert(Architecture):
             Dense(*self.weights.affine(last, labels, self.width)),
         ]
 
-    def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
+    def masked_lm(self, token_embeddings: Matrix) -> list[Layer]:
         weights, own_bias = self.weights, f"{self.masked_lm_decoder}.bias"
         bias = weights.get(
             own_bias if weights.has(own_bias) else self.masked_lm_bias, len(token_embeddings)
@@ -101,11 +99,12 @@ class Bert(Architecture):
             Dense(self.decoder(f"{self.masked_lm_decoder}.weight", token_embeddings), bias),
         ]
 
-    def _embedded(self, pairs: bool) -> Network:
+    def _embeddings(self, pairs: bool) -> Embeddings:
         def table(name: str, rows: int) -> Weight:
             return self.weights.get(f"embeddings.{name}_embeddings.weight", rows, self.width)
 
-        token_embeddings = table("word", self.config["vocab_size"])
+        shape = self.config["vocab_size"], self.width
+        words = self.weights.matrix("embeddings.word_embeddings.weight", *shape)
         positions = table("position", self.config["max_position_embeddings"])[self.padding_id :]
         second_segment = None
         if self.has_segments:
@@ -115,5 +114,11 @@ class Bert(Architecture):
             if pairs and len(segments) > 1:
                 second_segment = segments[1] - segments[0]
         norm = self.weights.affine("embeddings.LayerNorm", self.width)
-        embeddings = Embeddings(token_embeddings, positions, *norm, self.eps)
-        return Network(embeddings, padding_id=self.padding_id, second_segment=second_segment)
+        return Embeddings(
+            words,
+            positions,
+            *norm,
+            self.eps,
+            padding_id=self.padding_id,
+            second_segment=second_segment,
+        )

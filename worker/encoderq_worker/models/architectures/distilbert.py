@@ -9,6 +9,7 @@ from encoderq_worker.models.heads import Dense, Layer
 
 class DistilBert(Bert):
     prefix = "distilbert."
+    classes = ("DistilBert",)
     fixed: ClassVar[Mapping[str, object]] = {"activation": "gelu"}
     names = LayerNames(
         layer="transformer.layer",

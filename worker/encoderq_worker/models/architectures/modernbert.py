@@ -1,28 +1,29 @@
 """ModernBERT: rotary positions, a sliding window in most layers, a gated MLP, and norms first."""
 
 from collections.abc import Mapping
-from typing import ClassVar
-
-import numpy as np
+from typing import Any, ClassVar
 
 from encoderq_kernels.reference import ACTIVATIONS, PoolingMode
 from encoderq_worker.core.errors import one_of
 from encoderq_worker.models.architectures.base import Architecture
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm
-from encoderq_worker.models.network import Embeddings, Network
-from encoderq_worker.models.weights import Weight
+from encoderq_worker.models.network import Embeddings, Network, equal_heads
+from encoderq_worker.models.rope import cos_sin_cache, rope_type
+from encoderq_worker.models.weights import Matrix, TensorRef, Weight
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # Where files from before transformers 5 keep each kind of layer's base, and its default.
 _THETAS = {_FULL: ("global_rope_theta", 160_000.0), _SLIDING: ("local_rope_theta", 10_000.0)}
 # The layers' running sum passes 31,000 in ModernBERT-base, and FP16 ends at 65,504. So it is kept
 # this much smaller, which the norms that read it undo.
-_SHRINK = np.float32(16)
+_SHRINK = 16.0
 
 
 class ModernBert(Architecture):
     prefix = "model."
+    classes = ("ModernBert",)
     tokenizer = "TokenizersBackend"
+    heeds_tokenizer_class = False
     fixed: ClassVar[Mapping[str, object]] = {
         "hidden_activation": "gelu",
         "rope_scaling": None,
@@ -35,35 +36,37 @@ class ModernBert(Architecture):
         modes: tuple[PoolingMode, ...] = ("cls", "mean")
         return one_of(modes, self.config.get("classifier_pooling", "cls"), "classifier_pooling")
 
-    def encoder(self, pairs: bool) -> Network:  # noqa: ARG002 (it has no segments)
+    def encoder(self, pairs: bool, max_tokens: int) -> Network:  # noqa: ARG002 (it has no segments)
         config, width, inner = self.config, self.width, self.config["intermediate_size"]
-        heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
+        heads, layers = (
+            equal_heads(width, config["num_attention_heads"]),
+            config["num_hidden_layers"],
+        )
         every = config.get("global_attn_every_n_layers", 3)
         kinds = config.get("layer_types") or [
             _SLIDING if n % every else _FULL for n in range(layers)
         ]
-        cos_sin_cache = {
-            kind: self._cos_sin_cache(one_of(_THETAS, kind, "a layer's type"))
-            for kind in set(kinds)
+        tables = {
+            kind: cos_sin_cache(self._rope(kind), heads.size, max_tokens) for kind in {*kinds}
         }
 
-        token_embeddings = self.weights.get(
-            "embeddings.tok_embeddings.weight", config["vocab_size"], width
-        )
-        gain, bias, eps = self._norm("embeddings.norm")
-        net = Network(Embeddings(token_embeddings, None, gain / _SHRINK, bias / _SHRINK, eps))
+        shape = config["vocab_size"], width
+        token_embeddings = self.weights.matrix("embeddings.tok_embeddings.weight", *shape)
+        gain, shift, eps = self._norm("embeddings.norm")
+        net = Network(Embeddings(token_embeddings, None, gain / _SHRINK, shift / _SHRINK, eps))
         x = normed = net.input
         for number in range(layers):
             layer, kind = f"layers.{number}", kinds[number]
             window = config.get("local_attention", 128) // 2 if kind == _SLIDING else None
-            weight, bias = self._affine(f"{layer}.attn.Wqkv", "attention", 3 * width, width)
+            weight, bias = self._linear(f"{layer}.attn.Wqkv", "attention", 3 * width, width)
             # The first layer has no norm, so it reads the shrunk sum itself.
             y = net.linear(normed, weight if number else weight * _SHRINK, bias)
-            y = net.attention(net.rotate(y, cos_sin_cache[kind]), heads, window=window)
+            y = net.attention(net.rotate(y, heads, tables[kind]), heads, window=window)
             x = net.add(net.linear(y, *self._into_sum(f"{layer}.attn.Wo", "attention", width)), x)
             y = net.norm(x, *self._norm_of_sum(f"{layer}.mlp_norm"))
-            y = net.linear(y, *self._affine(f"{layer}.mlp.Wi", "mlp", 2 * inner, width))
-            y = net.linear(net.gated_gelu(y), *self._into_sum(f"{layer}.mlp.Wo", "mlp", inner))
+            y = net.linear(y, *self._linear(f"{layer}.mlp.Wi", "mlp", 2 * inner, width))
+            y = net.gated_activation(y, "gelu")
+            y = net.linear(y, *self._into_sum(f"{layer}.mlp.Wo", "mlp", inner))
             x = net.add(y, x)
             after = f"layers.{number + 1}.attn_norm" if number + 1 < layers else "final_norm"
             normed = net.norm(x, *self._norm_of_sum(after))
@@ -75,7 +78,7 @@ class ModernBert(Architecture):
     def token_classifier(self, labels: int) -> list[Layer]:
         return [*self._transform(), *super().token_classifier(labels)]
 
-    def masked_lm(self, token_embeddings: Weight) -> list[Layer]:
+    def masked_lm(self, token_embeddings: Matrix) -> list[Layer]:
         bias = self.weights.bias(
             "decoder", len(token_embeddings), self.config.get("decoder_bias", True)
         )
@@ -93,25 +96,20 @@ class ModernBert(Architecture):
     def _norm(self, name: str) -> tuple[Weight, Weight, float]:
         return *self._affine(name, "norm", self.width), self.config.get("norm_eps", 1e-5)
 
-    def _into_sum(self, name: str, group: str, in_width: int) -> tuple[Weight, Weight]:
-        weight, bias = self._affine(name, group, self.width, in_width)
-        return weight / _SHRINK, bias / _SHRINK
+    def _linear(self, name: str, group: str, *shape: int) -> tuple[TensorRef, Weight | None]:
+        return self.weights.linear(name, *shape, bias=self.config.get(f"{group}_bias", False))
+
+    def _into_sum(self, name: str, group: str, in_width: int) -> tuple[TensorRef, Weight | None]:
+        weight, bias = self._linear(name, group, self.width, in_width)
+        return weight * (1 / _SHRINK), None if bias is None else bias / _SHRINK
 
     def _norm_of_sum(self, name: str) -> tuple[Weight, Weight, float]:
         gain, bias, eps = self._norm(name)
-        return gain, bias, eps / float(_SHRINK) ** 2
+        return gain, bias, eps / _SHRINK**2
 
-    def _cos_sin_cache(self, kind: str) -> Weight:
-        """RoPE's table. Its angles are rounded to FP32 step by step, as they were in training."""
+    def _rope(self, kind: str) -> dict[str, Any]:
         by_kind = self.config.get("rope_parameters") or {}
-        rope = by_kind.get(kind) or {}
+        rope = by_kind.get(one_of(_THETAS, kind, "a layer's type")) or {}
         for settings in (by_kind, rope):
-            # `type` is its older name.
-            one_of(
-                ["default"], settings.get("rope_type", settings.get("type", "default")), "rope_type"
-            )
-        theta = rope.get("rope_theta") or self.config.get(*_THETAS[kind])
-        size = self.width // self.config["num_attention_heads"]
-        speeds = 1 / (float(theta) ** (np.arange(0, size, 2) / size)).astype(np.float32)
-        angles = np.arange(self.positions, dtype=np.float32)[:, None] * speeds
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+            one_of(["default"], rope_type(settings), "rope_type")
+        return {"rope_theta": rope.get("rope_theta") or self.config.get(*_THETAS[kind])}

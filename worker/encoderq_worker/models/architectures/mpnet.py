@@ -13,6 +13,7 @@ _BUCKET_STARTS = [*range(8), 8, 12, 16, 23, 32, 46, 64, 91]
 
 class MpNet(Roberta):
     prefix = "mpnet."
+    classes = ("MPNet",)
     tokenizer = "MPNetTokenizer"
     names = LayerNames(
         qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),

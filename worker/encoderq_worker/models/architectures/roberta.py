@@ -1,10 +1,13 @@
 """RoBERTa and XLM-RoBERTa: BERT, with positions that are counted on from the padding token's id."""
 
+from typing import ClassVar
+
 from encoderq_worker.models.architectures.bert import Bert
 
 
 class Roberta(Bert):
     prefix = "roberta."
+    classes: ClassVar[tuple[str, ...]] = ("Roberta", "XLMRoberta")
     tokenizer = "RobertaTokenizer"
     classifier = ("classifier.dense", "classifier.out_proj")
     masked_lm_dense = "lm_head.dense"

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from encoderq_kernels.reference import Activation
 from encoderq_worker.core.errors import ModelError, one_of
 from encoderq_worker.models.architectures.base import EncoderDecoder
 from encoderq_worker.models.stacks import (
@@ -16,7 +17,7 @@ from encoderq_worker.models.stacks import (
     Stacks,
     Sublayer,
 )
-from encoderq_worker.models.weights import Weight
+from encoderq_worker.models.weights import TensorRef, Weight, stacked
 
 # Its positions are relative, so this is only what it was trained with, and what a slot holds.
 _TOKENS = 512
@@ -49,13 +50,12 @@ class T5(EncoderDecoder):
         layers, shape = self.config["num_layers"], (self.config["vocab_size"], self.width)
         # A tied head's input is scaled too, which changes no choice.
         has_head = self.weights.has("lm_head.weight")
+        words = self.weights.matrix("shared.weight", *shape)
         return Stacks(
-            token_embeddings=self.weights.get("shared.weight", *shape),
-            encoder=self._stack("encoder", layers),
+            encoder=self._stack("encoder", layers).as_encoder(words),
+            token_embeddings=words,
             decoder=self._stack("decoder", self.config.get("num_decoder_layers") or layers),
-            head=self.weights.get("lm_head.weight", *shape) if has_head else None,
-            activation="gated-gelu" if self._is_gated else "relu",
-            headroom=_HEADROOM,
+            head=self.weights.matrix("lm_head.weight", *shape) if has_head else None,
         )
 
     @property
@@ -66,35 +66,42 @@ class T5(EncoderDecoder):
     def _stack(self, side: str, layers: int) -> Stack:
         blocks = tuple(self._block(f"{side}.block.{n}.layer", side) for n in range(layers))
         norm = self._norm(f"{side}.final_layer_norm")
-        return Stack(blocks, norm, self.config["num_heads"], bias=self._bias(side))
+        activation: Activation = "gelu_tanh" if self._is_gated else "relu"
+        feed_forward = activation, self._is_gated, _HEADROOM
+        return Stack(blocks, norm, self.config["num_heads"], *feed_forward, bias=self._bias(side))
 
     def _block(self, name: str, side: str) -> Block:
         q, k, v, out = self._attention(f"{name}.0.SelfAttention")
         own = Sublayer(
             self._norm(f"{name}.0.layer_norm"),
-            LinearWeights(np.vstack([q, k, v])),
+            LinearWeights(stacked([q, k, v])),
             LinearWeights(out),
         )
         if side == "encoder":
             return Block(own, self._feed_forward(f"{name}.1"))
         q, k, v, out = self._attention(f"{name}.1.EncDecAttention")
         cross = Sublayer(self._norm(f"{name}.1.layer_norm"), LinearWeights(q), LinearWeights(out))
-        return Block(own, self._feed_forward(f"{name}.2"), cross, LinearWeights(np.vstack([k, v])))
+        return Block(own, self._feed_forward(f"{name}.2"), cross, LinearWeights(stacked([k, v])))
 
-    def _attention(self, name: str) -> list[Weight]:
+    def _attention(self, name: str) -> list[TensorRef]:
         size = self.config["d_kv"]
         inner = size * self.config["num_heads"]
-        q, k, v = (self.weights.get(f"{name}.{x}.weight", inner, self.width) for x in "qkv")
+        q, k, v = (self.weights.matrix(f"{name}.{x}.weight", inner, self.width) for x in "qkv")
         # T5 does not scale its scores, and the kernels do.
-        return [q * math.sqrt(size), k, v, self.weights.get(f"{name}.o.weight", self.width, inner)]
+        return [
+            q * math.sqrt(size),
+            k,
+            v,
+            self.weights.matrix(f"{name}.o.weight", self.width, inner),
+        ]
 
     def _feed_forward(self, name: str) -> Sublayer:
         inner, dense = self.config["d_ff"], f"{name}.DenseReluDense"
         halves = ("wi_0", "wi_1") if self._is_gated else ("wi",)
-        into = [self.weights.get(f"{dense}.{half}.weight", inner, self.width) for half in halves]
-        out = self.weights.get(f"{dense}.wo.weight", self.width, inner)
+        into = [self.weights.matrix(f"{dense}.{half}.weight", inner, self.width) for half in halves]
+        out = self.weights.matrix(f"{dense}.wo.weight", self.width, inner)
         return Sublayer(
-            self._norm(f"{name}.layer_norm"), LinearWeights(np.vstack(into)), LinearWeights(out)
+            self._norm(f"{name}.layer_norm"), LinearWeights(stacked(into)), LinearWeights(out)
         )
 
     def _norm(self, name: str) -> NormWeights:

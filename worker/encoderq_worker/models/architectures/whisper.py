@@ -27,6 +27,7 @@ _TEXT, _FIRST_TEXT, _LANGUAGE = range(3)
 class Whisper(EncoderDecoder):
     prefix = "model."
     tokenizer = "TokenizersBackend"
+    heeds_tokenizer_class = False
     fixed = {"activation_function": "gelu", "scale_embedding": False}  # noqa: RUF012 (as in T5)
     tasks = ("transcribe", "encode")
 
@@ -86,12 +87,12 @@ class Whisper(EncoderDecoder):
     def stacks(self) -> Stacks:
         shape, mels = (self.config["vocab_size"], self.width), self.feature_shape[0]
         is_tied = self.config.get("tie_word_embeddings", True)
+        encoder = self._stack("encoder", self.positions)
         return Stacks(
-            token_embeddings=self.weights.get("decoder.embed_tokens.weight", *shape),
-            encoder=self._stack("encoder", self.positions),
+            encoder=encoder.as_encoder(np.asarray(encoder.positions)),
+            token_embeddings=self.weights.matrix("decoder.embed_tokens.weight", *shape),
             decoder=self._stack("decoder", self.search.positions),
-            head=None if is_tied else self.weights.get("proj_out.weight", *shape),
-            activation="gelu",
+            head=None if is_tied else self.weights.matrix("proj_out.weight", *shape),
             audio_frontend=AudioFrontend(
                 _mel_filters(mels),
                 self._convolution("encoder.conv1", mels),
@@ -105,15 +106,16 @@ class Whisper(EncoderDecoder):
             tuple(self._block(f"{side}.layers.{n}", side) for n in layers),
             self._norm(f"{side}.layer_norm"),
             self.config[f"{side}_attention_heads"],
-            self.weights.get(f"{side}.embed_positions.weight", positions, self.width),
+            "gelu",
+            positions=self.weights.get(f"{side}.embed_positions.weight", positions, self.width),
         )
 
     def _block(self, name: str, side: str) -> Block:
         inner = self.config[f"{side}_ffn_dim"]
         feed_forward = Sublayer(
             self._norm(f"{name}.final_layer_norm"),
-            LinearWeights(*self.weights.affine(f"{name}.fc1", inner, self.width)),
-            LinearWeights(*self.weights.affine(f"{name}.fc2", self.width, inner)),
+            LinearWeights(*self.weights.linear(f"{name}.fc1", inner, self.width)),
+            LinearWeights(*self.weights.linear(f"{name}.fc2", self.width, inner)),
         )
         own = self._attention(f"{name}.self_attn", "qkv")
         if side == "encoder":
@@ -126,9 +128,10 @@ class Whisper(EncoderDecoder):
         return Sublayer(norm, self._joined(name, parts), self._joined(name, ["out"]))
 
     def _joined(self, name: str, parts: str | list[str]) -> LinearWeights:
-        shape = self.width, self.width
-        pairs = [self.weights.affine(f"{name}.{x}_proj", *shape, bias=x != "k") for x in parts]
-        return LinearWeights(*map(np.concatenate, zip(*pairs, strict=True)))
+        names = [f"{name}.{part}_proj" for part in parts]
+        weight, _ = self.weights.joined(dict.fromkeys(names, self.width), self.width, bias=False)
+        biases = [self.weights.bias(x, self.width, not x.endswith("k_proj")) for x in names]
+        return LinearWeights(weight, np.concatenate(biases))
 
     def _norm(self, name: str) -> NormWeights:
         return NormWeights(*self.weights.affine(name, self.width), _EPS)

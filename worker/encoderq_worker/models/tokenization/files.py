@@ -5,7 +5,7 @@ class and tokenizer_config.json. So where those differ, tokenizer.json loses her
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +38,15 @@ class LoadedTokenizer(NamedTuple):
     gives_segments: bool
     #: Whether decoded text loses the spaces before punctuation.
     tidies: bool
+    #: The special tokens by role, such as `mask`.
+    special: dict[str, str]
+    pads_left: bool
 
 
-def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) -> LoadedTokenizer:
+def load_tokenizer(
+    folder: Path, architecture: Architecture, lowercase: bool, markers: Sequence[str] = ()
+) -> LoadedTokenizer:
+    """Build a model's tokenizer. Each of `markers` becomes one token, if the vocabulary has it."""
     config, saved = (
         read_json(folder / name, {}) for name in ("tokenizer_config.json", "tokenizer.json")
     )
@@ -53,6 +59,7 @@ def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) ->
         special = _special_tokens(config, defaults)
         tokenizer = Tokenizer.from_str(json.dumps(parts(folder, config, saved, special)))
         _add_tokens(tokenizer, _added_tokens(folder, config, saved), special)
+        _add_markers(tokenizer, markers)
         if defaults:
             tokenizer.post_processor = _template(tokenizer, special, defaults is _SQUARE)
         if lowercase:
@@ -63,7 +70,10 @@ def load_tokenizer(folder: Path, architecture: Architecture, lowercase: bool) ->
         raise ModelError(f"cannot read the tokenizer in {folder}: {error!r}") from error
     inputs = config.get("model_input_names", ["token_type_ids"] * (name == "BertTokenizer"))
     tidies = name == "T5Tokenizer" and bool(config.get("clean_up_tokenization_spaces"))
-    return LoadedTokenizer(tokenizer, "token_type_ids" in inputs, tidies)
+    contents = {role: token["content"] for role, token in special.items()}
+    usual_side = "left" if name in ("LlamaTokenizer", "GemmaTokenizer") else "right"
+    pads_left = config.get("padding_side", usual_side) == "left"
+    return LoadedTokenizer(tokenizer, "token_type_ids" in inputs, tidies, contents, pads_left)
 
 
 def _refuse_unsupported(config: Json, saved: Json) -> None:
@@ -76,8 +86,7 @@ def _refuse_unsupported(config: Json, saved: Json) -> None:
 
 
 def _class_name(config: Json, architecture: Architecture) -> str:
-    # transformers believes no other class for an architecture that has none of its own.
-    if architecture.tokenizer == "TokenizersBackend":
+    if not architecture.heeds_tokenizer_class:
         return architecture.tokenizer
     named = config.get("tokenizer_class") or architecture.config.get("tokenizer_class")
     return one_of(
@@ -141,6 +150,21 @@ def _t5(folder: Path, config: Json, saved: Json, special: dict[str, Json]) -> Js
     return parts | {"decoder": spaces, "post_processor": saved["post_processor"]}
 
 
+def _llama(folder: Path, config: Json, saved: Json, special: dict[str, Json]) -> Json:
+    """Older files put a space before every text. The class puts none before one that has it."""
+    if "ByteLevel" in json.dumps(_as_saved(folder, config, saved, special).get("decoder")):
+        return saved
+    scheme = "always" if config.get("legacy") else "first"
+    scheme = "never" if config.get("add_prefix_space") is False else scheme
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return saved | {"normalizer": None, "pre_tokenizer": spaces}
+
+
+def _gpt2(folder: Path, config: Json, saved: Json, special: dict[str, Json]) -> Json:
+    parts = _byte_pairs(folder, config, saved, special)
+    return parts | {"post_processor": saved.get("post_processor")}
+
+
 def _as_saved(folder: Path, _config: Json, saved: Json, _special: dict[str, Json]) -> Json:
     if not saved:
         raise ModelError(
@@ -193,6 +217,16 @@ def _add_tokens(tokenizer: Tokenizer, added: list[Json], special: dict[str, Json
     )
 
 
+def _add_markers(tokenizer: Tokenizer, markers: Sequence[str]) -> None:
+    for marker in markers:
+        compiled = tokenizer.compile()
+        for token in (marker, *marker.split()[:1]):
+            if (number := compiled.token_to_id(token)) is not None:
+                if compiled.encode(token, add_special_tokens=False).ids != [number]:
+                    tokenizer.add_tokens([AddedToken(token, normalized=False, special=True)])
+                break
+
+
 def _template(
     tokenizer: Tokenizer, special: dict[str, Json], is_bert: bool
 ) -> processors.PostProcessor:
@@ -213,6 +247,10 @@ _CLASSES: dict[str, tuple[Callable[[Path, Json, Json, dict[str, Json]], Json], d
     "RobertaTokenizer": (_byte_pairs, _ANGLED),
     "XLMRobertaTokenizer": (_sentence_piece, _ANGLED),
     "T5Tokenizer": (_t5, {}),
+    "LlamaTokenizer": (_llama, {}),
+    "GPT2Tokenizer": (_gpt2, {}),
+    "Qwen2Tokenizer": (_as_saved, {}),
+    "GemmaTokenizer": (_as_saved, {}),
     "PreTrainedTokenizer": (_as_saved, {}),
     "TokenizersBackend": (_as_saved, {}),
 }

@@ -1,6 +1,8 @@
 """Turns texts into token ids, with work that is bounded by the token limit where it can be."""
 
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 from tokenizers import CompiledTokenizer, Truncation
@@ -8,7 +10,7 @@ from tokenizers import CompiledTokenizer, Truncation
 from encoderq_worker.core.errors import ModelError
 from encoderq_worker.core.types import TokenIds
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.models.tokenization.files import load_tokenizer
+from encoderq_worker.models.tokenization.files import LoadedTokenizer, load_tokenizer
 from encoderq_worker.models.tokenization.spans import Spans
 
 # A tokenizer's own truncation comes after it has done all the work. So a long text is cut to a
@@ -29,26 +31,48 @@ class Tokenizer:
 
     #: Only a model that can tag has it.
     spans: Spans
+    # Only a late-interaction model has these.
+    skipped_ids: list[int]
+    expansion_id: int
 
     def __init__(self, spec: ModelSpec) -> None:
-        loaded = load_tokenizer(spec.folder, spec.architecture, spec.lowercase)
+        late = spec.late_interaction
+        markers = late.markers if late else ()
+        loaded = load_tokenizer(spec.folder, spec.architecture, spec.lowercase, markers)
         self._compiled = loaded.tokenizer.compile()
         self._untidy = _UNTIDY if loaded.tidies else ()
         self.limit = spec.max_tokens
-        self._prefix_chars = _CHARS_PER_TOKEN * (self.limit + _MARGIN_AT_SPACE)
+        self._adds_special = True
         # The kernels do not check ids.
         if max(self._compiled.get_vocab().values()) >= spec.config["vocab_size"]:
             raise ModelError("the tokenizer has more tokens than the model's vocab_size")
         self.template = Template(self._compiled, loaded.gives_segments)
         self._closing = len(self.template.closing)
-        if spec.scores_texts:
+        if spec.scores_texts and not spec.chat_template:
             self.template.check_pairs(self.limit)
         if "tag" in spec.tasks:
             self.spans = Spans(loaded.tokenizer, self._compiled)
+        if late:
+            ids = map(self._compiled.token_to_id, late.skipped_words)
+            self.skipped_ids = [number for number in ids if number is not None]
+        if late and late.expansion:
+            self.expansion_id = self._expansion_id(late.expansion.token, loaded)
+
+    def with_limit(self, limit: int | None) -> Self:
+        """A tokenizer that cuts texts at `limit`, if that is lower than its own."""
+        other = copy(self)
+        other.limit = min(limit or self.limit, self.limit)
+        return other
+
+    def without_special_tokens(self) -> Self:
+        """A tokenizer that adds no tokens around a text, as for one that a chat template made."""
+        other = copy(self)
+        other._adds_special, other._closing = False, 0
+        return other
 
     def encode(self, texts: Sequence[str]) -> tuple[list[TokenIds], list[bool]]:
         """Each text's ids within the limit, and whether it was cut to fit."""
-        chars = self._prefix_chars
+        chars = _CHARS_PER_TOKEN * (self.limit + _MARGIN_AT_SPACE)
         prefixes = [text if len(text) <= chars else _prefix(text, chars) for text in texts]
         tokens = self.encode_whole(prefixes)
         truncated = [False] * len(texts)
@@ -62,7 +86,9 @@ class Tokenizer:
         """Tokenise texts with no limit, on the ids or on the work."""
         return [
             np.from_dlpack(encoding.ids_dlpack)  # type: ignore[misc]
-            for encoding in self._compiled.encode_batch(texts)
+            for encoding in self._compiled.encode_batch(
+                texts, add_special_tokens=self._adds_special
+            )
         ]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -94,8 +120,19 @@ class Tokenizer:
             prefix = _prefix(text, _GROWTH * len(prefix))
             # Ids past these are never used, and there could be millions.
             enough = Truncation(limit + _MARGIN_IN_WORD + 1)
-            ids = np.array(self._compiled.encode(prefix, truncation=enough).ids)
+            more = self._compiled.encode(
+                prefix, add_special_tokens=self._adds_special, truncation=enough
+            )
+            ids = np.array(more.ids, np.int32)
         return ids
+
+    def _expansion_id(self, token: str | None, loaded: LoadedTokenizer) -> int:
+        if loaded.pads_left:
+            raise ModelError("query expansion is not supported with a tokenizer that pads left")
+        token = token or loaded.special.get("mask") or loaded.special.get("eos")
+        if token is None or (number := self._compiled.token_to_id(token)) is None:
+            raise ModelError(f"the tokenizer lacks the token {token!r}, to expand queries with")
+        return number
 
 
 def _ends_in_short_run(prefix: str) -> bool:
@@ -113,9 +150,8 @@ class Template:
 
     def __init__(self, tokenizer: CompiledTokenizer, gives_segments: bool) -> None:
         special, single = tokenizer.encode("").ids, tokenizer.encode("a").ids
-        if not special:
-            # The kernels cannot pool a text of no tokens.
-            raise ModelError("a tokenizer that adds no special tokens is not supported")
+        #: Whether a text can have no tokens at all, which the kernels cannot run.
+        self.is_empty = not special
         opening = sum(a == b for a, b in zip(special, single, strict=False))
         self.opening = np.array(special[:opening], np.int32)
         self.closing = np.array(special[opening:], np.int32)

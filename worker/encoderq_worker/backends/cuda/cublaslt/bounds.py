@@ -10,10 +10,9 @@ import numpy as np
 
 from encoderq_kernels.reference import Floats
 from encoderq_worker.models.network import (
-    AddNorm,
+    Activate,
     Attention,
     Embeddings,
-    Gelu,
     Linear,
     Network,
     Norm,
@@ -27,20 +26,27 @@ _GELU_DIP = 0.17
 
 def bounds(network: Network) -> dict[Value, float]:
     """The largest magnitude, for the values that have a useful bound."""
-    norms: dict[Value, AddNorm | Norm | Embeddings] = {network.input: network.embeddings}
-    norms |= {op.out: op for op in network.ops if isinstance(op, AddNorm | Norm)}
+    makers = {
+        network.input: network.embeddings,
+        **{x.out: x for x in network.ops if isinstance(x, Norm)},
+    }
+    norms = {
+        value: (np.abs(each.gain), np.abs(each.bias))
+        for value, each in makers.items()
+        if isinstance(each, Norm | Embeddings) and each.gain is not None and each.bias is not None
+    }
     columns: dict[Value, Floats] = {
-        value: math.sqrt(value.width) * np.abs(norm.gain) + np.abs(norm.bias)
-        for value, norm in norms.items()
+        value: math.sqrt(value.width) * gain + bias for value, (gain, bias) in norms.items()
     }
     for op in network.ops:
         x = op.inputs[0]
         match op:
             case Linear() if x in norms:
+                (gain, bias), weight = norms[x], np.abs(np.asarray(op.weight))
                 # By the Cauchy-Schwarz inequality.
-                lengths = np.sqrt(np.square(op.weight) @ np.square(norms[x].gain) * x.width)
-                columns[op.out] = lengths + np.abs(op.weight) @ np.abs(norms[x].bias) + abs(op.bias)
-            case Gelu() if x in columns:
+                lengths = np.sqrt(np.square(weight) @ np.square(gain) * x.width)
+                columns[op.out] = lengths + weight @ bias + (0 if op.bias is None else abs(op.bias))
+            case Activate(activation="gelu") if x in columns:
                 columns[op.out] = np.maximum(columns[x], _GELU_DIP)
             case RoPE() if x in columns:
                 # Queries and keys mix two columns each, and values stay as they are.

@@ -7,7 +7,7 @@ import numpy as np
 
 from encoderq_kernels import reference
 from encoderq_worker.backends.cuda.steps import Fp8, Gemm, Kernel, Step, Tensor
-from encoderq_worker.models.network import AddNorm, Attention, Norm, Value
+from encoderq_worker.models.network import Attention, Norm, Value
 
 # Rounding makes each factor of a product up to a sixteenth larger than its bound assumed.
 _HEADROOM = 1.25
@@ -45,14 +45,15 @@ def narrow(steps: list[Step], bounds: dict[Value, float]) -> list[Step]:
 
 
 def _narrow(step: Gemm, x: Fp8) -> Gemm:
-    weight, bias = step.weights
+    stored, *bias = step.weights
+    weight = np.asarray(stored, np.float32)
     # A little under the largest, so that rounding cannot pass it.
     scale = 0.999 * reference.LARGEST / (float(np.abs(weight).max()) or 1.0)
     return replace(
         step,
         name=f"fp8 {step.name}",
         inputs=(x, *step.inputs[1:]),
-        weights=(reference.quantise(weight, scale), bias),
+        weights=(reference.quantise(weight, scale), *bias),
         factor=1 / (scale * x.scale),
     )
 
@@ -60,7 +61,7 @@ def _narrow(step: Gemm, x: Fp8) -> Gemm:
 def _also_write(step: Step, copy: Fp8, keep_fp16: bool) -> list[Step]:
     """Where it can, the step that makes a value writes the FP8 itself, which saves a pass."""
     match step:
-        case Kernel(op=AddNorm() | Norm()):
+        case Kernel(op=Norm()):
             return [replace(step, outputs=(*step.outputs, copy))]
         case Kernel(op=Attention()) | Gemm(inputs=(Fp8(),)) if not keep_fp16:
             return [replace(step, outputs=(copy,))]

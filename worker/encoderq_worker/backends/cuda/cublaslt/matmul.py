@@ -25,15 +25,37 @@ _FEW_TOKENS = 2048
 
 _Attribute = lt.MatmulDescAttribute
 _NOT_SUPPORTED = 15
+_TYPES = {
+    "uint8": CudaDataType.CUDA_R_8F_E4M3,
+    "float16": CudaDataType.CUDA_R_16F,
+    "uint16": CudaDataType.CUDA_R_16BF,
+    "float32": CudaDataType.CUDA_R_32F,
+}
+_EPILOGUES = {
+    (False, False): lt.Epilogue.DEFAULT,
+    (True, False): lt.Epilogue.BIAS,
+    (False, True): lt.Epilogue.GELU,
+    (True, True): lt.Epilogue.GELU_BIAS,
+}
 
 
 class Problem(NamedTuple):
     tokens: int
     in_width: int
     out_width: int
-    fp8_in: bool
-    fp8_out: bool
+    #: The names of the arrays' types, as CuPy knows them.
+    in_type: str
+    out_type: str
+    bias: bool
     gelu: bool
+
+    @property
+    def fp8_in(self) -> bool:
+        return self.in_type == "uint8"
+
+    @property
+    def fp8_out(self) -> bool:
+        return self.out_type == "uint8"
 
 
 class Matmul:
@@ -46,7 +68,7 @@ class Matmul:
             lt.matmul_desc_destroy,
         )
         self._set(_Attribute.TRANSA, cublas.Operation.T)
-        self._set(_Attribute.EPILOGUE, lt.Epilogue.GELU_BIAS if problem.gelu else lt.Epilogue.BIAS)
+        self._set(_Attribute.EPILOGUE, _EPILOGUES[problem.bias, problem.gelu])
         if problem.fp8_in:
             self._set(_Attribute.FAST_ACCUM, 1)
             self._set(_Attribute.BIAS_DATA_TYPE, CudaDataType.CUDA_R_16F)
@@ -57,7 +79,7 @@ class Matmul:
         self,
         x: cupy.ndarray,
         weight: cupy.ndarray,
-        bias: cupy.ndarray,
+        bias: cupy.ndarray | None,
         out: cupy.ndarray,
         scratch: cupy.ndarray,
         *,
@@ -66,7 +88,8 @@ class Matmul:
         out_scale: cupy.ndarray | None,
     ) -> None:
         """Enqueue on the current stream. `out` may be the residual."""
-        self._set(_Attribute.BIAS_POINTER, bias.data.ptr)
+        if bias is not None:
+            self._set(_Attribute.BIAS_POINTER, bias.data.ptr)
         if out_scale is not None:
             self._set(_Attribute.D_SCALE_POINTER, out_scale.data.ptr)
         alpha, beta = np.array([[factor], [residual is not None]], np.float32)
@@ -135,14 +158,16 @@ class Matmul:
         """The matrix layouts of the weight, x, the residual and the result."""
         problem = self._problem
         return (
-            self._layout(problem.fp8_in, problem.in_width, problem.out_width),
-            self._layout(problem.fp8_in, problem.in_width, tokens),
-            self._layout(False, problem.out_width, tokens),
-            self._layout(problem.fp8_out, problem.out_width, tokens),
+            self._layout(problem.in_type, problem.in_width, problem.out_width),
+            self._layout(problem.in_type, problem.in_width, tokens),
+            self._layout(
+                "float16" if problem.fp8_out else problem.out_type, problem.out_width, tokens
+            ),
+            self._layout(problem.out_type, problem.out_width, tokens),
         )
 
-    def _layout(self, fp8: bool, width: int, rows: int) -> int:
-        kind = CudaDataType.CUDA_R_8F_E4M3 if fp8 else CudaDataType.CUDA_R_16F
+    def _layout(self, dtype: str, width: int, rows: int) -> int:
+        kind = _TYPES[dtype]
         return self._own(
             lt.matrix_layout_create(kind, width, rows, width), lt.matrix_layout_destroy
         )

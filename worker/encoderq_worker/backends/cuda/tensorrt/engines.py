@@ -41,8 +41,10 @@ class Engine:
 class Engines:
     """A network's steps, with an engine for each shape and bucket."""
 
-    def __init__(self, network: Network, buckets: list[int], folder: Path, device: str) -> None:
-        self.steps = split_for_tensorrt(network)
+    def __init__(
+        self, network: Network, half: Any, buckets: list[int], folder: Path, device: str
+    ) -> None:
+        self.steps = split_for_tensorrt(network, half)
         shapes = {shape_of(step) for step in self.steps if isinstance(step, Gemm)}
         self._engines = load_engines(product(shapes, buckets), folder, device)
         self.scratch_bytes = max((each.scratch_bytes for each in self._engines.values()), default=0)

@@ -1,4 +1,4 @@
-// A projection of few rows, which large tiles would leave to a handful of multiprocessors.
+// A linear layer of few rows, which large tiles would leave to a handful of multiprocessors.
 //
 // A block takes DOWN x 16 rows and ACROSS x 8 columns, and its warps share out the depth. Operands
 // go from global memory straight to the tensor cores. A sum's order is the same for any block
@@ -7,7 +7,7 @@
 #include "common.cuh"
 #include "activations.cuh"
 #include "tensor_core.cuh"
-#include "projection.cuh"
+#include "epilogue.cuh"
 
 constexpr int WARPS = THREADS / WARP;
 // The four lanes that share a row read one vector each.
@@ -19,8 +19,8 @@ __device__ __forceinline__ uint4 fetch(const half_t* matrix, int row, int rows, 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-project_few(const half_t* x, const half_t* weight, int depth, const half_t* bias, const int* places, out_t* out,
-            int rows, int columns, int add, float scale) {
+linear_few(const half_t* x, const half_t* weight, int depth, const half_t* bias, const int* places, out_t* out,
+            int rows, int columns, int stride, const half_t* added, int add, float scale) {
     __shared__ float4 shares[WARPS][DOWN * ACROSS][WARP];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int top = blockIdx.x * DOWN * 16 + lane / 4, left = blockIdx.y * ACROSS * 8;
@@ -51,7 +51,7 @@ project_few(const half_t* x, const half_t* weight, int depth, const half_t* bias
     }
     __syncthreads();
 
-    const Projection projection{bias, places, out, rows, columns, add, scale};
+    const Epilogue epilogue{bias, places, out, rows, columns, stride, added, add, scale};
     for (int tile = warp; tile < DOWN * ACROSS; tile += WARPS) {
         float4 total = make_float4(0, 0, 0, 0);
 #pragma unroll
@@ -61,7 +61,7 @@ project_few(const half_t* x, const half_t* weight, int depth, const half_t* bias
         }
         const int row = top + tile / ACROSS * 16, column = left + tile % ACROSS * 8 + lane % 4 * 2;
         float upper[] = {total.x, total.y}, lower[] = {total.z, total.w};
-        projection.put(projection.row_of(row), column, upper);
-        projection.put(projection.row_of(row + 8), column, lower);
+        epilogue.put(epilogue.row_of(row), column, upper);
+        epilogue.put(epilogue.row_of(row + 8), column, lower);
     }
 }

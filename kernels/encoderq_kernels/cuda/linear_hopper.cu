@@ -1,4 +1,4 @@
-// A projection by Hopper's matrix instruction, which has about twice the rate of the older one.
+// A linear layer by Hopper's matrix instruction, which has about twice the rate of the older one.
 //
 // A block takes ROWS x COLUMNS of the result, and each four of its warps take 64 of those rows. The
 // grid is [tiles of rows, tiles of columns]. A sum's order is the same for any shape of tile.
@@ -7,7 +7,7 @@
 #include "activations.cuh"
 #include "tensor_core.cuh"
 #include "warp_group.cuh"
-#include "projection.cuh"
+#include "epilogue.cuh"
 
 // A stage is STEP columns of x's rows, then of weight's.
 constexpr int STEP = 64, STAGE = (ROWS + COLUMNS) * STEP;
@@ -35,8 +35,8 @@ __device__ __forceinline__ void fetch(half_t* to, const half_t* matrix, int top,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-project_together(const half_t* x, const half_t* weight, int depth, const half_t* bias, const int* places, out_t* out,
-                 int rows, int columns, int add, float scale) {
+linear_hopper(const half_t* x, const half_t* weight, int depth, const half_t* bias, const int* places, out_t* out,
+                 int rows, int columns, int stride, const half_t* added, int add, float scale) {
     extern __shared__ __align__(1024) half_t stages[];
     const auto fetch_step = [&](int step) {
         half_t* stage = stages + step % STAGES * STAGE;
@@ -66,17 +66,17 @@ project_together(const half_t* x, const half_t* weight, int depth, const half_t*
         hold(sums);
     }
 
-    const Projection projection{bias, places, out, rows, columns, add, scale};
+    const Epilogue epilogue{bias, places, out, rows, columns, stride, added, add, scale};
     const int lane = threadIdx.x % WARP, top = blockIdx.x * ROWS + threadIdx.x / WARP * 16 + lane / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-        out_t* to = projection.row_of(top + 8 * half);
+        out_t* to = epilogue.row_of(top + 8 * half);
 #pragma unroll
         for (int n = 0; n < COLUMNS / 8; n += PAIRS) {
             float run[RUN];
 #pragma unroll
             for (int j = 0; j < RUN; ++j) run[j] = sums[n + j / 2][2 * half + j % 2];
-            projection.put(to, blockIdx.y * COLUMNS + 8 * n + lane % 4 * RUN, run);
+            epilogue.put(to, blockIdx.y * COLUMNS + 8 * n + lane % 4 * RUN, run);
         }
     }
 }
