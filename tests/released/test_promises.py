@@ -18,6 +18,8 @@ from tests.support.site import Site, encoderq, eventually, metrics_of
 
 # Users never call these constructors, whose arguments are private.
 MADE_BY_US = {"encoderq.Handle", "encoderq.AsyncHandle"}
+# Each new default means what the old one did, for everything that worked with the old one.
+NEW_DEFAULTS = {("encoderq_worker.WorkerConfig", "precision", "'fp16'"): "'auto'"}
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -40,10 +42,11 @@ def upgraded(recorded, tmp_path_factory, tiny):
 def test_every_python_name_takes_the_calls_that_it_took(recorded):
     today = surface.python_names()
     assert not recorded["python"].keys() - today.keys()
-    for name, before in recorded["python"].items():
-        if before is None or name in MADE_BY_US:
+    for name, released in recorded["python"].items():
+        if released is None or name in MADE_BY_US:
             continue
         now = today[name]
+        before = [[x, kind, NEW_DEFAULTS.get((name, x, old), old)] for x, kind, old in released]
         assert [each for each in before if each not in now] == [], name
         by_place = [each for each in before if each[1].startswith("POSITIONAL")]
         assert now[: len(by_place)] == by_place, name
