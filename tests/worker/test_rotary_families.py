@@ -172,3 +172,9 @@ def test_a_users_text_is_data_to_the_template(reranker):
 def test_a_template_that_leaves_the_sandbox_or_drops_a_text_is_refused(reranker, source, message):
     with pytest.raises(ModelError, match=message):
         replace(reranker, chat_template=replace(reranker.chat_template, source=source))
+
+
+def test_a_template_that_windows_saved_is_the_same_template(reranker, tmp_path):
+    path = write_saved_model("qwen3-reranker", tmp_path / "edited") / "chat_template.jinja"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert ModelSpec.load(path.parent).chat_template == reranker.chat_template

@@ -37,7 +37,7 @@ class ChatTemplate:
         """The template among a tokenizer's files, if any. `form` is `flat` or `structured`."""
         config = read_json(folder / "tokenizer_config.json", {})
         path = folder / "chat_template.jinja"
-        source = path.read_text("utf-8") if path.exists() else config.get("chat_template")
+        source = path.read_text("utf-8-sig") if path.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = {each["name"]: each["template"] for each in source}["default"]
         if not source:

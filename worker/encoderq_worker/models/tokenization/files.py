@@ -179,7 +179,7 @@ def _whole(**parts: Json | None) -> Json:
 
 
 def _lines(path: Path) -> list[str]:
-    return path.read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    return path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
 
 
 def _special_tokens(config: Json, defaults: dict[str, str]) -> dict[str, Json]:
