@@ -184,7 +184,14 @@ class _Async(_Shared):
 
     async def send_packed_command(self, command: Any, **_options: Any) -> None:
         await self.connect_check_health(check_health=False)
-        await self._guarded(super().send_packed_command(self._parts(command), check_health=False))
+        parts, task = self._parts(command), asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        try:
+            await self._guarded(super().send_packed_command(parts, check_health=False))
+        except redis.RedisError:
+            _raise_if_cancelled(task, cancels)
+            raise
+        _raise_if_cancelled(task, cancels)
 
     async def read_response(self, *arguments: Any, **options: Any) -> Any:
         return await self._guarded(super().read_response(*arguments, **options))
@@ -214,6 +221,12 @@ class _Async(_Shared):
             if translated is error:
                 raise
             raise translated from error
+
+
+def _raise_if_cancelled(task: asyncio.Task[Any] | None, cancels_before: int) -> None:
+    """redis-py sends in `wait_for`. Python 3.11's drops a cancel that comes as the send ends."""
+    if task and task.cancelling() > cancels_before:
+        raise asyncio.CancelledError
 
 
 def _until_deadline(seconds: float) -> float:

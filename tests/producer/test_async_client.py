@@ -65,6 +65,17 @@ async def test_cancelling_the_task_cancels_the_request(served, client):
         await handle.get()
 
 
+async def test_a_task_ends_in_whichever_turn_of_the_loop_it_is_cancelled(site):
+    for turns in range(60):
+        async with AsyncClient(site.url, model="tiny") as client:
+            task = asyncio.create_task(client.embed("a", timeout=5))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+
+
 def test_a_request_is_cancelled_even_if_its_loop_ends_first(site):
     client = AsyncClient(site.url, model="tiny")
 
