@@ -4,7 +4,7 @@ import asyncio
 import math
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 else:
     _Base = object
 
+Command = Sequence[Any]
+_encode: Any = redis.connection.Encoder("utf-8", "strict", False).encode  # type: ignore[no-untyped-call]
+
 # A socket's timeout covers a whole send, so a large command goes in parts.
 _PART_BYTES = 1 << 20
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
@@ -41,6 +44,18 @@ def deadline(moment: float) -> Iterator[None]:
         yield
     finally:
         _deadline.reset(token)
+
+
+def pack(commands: Sequence[Command]) -> bytes:
+    """Encode commands for Redis. It copies a large argument once, and hiredis three times."""
+    parts = []
+    for command in commands:
+        parts.append(b"*%d" % len(command))
+        for word in command:
+            data = word if type(word) is bytes else _encode(word)
+            parts += (b"$%d" % len(data), data)
+    parts.append(b"")
+    return b"\r\n".join(parts)
 
 
 class _Shared(_Base):  # type: ignore[misc]
@@ -130,6 +145,12 @@ class _Blocking(_Shared):
         if check_health:
             self.check_health()
         self._guarded(super().send_packed_command, self._parts(command), check_health=False)
+
+    def send_all(self, commands: Sequence[Command]) -> None:
+        """Send commands in one write, without the layers that redis-py has around each."""
+        if not self._sock:
+            self.connect_check_health(check_health=False)
+        self._guarded(super().send_packed_command, self._parts([pack(commands)]), False)
 
     def read_response(self, *arguments: Any, **options: Any) -> Any:
         return self._guarded(super().read_response, *arguments, **options)

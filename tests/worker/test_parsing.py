@@ -4,6 +4,7 @@ import base64
 import json
 
 import msgpack
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -91,7 +92,7 @@ def check(protocol, entry):
         if request.id:
             outcome = protocol.outcome(request)
             assert outcome.body or outcome.key == ""
-            msgpack.packb(outcome)
+            msgspec.msgpack.encode(outcome)
     else:
         assert request.id
         assert request.params

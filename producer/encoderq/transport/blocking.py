@@ -30,7 +30,7 @@ class BlockingTransport(Transport):
     async def send(self, *command: Any) -> None:
         connection, unread = self._take()
         with suppress(redis.RedisError):
-            connection.send_command(*command, check_health=False)
+            connection.send_all([command])
             self._idle.append((connection, unread + 1))
 
     async def watch(self, key: str, seconds: float) -> bytes | None:
@@ -78,8 +78,7 @@ class BlockingTransport(Transport):
         connection, unread = self._take()
         was_open = connection.is_connected
         try:
-            for command in commands:
-                connection.send_command(*command, check_health=False)
+            connection.send_all(commands)
             for _ in range(unread):
                 connection.read_answer()
             if seconds is not None and not connection.can_read(seconds):

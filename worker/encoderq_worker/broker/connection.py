@@ -157,22 +157,10 @@ class DedicatedConnection:
     def _send(self, commands: list[Command]) -> list[Any]:
         connection = self._connection
         try:
-            connection.send_packed_command([_pack(commands)], check_health=False)
+            connection.send_all(commands)
             answers = [connection.read_answer() for _ in commands]
         except BaseException:
             connection.disconnect()
             raise
         self._used_at = time.monotonic()
         return answers
-
-
-def _pack(commands: list[Command]) -> bytes:
-    """Encode commands for Redis. It copies a reply's body once, and hiredis three times."""
-    parts = []
-    for command in commands:
-        parts.append(b"*%d" % len(command))
-        for word in command:
-            data = word if isinstance(word, bytes) else str(word).encode()
-            parts += (b"$%d" % len(data), data)
-    parts.append(b"")
-    return b"\r\n".join(parts)

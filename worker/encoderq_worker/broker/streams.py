@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 import redis
+from msgspec import Struct
 
 from encoderq import keys
 from encoderq.keys import Lane
@@ -21,7 +22,7 @@ _END_BYTES = 512
 Mode = Literal["new", "expired", "only expired", "suspect"]
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True, gc=False, cache_hash=True):
     """The stream entry that a request was read from."""
 
     stream: str
@@ -29,6 +30,11 @@ class Origin(NamedTuple):
     #: Its size and both ends, which hold the request's id. A Redis that has lost the entry may give
     #: its id to another.
     ends: bytes = b""
+
+    @property
+    def name(self) -> tuple[str, str]:
+        """What a log may show of it."""
+        return self.stream, self.entry_id
 
     @property
     def digest(self) -> str:
@@ -43,7 +49,7 @@ class PrefetchBudget(NamedTuple):
     most_per_entry: int
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, gc=False):
     origin: Origin
     fields: dict[bytes, bytes]
     deliveries: int
@@ -113,7 +119,7 @@ class Streams:
             for stream, read in streams or []
             for entry_id, flat in read
         ]
-        entries += [_entry(self.names[number], *rest) for number, *rest in claimed]
+        entries += [_entry(self.names[each[0]], each[1], each[2], each[3]) for each in claimed]
         server, last_cancel = self.connection.server, last_cancel.decode()
         return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
 

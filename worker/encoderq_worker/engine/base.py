@@ -118,7 +118,8 @@ class BaseExecutor(ABC, Generic[S]):
             return
         self._capacity.release(state)
         self._scheduler.remove(state)
-        self._deadlines.remove(state)
+        if state.request.deadline < math.inf:
+            self._deadlines.remove(state)
         parts, state.parts, state.stage = {} if reason else state.parts, {}, Stage.ENDED
         times = state.submitted_at, state.started_at, self._clock()
         self._outputs.append(EngineOutput(state.request.key, reason, state.lengths, parts, *times))

@@ -1,6 +1,7 @@
 """What goes into the engine, what comes out of it, and what it keeps in between.
 
 `EngineRequest` and `EngineOutput` are plain data, so that they could cross to another process.
+What is made for every request is a `Struct`, at a fifth of the cost of a dataclass or named tuple.
 """
 
 import math
@@ -10,6 +11,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from encoderq.keys import Lane
@@ -45,7 +47,7 @@ class Decoding(NamedTuple):
     no_speech_above: float = math.inf
 
 
-class EngineRequest(NamedTuple):
+class EngineRequest(Struct, frozen=True, gc=False):
     """The engine's immutable input. Each of `tokens` is a sequence, which it calls a text."""
 
     #: Names the request to `terminate`, and in its output.
@@ -67,7 +69,7 @@ class EngineRequest(NamedTuple):
     decoding: Decoding = Decoding()
 
 
-class EngineOutput(NamedTuple):
+class EngineOutput(Struct, frozen=True, gc=False):
     """How a request ended. It has no parts if it has a failure."""
 
     key: int
@@ -102,9 +104,9 @@ class RequestState:
 
     def __init__(self, request: EngineRequest, now: float = 0.0) -> None:
         self.request, self.lane = request, request.lane
-        self.lengths = list(map(len, request.tokens))
+        self.lengths = lengths = [*map(len, request.tokens)]
         #: `offsets[i]` tokens come before text `i`.
-        self.offsets = [0, *accumulate(self.lengths)]
+        self.offsets = [0, lengths[0]] if len(lengths) == 1 else [0, *accumulate(lengths)]
         self.stage = Stage.WAITING
         #: How many texts have been put in batches, and how many have come back.
         self.scheduled = self.finished = 0

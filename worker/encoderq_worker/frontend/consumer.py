@@ -163,7 +163,7 @@ class Consumer:
         return self._streams.claim(budget, mode, is_settled)
 
     def _read(self, entry: Entry, server: bytes, now: float, clock_offset_s: float) -> Request:
-        origin, fields, deliveries, _ = entry
+        origin, fields, deliveries = entry.origin, entry.fields, entry.deliveries
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms, server, now)
@@ -183,7 +183,7 @@ class Consumer:
             request.end(RequestFailure(failure.code, failure.message, failure.index))
         except Exception as error:  # noqa: BLE001 (one request must not end the worker)
             # Only the type: the message could quote the text.
-            log.error("a request could not be read", entry=origin[:2], error=type(error).__name__)
+            log.error("a request could not be read", entry=origin.name, error=type(error).__name__)
             request.end(RequestFailure("engine_error", "the worker failed to read the request"))
         if request.failure and not request.id:
             request.dead_letter = f"it has no readable id: {request.failure.message}"

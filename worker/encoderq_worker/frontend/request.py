@@ -1,9 +1,10 @@
 """A claimed request as the front end knows it: where it came from, and where its reply goes."""
 
 import math
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
+
+from msgspec import Struct, field
 
 from encoderq.keys import Lane
 from encoderq_worker.broker.streams import Origin
@@ -14,8 +15,7 @@ from encoderq_worker.tasks.base import TaskParams
 _NO_OUTPUT = EngineOutput(0, None, [], {})
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     """The front end's record of one stream entry, from its claim to its commit.
 
     The consumer fills it in, `EngineClient` ends it, and from then on only the writer changes it.

@@ -6,7 +6,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import msgpack
+import msgspec
 import redis
 import structlog
 
@@ -20,6 +20,8 @@ from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
 from encoderq_worker.frontend.request import Request
+
+_pack = msgspec.msgpack.Encoder().encode
 
 Outcomes = Iterable[tuple[Request, Outcome]]
 # The verdicts.
@@ -63,7 +65,7 @@ class Committer:
         staged = call.copy()
         for request, name in zip(large, names, strict=True):
             pushes.append(("RPUSH", name, call[request].body))
-            staged[request] = call[request]._replace(kind="staged", body=name)
+            staged[request] = msgspec.structs.replace(call[request], kind="staged", body=name)
         verdicts: list[int | bytes] = self._connection.run_between(
             pushes, self._script, [keys.DEAD], self._arguments(staged), ("DEL", *names)
         )
@@ -72,12 +74,13 @@ class Committer:
     def _arguments(self, call: dict[Request, Outcome]) -> list[Word]:
         # One msgpack argument costs the client and Redis far less than seven for each request.
         heads: list[Any] = self._settings.copy()
-        for request, (kind, key, deadline_ms, _) in call.items():
-            stream, entry_id, _ = origin = request.origin
-            to_check = "" if request.server == self._connection.server else origin.digest
-            heads += (stream, entry_id, to_check, kind, key, deadline_ms, request.dead_letter)
-        packed = msgpack.packb(heads, use_bin_type=False)
-        return [keys.GROUP, packed, *[outcome.body for outcome in call.values()]]
+        server = self._connection.server
+        for request, outcome in call.items():
+            origin = request.origin
+            to_check = "" if request.server == server else origin.digest
+            heads += (origin.stream, origin.entry_id, to_check)
+            heads += (outcome.kind, outcome.key, outcome.deadline_ms, request.dead_letter)
+        return [keys.GROUP, _pack(heads), *[outcome.body for outcome in call.values()]]
 
 
 log = structlog.get_logger()
@@ -162,7 +165,7 @@ class ResultWriter:
 
     def _outcome(self, request: Request) -> Outcome:
         if request.dead_letter:
-            entry, why = request.origin[:2], request.dead_letter
+            entry, why = request.origin.name, request.dead_letter
             log.warning("an entry goes to the dead-letter stream", entry=entry, why=why)
         if not request.id:
             return Outcome("none")

@@ -62,9 +62,18 @@ class TaskParams(ABC):
         self.output_bytes = len(tokens) * self.bytes_per_text
         if self.bytes_per_token:
             self.output_bytes += sum(map(len, tokens)) * self.bytes_per_token
-        options = self.normalize, self.wants, sequences.splits, self.items, self.audio_features
         return EngineRequest(
-            key, lane, deadline, tokens, self.output_bytes, *options, self.decoding
+            key,
+            lane,
+            deadline,
+            tokens,
+            self.output_bytes,
+            self.normalize,
+            self.wants,
+            sequences.splits,
+            self.items,
+            self.audio_features,
+            self.decoding,
         )
 
     @abstractmethod

@@ -4,12 +4,12 @@ Each gives them a share at a time, so that a large request can be ended between 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, compress
 from typing import Self
 
 import numpy as np
+from msgspec import Struct, field
 
 from encoderq_worker.core.errors import invalid
 from encoderq_worker.core.types import TokenIds
@@ -21,8 +21,7 @@ _SHARE_TEXTS = 1024
 _LISTS = ("tokens", "truncated", "splits", "items")
 
 
-@dataclass(slots=True)
-class Sequences:
+class Sequences(Struct, gc=False):
     """What the model runs for some of a request's items."""
 
     tokens: list[TokenIds]
@@ -35,6 +34,8 @@ class Sequences:
 
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         lists = ([*chain.from_iterable(getattr(x, name) for x in parts)] for name in _LISTS)
         return cls(*lists, parts[0].limit if parts else None)  # type: ignore[call-arg, arg-type]
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
@@ -17,7 +19,7 @@ PROTOCOL_VERSION = 1
 EntryFields = Mapping[bytes, bytes]
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True, gc=False):
     """What commit.lua is to write for a request."""
 
     kind: str
@@ -72,7 +74,8 @@ def read_params(
         raise RequestFailure("unsupported", refusal(spec, task))
     request.task = task
     params = tasks[task](fields)
-    fields.refuse_the_rest(task)
+    if values:
+        fields.refuse_the_rest(task)
     request.params = params
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-import msgpack
+import msgspec
 
 from encoderq import keys, wire
 from encoderq.keys import Lane
@@ -22,8 +22,7 @@ from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.fields import as_identifier, kind_of
 
-# A packer's buffer never shrinks, so a larger reply has a packer of its own.
-_SMALL_BYTES = 1 << 20
+_pack = msgspec.msgpack.Encoder(enc_hook=wire.tensor).encode
 
 
 class NativeProtocol:
@@ -33,8 +32,6 @@ class NativeProtocol:
         self._spec = spec
         self._precision = precision
         self._config = config
-        # Making one costs more than packing a small reply. Only the lane's writer uses it.
-        self._pack = msgpack.Packer(default=wire.tensor).pack
 
     def stream(self, lane: Lane) -> str:
         return keys.requests(self._spec.name, lane)
@@ -73,9 +70,7 @@ class NativeProtocol:
         else:
             reply["result"] = request.result()
         key = keys.REPLIES + (request.reply_to or request.id)
-        is_small = request.params is None or request.params.output_bytes < _SMALL_BYTES
-        body = self._pack(reply) if is_small else msgpack.packb(reply, default=wire.tensor)
-        return Outcome("reply", key, commit_deadline_ms(request), body)
+        return Outcome("reply", key, commit_deadline_ms(request), _pack(reply))
 
 
 def _address(request: Request, values: dict[Any, Any]) -> None:
