@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import redis
 import redis.asyncio
@@ -29,7 +29,7 @@ else:
     _Base = object
 
 Command = Sequence[Any]
-_encode: Any = redis.connection.Encoder("utf-8", "strict", False).encode  # type: ignore[no-untyped-call]
+_encode: Any = cast(Any, redis.connection).Encoder("utf-8", "strict", False).encode
 
 # A socket's timeout covers a whole send, so a large command goes in parts.
 _PART_BYTES = 1 << 20
