@@ -1,14 +1,13 @@
 """The flags that set up a worker, made from `WorkerConfig`, and the objects that they become."""
 
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from encoderq.keys import split_model
-from encoderq_ops.flags import Command, flag, flags, ignored_variables, switch
+from encoderq_ops.flags import Command, flag, flag_of, flags, ignored_variables
 from encoderq_worker import WorkerConfig
 
 if TYPE_CHECKING:
@@ -18,25 +17,7 @@ if TYPE_CHECKING:
 def setting_flags(*names: str) -> Callable[[Command], Command]:
     """A flag for each of these fields of `WorkerConfig`, or with no names for all of them."""
     settings = [each for each in fields(WorkerConfig) if each.metadata]
-    return flags(*(_flag_of(each) for each in settings if each.name in names or not names))
-
-
-def _flag_of(setting: Field[Any]) -> Callable[[Command], Command]:
-    name, about, hint = setting.name.replace("_", "-"), setting.metadata, setting.type
-    default = None if setting.default is MISSING else setting.default
-    shown = f"  [default: {about['shown']}]" if "shown" in about else ""
-    options = {"default": default, "help": about["help"] + shown, "metavar": about.get("metavar")}
-    if hint is bool:
-        return switch(name, **options) if default else flag(f"--{name}", is_flag=True, **options)
-    least, most = about.get("least"), about.get("most")
-    types: dict[object, click.ParamType[Any]] = {
-        int: click.IntRange(least or 1, most),
-        float: click.FloatRange(least or 0, most, min_open=least is None),
-        Path: click.Path(file_okay=False, path_type=Path),
-    }
-    first = (get_args(hint) or [hint])[0]
-    kind = click.Choice(get_args(hint)) if get_origin(hint) is Literal else types.get(first)
-    return flag(f"--{name}", type=kind, **options)
+    return flags(*(flag_of(each) for each in settings if each.name in names or not names))
 
 
 log_flags = flags(

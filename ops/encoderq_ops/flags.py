@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import MISSING, Field
 from importlib import import_module
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from click.core import ParameterSource
@@ -53,14 +55,33 @@ def flag(
 
     `once` is for one that users may take for repeatable. Of any other, the last value counts.
     """
-    variable = "ENCODERQ_" + name.removeprefix("--").replace("-", "_").upper()
+    settings.setdefault("envvar", "ENCODERQ_" + name.removeprefix("--").replace("-", "_").upper())
     kind = _SingleFlag if once else _Flag
-    return click.option(name, *aliases, cls=kind, envvar=variable, show_default=True, **settings)
+    return click.option(name, *aliases, cls=kind, show_default=True, **settings)
 
 
 def switch(name: str, **settings: Any) -> Callable[[Command], Command]:
     """A pair of flags, `--NAME` and `--no-NAME`."""
     return flag(f"--{name}", f" /--no-{name}", **settings)
+
+
+def flag_of(setting: Field[Any]) -> Callable[[Command], Command]:
+    """The flag of a dataclass's field, from its type, default and metadata."""
+    name, about, hint = setting.name.replace("_", "-"), setting.metadata, setting.type
+    default = None if setting.default is MISSING else setting.default
+    shown = f"  [default: {about['shown']}]" if "shown" in about else ""
+    options = {"default": default, "help": about["help"] + shown, "metavar": about.get("metavar")}
+    if hint is bool:
+        return switch(name, **options) if default else flag(f"--{name}", is_flag=True, **options)
+    least, most = about.get("least"), about.get("most")
+    types: dict[object, click.ParamType[Any]] = {
+        int: click.IntRange(least or 1, most),
+        float: click.FloatRange(least or 0, most, min_open=least is None),
+        Path: click.Path(file_okay=False, path_type=Path),
+    }
+    first = (get_args(hint) or [hint])[0]
+    kind = click.Choice(get_args(hint)) if get_origin(hint) is Literal else types.get(first)
+    return flag(f"--{name}", type=kind, **options)
 
 
 def ignored_variables() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import re
 from importlib.resources import files
+from inspect import signature
 from typing import Any, Self
 
 import redis
@@ -15,6 +16,12 @@ from encoderq.redis_url import BadUrl, with_database
 SOCKET_TIMEOUT_S = 5.0
 _SENTINEL_TIMEOUT_S = 1.0
 _FAILOVER_S = 15.0
+# Else each new connection looks up redis-py's version, and tells it to Redis.
+_NO_VERSION = (
+    {"driver_info": None}
+    if "driver_info" in signature(redis.connection.AbstractConnection).parameters
+    else {"lib_name": None, "lib_version": None}
+)
 _LOGIN = {"username", "password"}
 
 
@@ -69,9 +76,7 @@ class RedisTarget:
         return BLOCKING[self.parsed.scheme](**self._options)
 
     def async_connection(self) -> Any:
-        # Here redis-py's timeout is for a whole command or answer, and not for a silence.
-        options = self._options | {"socket_timeout": 2 * self._options["socket_timeout"]}
-        return ASYNC[self.parsed.scheme](**options)
+        return ASYNC[self.parsed.scheme](**self._options)
 
 
 def connect(url: str, retry: Any = None, **more: Any) -> Any:
@@ -86,8 +91,7 @@ def _options(given: dict[str, Any], primary: Primary, timeout_s: float) -> dict[
         "socket_timeout": timeout_s,
         "primary": primary,
         "protocol": 2,
-        # Else each new connection looks up redis-py's version, and tells it to Redis.
-        "driver_info": None,
+        **_NO_VERSION,
     }
 
 

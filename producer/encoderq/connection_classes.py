@@ -29,21 +29,23 @@ else:
     _Base = object
 
 Command = Sequence[Any]
+IS_REDIS_PY_5 = not hasattr(redis.Connection, "connect_check_health")
 _encode: Any = cast(Any, redis.connection).Encoder("utf-8", "strict", False).encode
 
 # A socket's timeout covers a whole send, so a large command goes in parts.
 _PART_BYTES = 1 << 20
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+#: When waits for Redis end, on the monotonic clock.
+DEADLINE: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 
 @contextmanager
 def deadline(moment: float) -> Iterator[None]:
-    """Make blocking connections wait for Redis only until this moment of the monotonic clock."""
-    token = _deadline.set(moment)
+    """Make connections wait for Redis only until this moment of the monotonic clock."""
+    token = DEADLINE.set(moment)
     try:
         yield
     finally:
-        _deadline.reset(token)
+        DEADLINE.reset(token)
 
 
 def pack(commands: Sequence[Command]) -> bytes:
@@ -66,7 +68,6 @@ class _Shared(_Base):  # type: ignore[misc]
         self._may_be_replica = may_be_replica
         # The primary's generation when this connection was found to work.
         self._generation: int | None = None
-        self._sent_large = False
         super().__init__(**options)
 
     def _accept(self, hello: list[Any], close: Callable[[], object]) -> None:
@@ -83,35 +84,33 @@ class _Shared(_Base):  # type: ignore[misc]
         self._generation = self._primary.generation
         self._primary.add(self, close)
 
-    def _parts(self, command: Any) -> Any:
-        """What to send for a packed command."""
-        self._primary.follow()
-        self._sent_large = sum(map(len, command)) >= LARGE_COMMAND_BYTES
-        if not self._sent_large:
-            return command
-        return [
-            memoryview(chunk)[start : start + _PART_BYTES]
-            for chunk in command
-            for start in range(0, len(chunk), _PART_BYTES)
-        ]
-
-    def _translate(self, error: redis.RedisError) -> redis.RedisError:
+    def translate(self, error: redis.RedisError, sent_large: bool) -> redis.RedisError:
         """The error to raise in its place. After an outage, the connection must be closed."""
         # Its subclasses, such as the one for LOADING, are answers of Redis's.
         is_closed = type(error) is redis.ConnectionError
         if isinstance(error, redis.ResponseError):
-            is_closed = self._sent_large and str(error).startswith("Protocol error")
+            is_closed = sent_large and str(error).startswith("Protocol error")
             error = redis.ConnectionError(str(error)) if is_closed else as_outage(error) or error
         if not is_outage(error) or self._generation != self._primary.generation:
             return error
         self._primary.interruptions += 1
-        is_silent = isinstance(error, redis.TimeoutError) and time.monotonic() < _deadline.get()
+        is_silent = isinstance(error, redis.TimeoutError) and time.monotonic() < DEADLINE.get()
         if is_silent or isinstance(error, NotPrimary):
             self._primary.close_all()
-        return ClosedOnLargeCommand(str(error)) if is_closed and self._sent_large else error
+        return ClosedOnLargeCommand(str(error)) if is_closed and sent_large else error
 
 
 class _Blocking(_Shared):
+    _sent_large = False
+
+    def __init__(self, **options: Any) -> None:
+        options["redis_connect_func"] = _Blocking._log_in
+        super().__init__(**options)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._sock is not None
+
     @property
     def socket_timeout(self) -> float:
         return _until_deadline(self._socket_timeout)
@@ -124,14 +123,27 @@ class _Blocking(_Shared):
     def socket_connect_timeout(self) -> float:
         return _until_deadline(self._socket_connect_timeout)
 
+    @socket_connect_timeout.setter
+    def socket_connect_timeout(self, seconds: float) -> None:
+        self._socket_connect_timeout = seconds
+
+    def _open(self) -> None:
+        if IS_REDIS_PY_5:
+            self.connect()
+        else:
+            self.connect_check_health(check_health=False)
+
     def _connect(self) -> Any:
         self._generation = None
         if address := self._primary.locate():
             self.host, self.port = address
         return super()._connect()
 
-    def on_connect_check_health(self, **_options: Any) -> None:
-        super().on_connect_check_health(check_health=False)
+    def _log_in(self) -> None:
+        if IS_REDIS_PY_5:
+            self.on_connect()
+        else:
+            self.on_connect_check_health(check_health=False)
         hello = []
         with suppress(redis.ResponseError):  # a proxy may not know it
             self.send_command("HELLO", 2, check_health=False)
@@ -141,7 +153,7 @@ class _Blocking(_Shared):
 
     def send_packed_command(self, command: Any, check_health: bool = True) -> None:
         if not self._sock:
-            self.connect_check_health(check_health=False)
+            self._open()
         if check_health:
             self.check_health()
         self._guarded(super().send_packed_command, self._parts(command), check_health=False)
@@ -149,7 +161,7 @@ class _Blocking(_Shared):
     def send_all(self, commands: Sequence[Command]) -> None:
         """Send commands in one write, without the layers that redis-py has around each."""
         if not self._sock:
-            self.connect_check_health(check_health=False)
+            self._open()
         self._guarded(super().send_packed_command, self._parts([pack(commands)]), False)
 
     def read_response(self, *arguments: Any, **options: Any) -> Any:
@@ -169,6 +181,18 @@ class _Blocking(_Shared):
         self._primary.remove(self)
         super().disconnect(*arguments, **options)
 
+    def _parts(self, command: Any) -> Any:
+        """What to send for a packed command."""
+        self._primary.follow()
+        self._sent_large = sum(map(len, command)) >= LARGE_COMMAND_BYTES
+        if not self._sent_large:
+            return command
+        return [
+            memoryview(chunk)[start : start + _PART_BYTES]
+            for chunk in command
+            for start in range(0, len(chunk), _PART_BYTES)
+        ]
+
     def _guarded(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         seconds = _until_deadline(self._socket_timeout)
         if self._sock and self._sock.gettimeout() != seconds:
@@ -179,7 +203,7 @@ class _Blocking(_Shared):
             # With a timeout of the caller's own, as when it polls for messages, silence is no news.
             if isinstance(error, redis.TimeoutError) and "timeout" in options:
                 raise
-            if is_outage(translated := self._translate(error)):
+            if is_outage(translated := self.translate(error, self._sent_large)):
                 self.disconnect()
             if translated is error:
                 raise
@@ -187,71 +211,51 @@ class _Blocking(_Shared):
 
 
 class _Async(_Shared):
-    async def connect_check_health(self, **options: Any) -> None:
-        if not self.is_connected:
-            self._generation = None
-            if self._primary.sentinels:
-                self.host, self.port = await asyncio.to_thread(self._primary.locate)  # type: ignore[misc]
-            await super().connect_check_health(**options)
+    """Only connects and logs in. `PipelinedConnection` does the rest."""
 
-    async def on_connect_check_health(self, **_options: Any) -> None:
-        await super().on_connect_check_health(check_health=False)
-        hello = []
-        with suppress(redis.ResponseError):
-            await self.send_command("HELLO", 2, check_health=False)
-            hello = await self.read_response()
+    _writer: Any
+
+    async def connect(self) -> None:
+        if self._primary.sentinels:
+            self.host, self.port = await asyncio.to_thread(self._primary.locate)  # type: ignore[misc]
+        try:
+            await super().connect()
+            hello = []
+            try:
+                await self.send_command("HELLO", 2, check_health=False)
+                hello = await self.read_response()
+            except redis.ResponseError as error:
+                if as_outage(error):
+                    raise
+        except redis.RedisError as error:
+            raise self.translate(error, False) from None
         loop, abort = asyncio.get_running_loop(), self._writer.transport.abort
         self._accept(hello, partial(loop.call_soon_threadsafe, abort))
 
-    async def send_packed_command(self, command: Any, **_options: Any) -> None:
-        await self.connect_check_health(check_health=False)
-        parts, task = self._parts(command), asyncio.current_task()
-        cancels = task.cancelling() if task else 0
-        try:
-            await self._guarded(super().send_packed_command(parts, check_health=False))
-        except redis.RedisError:
-            _raise_if_cancelled(task, cancels)
-            raise
-        _raise_if_cancelled(task, cancels)
+    def hand_over(self, protocol: asyncio.Protocol) -> asyncio.StreamWriter:
+        """Have `protocol` read the socket, which stays open while the writer is kept."""
+        writer: asyncio.StreamWriter = self._writer
+        if writer.transport.is_closing():
+            raise redis.ConnectionError("Connection closed by server.")
+        writer.transport.set_protocol(protocol)
+        self._reader = self._writer = None
+        return writer
 
-    async def read_response(self, *arguments: Any, **options: Any) -> Any:
-        return await self._guarded(super().read_response(*arguments, **options))
+    def parse_error(self, text: str) -> Any:
+        return self._parser.parse_error(text)
 
-    async def read_answer(self) -> Any:
-        try:
-            return await self.read_response()
-        except redis.ResponseError as error:
-            return error.with_traceback(None)
+    def follow_primary(self) -> None:
+        self._primary.follow()
 
-    async def abort(self) -> None:
-        """Close it with no goodbye, which a silent server would never answer."""
-        if self._writer:
-            self._writer.transport.abort()
-        await self.disconnect(nowait=True)
-
-    async def disconnect(self, *arguments: Any, **options: Any) -> None:
+    def abort(self) -> None:
         self._primary.remove(self)
-        await super().disconnect(*arguments, **options)
-
-    async def _guarded(self, call: Any) -> Any:
-        try:
-            return await call
-        except redis.RedisError as error:
-            if is_outage(translated := self._translate(error)):
-                await self.disconnect(nowait=True)
-            if translated is error:
-                raise
-            raise translated from error
-
-
-def _raise_if_cancelled(task: asyncio.Task[Any] | None, cancels_before: int) -> None:
-    """redis-py sends in `wait_for`. Python 3.11's drops a cancel that comes as the send ends."""
-    if task and task.cancelling() > cancels_before:
-        raise asyncio.CancelledError
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.transport.abort()
 
 
 def _until_deadline(seconds: float) -> float:
-    if (moment := _deadline.get()) == math.inf:
+    if (moment := DEADLINE.get()) == math.inf:
         return seconds
     # A little more, so that a wait which the deadline ended is never taken for Redis's silence.
     return min(seconds, max(moment - time.monotonic(), 0) + 0.01)

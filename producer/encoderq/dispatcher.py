@@ -14,6 +14,7 @@ import redis
 
 from encoderq import cancels, keys, wire
 from encoderq.connection import SOCKET_TIMEOUT_S, lua
+from encoderq.connection_classes import Command
 from encoderq.errors import (
     NoDefaultModel,
     NotReplicated,
@@ -24,11 +25,11 @@ from encoderq.errors import (
 )
 from encoderq.keys import Lane
 from encoderq.pending import OpenRequests, PendingRequest
-from encoderq.presence import served_models
+from encoderq.presence import ASK_FOR_HEARTBEATS, read_heartbeats, served_models
 from encoderq.retries import OUTAGES, CommandTooLarge, Retries, moment
 from encoderq.tasks import read_reply
-from encoderq.transport import GRACE_S, Command, T, Transport
-from encoderq.transport.poller import arrived
+from encoderq.transport import GRACE_S, T, Transport
+from encoderq.transport.watcher import arrived
 
 _SUBMIT = lua("encoderq", "submit")
 _SUBMIT_SHA = hashlib.sha1(_SUBMIT.encode(), usedforsecurity=False).hexdigest()
@@ -108,7 +109,8 @@ class RequestDispatcher:
             return pending.interruptions != self._transport.interruptions
 
         def look() -> Awaitable[None]:
-            return self._fetch_reply(pending, 0 if is_in_doubt() else until - time.monotonic())
+            left_s = min(until, check_at) - time.monotonic()
+            return self._fetch_reply(pending, 0 if is_in_doubt() else left_s)
 
         # Another thread or task may be the one that gets the reply.
         while pending.reply is None:
@@ -130,7 +132,7 @@ class RequestDispatcher:
                 if is_last and pending.reply is None:
                     hint = await self._hint(pending.model) or (f", and {_FULL}" if is_full else "")
                     raise TimeoutError(f"request {pending.id} has no reply yet{hint}")
-        return read_reply(pending.task, pending.reply)
+        return self._result(pending.task, pending.reply)
 
     async def is_lost(self, pending: PendingRequest, give_up: float = math.inf) -> bool:
         """Whether Redis holds neither the request nor its reply, as after a restart."""
@@ -161,10 +163,13 @@ class RequestDispatcher:
             self._transport.run_detached(tidy)
 
     async def models(self, give_up: float = math.inf) -> list[str]:
-        return await self._retry_outages(lambda: self._transport.run_sync(served_models), give_up)
+        return await self._retry_outages(self._served_models, give_up)
 
     async def close(self) -> None:
         await self._transport.close()
+
+    def _result(self, task: str, reply: dict[str, Any]) -> Any:
+        return read_reply(task, reply)
 
     async def _prepare(
         self, task: str, fields: dict[str, Any], give_up: float
@@ -332,14 +337,13 @@ class RequestDispatcher:
             held.look_at = moment(pause_s)
         return bool(places)
 
+    async def _served_models(self) -> list[str]:
+        return served_models(read_heartbeats(await self._transport.execute(*ASK_FOR_HEARTBEATS)))
+
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):
-            served = await self._transport.until(
-                moment(GRACE_S), self._transport.run_sync(served_models)
-            )
-            if model not in served:
-                others = f"; served are: {', '.join(served)}" if served else ""
-                return f", and no live worker serves {model!r}{others}"
+            served = await self._transport.until(moment(GRACE_S), self._served_models())
+            return unserved_hint(model, served)
         return ""
 
     async def _retry_outages(
@@ -360,6 +364,12 @@ class RequestDispatcher:
                 if (left_s := give_up - time.monotonic()) <= 0:
                     raise TimeoutError(f"no reply yet, and Redis is away: {error}") from error
             await self._transport.sleep(min(pause_s, left_s))
+
+
+def unserved_hint(model: str, served: list[str]) -> str:
+    """The end of a message about a wait, if no worker is there to end it."""
+    others = f"; served are: {', '.join(served)}" if served else ""
+    return "" if model in served else f", and no live worker serves {model!r}{others}"
 
 
 def _check_lane(lane: str) -> Lane:

@@ -15,6 +15,7 @@ from encoderq.transport import T, Transport
 
 Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
+Scores = Literal["model", "raw", "unit"]
 NumpyType = type[np.generic] | np.dtype[Any]
 Lookahead = bool | Sequence[int]
 
@@ -107,6 +108,7 @@ async def rerank(
     texts: Texts,
     *,
     top_k: int | None = None,
+    scores: Scores | None = None,
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,
@@ -121,6 +123,7 @@ async def classify(
     texts: str | Iterable[str | Sequence[str]],
     *,
     top_k: int | None = None,
+    scores: Scores | None = None,
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,

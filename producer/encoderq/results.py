@@ -61,9 +61,10 @@ class Ranked:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RerankResult(_Result):
-    """The result of `rerank`, with the best text first."""
+    """The result of `rerank`, with the best text first. Workers of 0.1 count no `tokens`."""
 
     ranking: list[Ranked]
+    tokens: list[int] | None = None
 
 
 @dataclass(frozen=True, slots=True)

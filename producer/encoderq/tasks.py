@@ -39,11 +39,12 @@ class TaskSpec:
         return {name: _reader(hint) for name, hint in hints.items() if name not in _OF_THE_REPLY}
 
     def read(self, reply: dict[str, Any]) -> Any:
-        """The result of an `ok` reply. Fields that only a newer worker knows are left out."""
+        """The result of an `ok` reply. Fields that only one side knows are left out."""
         given = reply["result"]
         fields = {name: reply.get(name) for name in _OF_THE_REPLY}
         for name, read in self._readers.items():
-            fields[name] = read(given[name]) if read else given[name]
+            if name in given:
+                fields[name] = read(given[name]) if read else given[name]
         return self.result(**fields)
 
 
@@ -60,10 +61,10 @@ TASKS = {
     "rerank": TaskSpec(
         results.RerankResult,
         "a late-interaction model, or a cross-encoder with one label",
-        (*_PROMPT, "query", "top_k", "overflow"),
+        (*_PROMPT, "query", "top_k", "scores", "overflow"),
     ),
     "classify": TaskSpec(
-        results.ClassifyResult, "a head that classifies texts", ("top_k", "overflow")
+        results.ClassifyResult, "a head that classifies texts", ("top_k", "scores", "overflow")
     ),
     "tag": TaskSpec(results.TagResult, "a head that classifies tokens", ("overflow",)),
     "embed_sparse": TaskSpec(
@@ -94,8 +95,13 @@ def read_reply(task: str, reply: dict[str, Any]) -> Any:
     Raises:
         Cancelled, TimedOut, RequestError: For any other reply.
     """
+    raise_unless_ok(reply)
+    return TASKS[task].read(reply) if task in TASKS else reply["result"]
+
+
+def raise_unless_ok(reply: dict[str, Any]) -> None:
     if reply["status"] == "ok":
-        return TASKS[task].read(reply) if task in TASKS else reply["result"]
+        return
     error = reply["error"]
     if reply["status"] == "cancelled":
         raise Cancelled(error["message"])

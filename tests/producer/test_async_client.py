@@ -7,7 +7,8 @@ import pytest
 
 from encoderq import AsyncClient, Cancelled, Client, RequestError, TimedOut
 from tests.support.models import assert_vectors_of
-from tests.support.site import eventually, frozen
+from tests.support.proxy import Proxy
+from tests.support.site import PATIENCE_S, eventually, frozen
 
 
 @pytest.fixture
@@ -40,7 +41,48 @@ async def test_a_thousand_requests_at_once_take_few_connections(served, client, 
         results = asyncio.gather(*(handle.get() for handle in handles))
         await asyncio.sleep(0.1)
     assert_vectors_of(tiny, texts, np.vstack([result.vectors for result in await results]))
-    assert served.redis.info("stats")["total_connections_received"] - before < 100
+    assert served.redis.info("stats")["total_connections_received"] - before < 10
+
+
+def calls(site, *commands):
+    counts = site.redis.info("commandstats")
+    return sum(counts.get(f"cmdstat_{name}", {"calls": 0})["calls"] for name in commands)
+
+
+async def test_requests_that_wait_are_not_polled_for(site):
+    async with AsyncClient(site.url, model="tiny") as client:
+        waiting = [asyncio.create_task(client.embed("a")) for _ in range(200)]
+        # One of them blocks, for a second at a time.
+        await asyncio.to_thread(eventually, lambda: calls(site, "blmove") >= 3)
+        assert calls(site, "lindex", "exists", "eval") < 1000
+        for task in waiting:
+            task.cancel()
+        await asyncio.wait(waiting)
+
+
+@pytest.mark.parametrize("trouble", ["no tracking", "a cut", "a reply that is cut"])
+async def test_many_waiters_get_their_replies_in_spite_of(served, tiny, trouble, monkeypatch):
+    # So that no reply is found merely by the check that Redis still has the request.
+    monkeypatch.setattr("encoderq.dispatcher.CHECK_S", 1000)
+    texts = list(map(str, range(50)))
+    with Proxy(served.server.port) as proxy:
+        url = proxy.url
+        if trouble == "no tracking":
+            served.redis.execute_command("ACL SETUSER plain on >x ~* &* +@all -client|tracking")
+            url = url.replace("//", "//plain:x@")
+        async with AsyncClient(url, model="tiny") as client:
+            with frozen(served.workers[0]):
+                handles = [await client.submit("embed", texts=text) for text in texts]
+                before = calls(served, "lindex")
+                results = asyncio.gather(*(handle.get() for handle in handles))
+                await asyncio.to_thread(eventually, lambda: calls(served, "lindex") >= before + 49)
+                if trouble == "a cut":
+                    proxy.cut("command", b"LINDEX")
+                elif trouble == "a reply that is cut":
+                    proxy.cut("midway", b"vectors")
+            vectors = [result.vectors for result in await asyncio.wait_for(results, PATIENCE_S)]
+        assert not proxy.faults
+    assert_vectors_of(tiny, texts, np.vstack(vectors))
 
 
 async def test_requests_that_nobody_answers_do_not_hold_up_others(served, client, tiny):

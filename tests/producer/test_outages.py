@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import math
+import re
 import signal
+from contextlib import nullcontext
 
 import msgpack
 import pytest
@@ -171,8 +173,11 @@ async def test_a_cut_connection_neither_doubles_a_request_nor_loses_its_reply(
         before = durable.requests_ever()
         proxy.cut(*fault)
         proxy.cut(*fault)
-        result = await start(client.embed, "a", timeout=PATIENCE_S)
-        assert not proxy.faults
+        # Else the reply could be there before a second wait begins.
+        with frozen(durable.workers[0]) if fault[1] == b"BLMOVE" else nullcontext():
+            call = start(client.embed, "a", timeout=PATIENCE_S)
+            await until(lambda: not proxy.faults)
+        result = await call
     assert_vectors_of(tiny, "a", result.vectors)
     assert durable.requests_ever() == before + 1
 
@@ -185,7 +190,7 @@ async def test_an_attempt_that_arrives_after_its_retry_was_answered_adds_nothing
         await start(handle.get)
         await until(lambda: not durable.redis.exists(f"encoderq:replies:{handle.id}"))
         before = durable.requests_ever()
-        assert proxy.deliver_late().startswith(b"$")
+        assert re.search(rb"\$\d+\r\n\d+-\d+\r\n$", proxy.deliver_late())
     assert durable.requests_ever() == before
 
 

@@ -4,7 +4,7 @@ import click
 
 from encoderq import keys, queues
 from encoderq.connection import connect
-from encoderq.presence import served_models
+from encoderq.presence import live_workers, served_models
 from encoderq_ops.flags import redis_flag, served_name
 
 
@@ -15,7 +15,7 @@ from encoderq_ops.flags import redis_flag, served_name
 def command(name: str, redis: str) -> None:
     """Delete the queues of a name that no worker serves, such as a mistyped one."""
     with connect(redis) as connection:
-        if name in served_models(connection):
+        if name in served_models(live_workers(connection)):
             raise click.ClickException(f"a live worker serves {name}; stop it first")
         depths = queues.depths(connection, [name]).values()
         delayed = [

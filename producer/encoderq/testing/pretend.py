@@ -56,7 +56,8 @@ class PretendModel:
         }
 
     def _rerank(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
-        return {"ranking": self._ranked(request["query"], texts, request)}
+        tokens = [len(_ids(request["query"]) + _ids(text)) for text in texts]
+        return {"ranking": self._ranked(request["query"], texts, request), "tokens": tokens}
 
     def _classify(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
         ranked = [self._ranked(text, self._labels, request) for text in texts]
@@ -103,9 +104,10 @@ class PretendModel:
         self, query: str, texts: Sequence[str], request: dict[str, Any]
     ) -> list[dict[str, Any]]:
         vectors = self._vectors([query, *texts], self._width)
-        weights = np.exp(10 * (vectors[1:] @ vectors[0]))
+        weights = np.exp(logits := 10 * (vectors[1:] @ vectors[0]))
+        scores = logits if request.get("scores") == "raw" else weights / weights.sum()
         order = np.argsort(-weights, kind="stable")[: request.get("top_k")]
-        return [{"index": int(n), "score": float(weights[n] / weights.sum())} for n in order]
+        return [{"index": int(n), "score": float(scores[n])} for n in order]
 
     def _vectors(self, texts: Sequence[str], width: int) -> NDArray[Any]:
         sums = [self._states(_ids(text)).sum(axis=0)[:width] for text in texts]

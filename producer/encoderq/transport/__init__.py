@@ -5,18 +5,17 @@ suspends, so `finish` runs them to their end with no event loop, which is all th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import redis
 
 from encoderq.connection import RedisTarget
-from encoderq.connection_classes import deadline
+from encoderq.connection_classes import DEADLINE, Command, deadline
 from encoderq.retries import moment
 
 T = TypeVar("T")
-Command = Sequence[Any]
 
 # A wait notices a failover, or that another thread has read its reply, after this long at most.
 LONGEST_BLOCK_S = 1.0
@@ -57,22 +56,29 @@ class Transport(ABC):
         """The head of a list, which stays there. It may give `None` before `seconds` are over."""
 
     @abstractmethod
-    async def run_sync(self, work: Callable[[Any], T]) -> T:
-        """Call `work` with a blocking redis-py client. It is for what is seldom needed."""
-
-    @abstractmethod
     def run_detached(self, work: Callable[[Any], object]) -> None:
-        """Run clean-up work as `run_sync` does, but briefly, whatever becomes of the caller."""
+        """Call `work` with a redis-py client, briefly, whatever becomes of the caller."""
 
-    @abstractmethod
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
         """Await a call. If Redis is silent until `give_up`, raise its `TimeoutError`."""
+        token = DEADLINE.set(give_up)
+        try:
+            return await attempt
+        except redis.TimeoutError:
+            self._close_idle()  # the others may be as silent
+            raise
+        finally:
+            with suppress(ValueError):  # a task that is destroyed ends in another context
+                DEADLINE.reset(token)
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    @abstractmethod
+    def _close_idle(self) -> None: ...
 
     def _tidy(self, work: Callable[[Any], object]) -> None:
         with suppress(redis.RedisError), deadline(moment(_TIDYING_S)):
@@ -88,7 +94,7 @@ class Transport(ABC):
 def checked(answers: list[Any]) -> list[Any]:
     """Raises the first that is an error."""
     for answer in answers:
-        if isinstance(answer, redis.ResponseError):
+        if isinstance(answer, redis.RedisError):
             raise answer
     return answers
 

@@ -1,58 +1,76 @@
 """The transport of `AsyncClient`."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import redis
 
 from encoderq.connection import RedisTarget
-from encoderq.transport import GRACE_S, LONGEST_BLOCK_S, Command, T, Transport, checked
-from encoderq.transport.poller import ReplyPoller
+from encoderq.connection_classes import DEADLINE, Command, pack
+from encoderq.retries import LARGE_COMMAND_BYTES
+from encoderq.transport import LONGEST_BLOCK_S, Transport, checked
+from encoderq.transport.pipelined import PipelinedConnection, ignore
+from encoderq.transport.watcher import ReplyWatcher, settle
 
-# However many requests are open, these bound the connections that one event loop holds.
-_MOST_EXECUTING = 16
-_MOST_BLOCKED = 64
+_MOST_FOR_SLOW_COMMANDS = 16
 _THREADS = 2
-# A timer that is this late shows a busy event loop, which may not have read Redis's answers yet.
-_LATE_S = 0.05
 
 
 class AsyncTransport(Transport):
-    """Talks to Redis on asyncio, with connections of its own for each event loop."""
+    """Talks to Redis on asyncio. All of an event loop's requests share one connection."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._loops: dict[asyncio.AbstractEventLoop, _OnLoop] = {}
+        self._loops: dict[asyncio.AbstractEventLoop, _Connections] = {}
 
     async def execute_all(self, commands: list[Command]) -> list[Any]:
-        return await self._here().execute_all(commands)
+        here, packed = self._here(), [pack([command]) for command in commands]
+        # A large command, or one that is followed by WAIT, would hold up all that come behind it.
+        is_slow = len(packed) > 1 or len(packed[0]) >= LARGE_COMMAND_BYTES
+        while True:
+            connection = here.for_slow_command() if is_slow else here.shared().connection
+            was_open, futures = connection.is_open, [here.loop.create_future() for _ in packed]
+            for command, future in zip(packed, futures, strict=True):
+                connection.send(command, partial(settle, future), DEADLINE.get())
+            answers = [await future for future in futures]
+            # Servers and firewalls close idle connections, which is no outage.
+            if not (was_open and isinstance(answers[-1], redis.ConnectionError)):
+                return checked(answers)
+            here = self._here()
+            here.close_idle()
 
     async def send(self, *command: Any) -> None:
-        with suppress(redis.RedisError):
-            await self.execute(*command)
+        self._here().shared().connection.send(pack([command]), ignore)
 
     async def watch(self, key: str, seconds: float) -> bytes | None:
-        head: bytes | None = await self._here().watch(key, seconds)
+        here, name = self._here(), key.encode()
+        waiter, watcher = here.loop.create_future(), None
+        timer = here.loop.call_later(seconds, settle, waiter, None)
+        # One waiter may block, which spares a lone request the round trip that tracking takes.
+        if len(blocking := here.blocking()):
+            (watcher := here.shared()).add(name, waiter)
+        else:
+            command = ("BLMOVE", name, name, "LEFT", "LEFT", LONGEST_BLOCK_S)
+            blocking.send(pack([command]), partial(settle, waiter))
+        was_open = watcher is not None or blocking.is_open
+        try:
+            answer = await waiter
+        finally:
+            timer.cancel()
+            if watcher:
+                watcher.remove(name, waiter)
+        if was_open and isinstance(answer, redis.ConnectionError):
+            return None
+        head: bytes | None = checked([answer])[0]
         return head
-
-    async def run_sync(self, work: Callable[[Any], T]) -> T:
-        return await asyncio.wrap_future(self._here().threads.submit(work, self._redis))
 
     def run_detached(self, work: Callable[[Any], object]) -> None:
         # A thread outlives a cancelled task and its loop, and Python waits for it before it exits.
         self._here().threads.submit(self._tidy, work)
-
-    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
-        try:
-            return await self._here().until(give_up, attempt)
-        except TimeoutError:
-            await self._here().close_idle()  # the others may be as silent
-            self._close_pools()
-            raise redis.TimeoutError("Redis has not answered") from None
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -64,103 +82,68 @@ class AsyncTransport(Transport):
         if not self._loops:
             self._close_pools()
 
-    def _here(self) -> "_OnLoop":
+    def _close_idle(self) -> None:
+        self._here().close_idle()
+        self._close_pools()
+
+    def _here(self) -> "_Connections":
         loop = asyncio.get_running_loop()
         if loop not in self._loops:
             for ended in filter(lambda other: other.is_closed(), list(self._loops)):
                 self._loops.pop(ended, None)
-            self._loops[loop] = _OnLoop(self._target)
+            self._loops[loop] = _Connections(self._target)
         return self._loops[loop]
 
 
-class _OnLoop:
+class _Connections:
+    """One event loop's connections. Each is opened when it is first needed, or has been closed."""
+
     def __init__(self, target: RedisTarget) -> None:
+        self.loop = asyncio.get_running_loop()
         self.threads = ThreadPoolExecutor(_THREADS, "encoderq")
         self._target = target
-        self._idle: list[Any] = []
-        self._executing = asyncio.Semaphore(_MOST_EXECUTING)
-        self._blocked = asyncio.Semaphore(_MOST_BLOCKED)
-        self._poller = ReplyPoller(self.execute)
-        # When each waiting task sent its commands, and when any answer last came.
-        self._sent_at: dict[asyncio.Task[Any] | None, float] = {}
-        self._answered_at = 0.0
+        self._shared: ReplyWatcher | None = None
+        self._blocking: PipelinedConnection | None = None
+        self._slow: list[PipelinedConnection] = []
         # A loop tells nobody of its end, but it does close the generators that were started on it.
         self._lifetime = self._close_with_the_loop()
         with suppress(StopIteration):
             self._lifetime.asend(None).send(None)
 
-    async def execute(self, *command: Any) -> Any:
-        return (await self.execute_all([command]))[0]
+    def shared(self) -> ReplyWatcher:
+        if self._shared is None or self._shared.connection.is_closed:
+            self._shared = ReplyWatcher(PipelinedConnection(self._target))
+        return self._shared
 
-    async def execute_all(self, commands: list[Command]) -> list[Any]:
-        async with self._executing:
-            return checked(await self._exchange(commands))
+    def blocking(self) -> PipelinedConnection:
+        if self._blocking is None or self._blocking.is_closed:
+            self._blocking = PipelinedConnection(self._target)
+        return self._blocking
 
-    async def watch(self, key: str, seconds: float) -> Any:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds if seconds < LONGEST_BLOCK_S else None):
-                if self._blocked.locked():
-                    is_there = await self._poller.wait(key, LONGEST_BLOCK_S)
-                    return await self.execute("LINDEX", key, 0) if is_there else None
-                async with self._blocked:
-                    command = ("BLMOVE", key, key, "LEFT", "LEFT", LONGEST_BLOCK_S)
-                    return checked(await self._exchange([command]))[0]
-        return None
+    def for_slow_command(self) -> PipelinedConnection:
+        self._slow = [each for each in self._slow if not each.is_closed]
+        if all(map(len, self._slow)) and len(self._slow) < _MOST_FOR_SLOW_COMMANDS:
+            self._slow.append(PipelinedConnection(self._target))
+        return min(self._slow, key=len)
 
-    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
-        """Time spent behind this loop's other tasks is not Redis's silence, and does not count."""
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        timer: asyncio.TimerHandle
-
-        def expire(due: float) -> None:
-            nonlocal timer
-            now = time.monotonic()
-            silent_from = self._sent_at.get(task, self._answered_at)
-            left_s = max(silent_from + GRACE_S - now, _LATE_S if now > due + _LATE_S else 0)
-            if left_s > 0:
-                timer = loop.call_later(left_s, expire, now + left_s)
-            else:
-                timeout.reschedule(0)
-
-        async with asyncio.timeout(None) as timeout:
-            timer = loop.call_later(give_up - time.monotonic(), expire, give_up)
-            try:
-                return await attempt
-            finally:
-                timer.cancel()
+    def close_idle(self) -> None:
+        for connection in self._all():
+            if not len(connection):
+                connection.close()
 
     async def close(self) -> None:
         await self._lifetime.aclose()
 
-    async def close_idle(self) -> None:
-        while self._idle:
-            await self._idle.pop().abort()
+    def _all(self) -> list[PipelinedConnection]:
+        shared = self._shared.connection if self._shared else None
+        return [each for each in (shared, self._blocking, *self._slow) if each is not None]
 
-    async def _close_with_the_loop(self) -> AsyncGenerator[None]:
+    async def _close_with_the_loop(self) -> AsyncGenerator[None, None]:
         try:
             yield
         finally:
-            await self._poller.close()
-            await self.close_idle()
+            if self._shared:
+                await self._shared.connection.drain()
+            for connection in self._all():
+                connection.close()
             await asyncio.sleep(0)  # transports close their sockets in the loop's next turn
-
-    async def _exchange(self, commands: list[Command]) -> list[Any]:
-        was_open = bool(self._idle)
-        connection = self._idle.pop() if was_open else self._target.async_connection()
-        self._sent_at[task := asyncio.current_task()] = time.monotonic()
-        try:
-            for command in commands:
-                await connection.send_command(*command)
-            answers = [await connection.read_answer() for _ in commands]
-        except BaseException as error:
-            await connection.abort()
-            # Servers and firewalls close idle connections, which is no outage.
-            if was_open and isinstance(error, redis.ConnectionError):
-                await self.close_idle()
-                return await self._exchange(commands)
-            raise
-        finally:
-            self._sent_at.pop(task, None)
-        self._answered_at = time.monotonic()
-        self._idle.append(connection)
-        return answers

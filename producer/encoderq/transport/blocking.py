@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import redis
 
-from encoderq.connection_classes import deadline
-from encoderq.transport import LONGEST_BLOCK_S, Command, T, Transport, checked
+from encoderq.connection_classes import Command
+from encoderq.transport import LONGEST_BLOCK_S, Transport, checked
 
 
 class BlockingTransport(Transport):
@@ -42,24 +42,16 @@ class BlockingTransport(Transport):
         head: bytes | None = checked(answers)[0]
         return head
 
-    async def run_sync(self, work: Callable[[Any], T]) -> T:
-        return work(self._redis)
-
     def run_detached(self, work: Callable[[Any], object]) -> None:
         self._tidy(work)
-
-    async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
-        try:
-            with deadline(give_up):
-                return await attempt
-        except redis.TimeoutError:
-            await self.close()  # the others may be as silent
-            raise
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def close(self) -> None:
+        self._close_idle()
+
+    def _close_idle(self) -> None:
         idle, self._idle = self._idle, []
         for connection, _ in idle:
             connection.disconnect()

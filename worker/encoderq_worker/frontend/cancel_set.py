@@ -14,15 +14,19 @@ Label = tuple[str, str]
 #: A label, and the cancel's time in ms.
 Cancel = tuple[str, str, int]
 
-_FIELDS = {b"id": "id", b"job": "job", b"stamp": "stamp"}
+_FIELDS = {b"id": "id", b"job": "job", b"stamp": "stamp", b"withdrawn": "id"}
 _MOST_RECENT = 32_768
 
 
 def cancels_in(entry_id: bytes, fields: Iterable[tuple[bytes, bytes]]) -> list[Cancel]:
-    """The cancels in one entry of the cancel stream."""
+    """The cancels in one entry of the cancel stream.
+
+    A withdrawn request's entry is gone, so nobody can claim it later. Its cancel gets the oldest
+    time there is, and so is forgotten at the next sweep.
+    """
     at_ms = int(entry_id.partition(b"-")[0])
     return [
-        (_FIELDS[field], value.decode(errors="replace"), at_ms)
+        (_FIELDS[field], value.decode(errors="replace"), 1 if field == b"withdrawn" else at_ms)
         for field, value in fields
         if field in _FIELDS and 0 < len(value) <= 4 * MAX_LABEL_CHARS
     ]

@@ -17,15 +17,18 @@ log = structlog.get_logger()
 Action = Literal["look", "join", "replace", "stay"]
 
 
-def describe(spec: ModelSpec, precision: str | None) -> dict[str, Any]:
+def describe(spec: ModelSpec, precision: str | None, max_texts: int) -> dict[str, Any]:
     """The public description in `encoderq:models`."""
     return {
         "tasks": list(tasks_of(spec)),
         "dimensions": spec.dimensions,
         "max_tokens": spec.max_tokens,
+        "max_texts": max_texts,
         "revision": spec.revision,
         "precision": precision,
         "prompts": sorted(name for name, text in spec.prompts.items() if text),
+        "pooling": spec.pooling,
+        "labels": list(spec.labels) if "classify" in spec.tasks else [],
     }
 
 
@@ -74,7 +77,8 @@ class Heartbeat:
         arguments += [self._context.config.lease_s * 1000, action]
         for name, spec in self._specs.items():
             precision = reports.get(name, {}).get("precision")
-            arguments += [name, msgpack.packb(describe(spec, precision))]
+            about = describe(spec, precision, self._context.config.max_texts)
+            arguments += [name, msgpack.packb(about)]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
 

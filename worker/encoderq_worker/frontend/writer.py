@@ -195,7 +195,8 @@ class ResultWriter:
                 kept[request] = outcome.body if verdict == WRITTEN else None
                 continue
             done.append(request)
-            if verdict != LOST:
+            # A producer that withdraws a request deletes its entry too.
+            if verdict != LOST or request.status == "cancelled":
                 (delayed if request.is_delayed else answered).append(request)
         if kept:
             self._workflows.follow(kept)

@@ -20,7 +20,7 @@ class Classify(TaskParams):
         has_pairs = any(second is not None for second in self._seconds)
         if has_pairs or self._spec.classifier_skips_id is not None:
             self.is_plain, self.wants = False, WANTS_SPLITS
-        self._top_k = fields.top_k()
+        self._top_k, self._scores = fields.top_k(), fields.scores()
         self.may_truncate = fields.may_truncate()
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
@@ -33,7 +33,7 @@ class Classify(TaskParams):
     def result(self, output: EngineOutput) -> dict[str, Any]:
         names = self._spec.labels
         logits = output.rows(len(names))
-        scores = scores_of(logits, _activation(self._spec)).tolist()
+        scores = scores_of(logits, _activation(self._spec, self._scores)).tolist()
         labels = [
             [{"label": names[number], "score": row[number]} for number in order]
             for row, order in zip(scores, best_first(logits, self._top_k).tolist(), strict=True)
@@ -41,11 +41,13 @@ class Classify(TaskParams):
         return {"labels": labels, "truncated": self.truncated}
 
 
-def _activation(spec: ModelSpec) -> Activation | None:
-    """A cross-encoder's own, else that of transformers' text-classification pipeline."""
+def _activation(spec: ModelSpec, scores: str) -> Activation | None:
+    """By default a cross-encoder's own, else that of transformers' text-classification pipeline."""
     has_one_label, problem = len(spec.labels) == 1, spec.config.get("problem_type")
-    if has_one_label and spec.score_activation:
+    if scores == "raw":
+        return "identity"
+    if scores == "model" and has_one_label and spec.score_activation:
         return spec.score_activation
     if problem == "regression":
-        return "identity"
+        return "identity" if scores == "model" else "sigmoid"
     return "sigmoid" if has_one_label or problem == "multi_label_classification" else None

@@ -126,6 +126,9 @@ class Fields:
     def top_k(self) -> int | None:
         return self.integer("top_k", 1 << 31)
 
+    def scores(self) -> str:
+        return self.choice("scores", ("model", "raw", "unit"))
+
     def may_truncate(self) -> bool:
         return self.choice("overflow", ("truncate", "error")) == "truncate"
 

@@ -93,7 +93,7 @@ class RerankByMaxSim(_TokenVectors):
             raise invalid("query is required")
         self._query = fields.spec.prompts.get("query", "") + query
         self.texts = fields.texts("texts", fields.spec.prompts.get("document", ""))
-        self._top_k = fields.top_k()
+        self._top_k, self._is_unit = fields.top_k(), fields.scores() == "unit"
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
         """The texts' sequences, and last the query's, so that errors count the texts from 0."""
@@ -108,10 +108,12 @@ class RerankByMaxSim(_TokenVectors):
         vectors, lengths = self._vectors(output)
         *texts, query = np.split(vectors, np.cumsum(lengths)[:-1])
         scores = np.array([(query @ x.T).max(axis=1).sum() if len(x) else 0.0 for x in texts])
-        scores /= max(len(query), 1) if self._late.is_mean else 1
+        scores /= max(len(query), 1) if self._late.is_mean or self._is_unit else 1
         order = best_first(scores, self._top_k).tolist()
+        scores = scores.clip(0, 1) if self._is_unit else scores
         *truncated, query_was_cut = self.truncated
         return {
             "ranking": [{"index": index, "score": float(scores[index])} for index in order],
+            "tokens": output.lengths[:-1],
             "truncated": [was_cut or query_was_cut for was_cut in truncated],
         }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from encoderq_kernels.reference import Activation
 from encoderq_worker.core.errors import invalid
 from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -24,7 +25,9 @@ class Rerank(TaskParams):
         if fields.spec.chat_template:
             fields.check_repeated(self._prompt + query, len(self.texts), "the prompt and the query")
         self._top_k = fields.top_k()
-        self._activation = fields.spec.score_activation or "sigmoid"
+        own = fields.spec.score_activation or "sigmoid"
+        activations: dict[str, Activation] = {"model": own, "raw": "identity", "unit": "sigmoid"}
+        self._activation = activations[fields.scores()]
         self.may_truncate = fields.may_truncate()
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
@@ -39,4 +42,4 @@ class Rerank(TaskParams):
         scores = scores_of(logits, self._activation)[:, 0].tolist()
         order = best_first(logits[:, 0], self._top_k).tolist()
         ranking = [{"index": index, "score": scores[index]} for index in order]
-        return {"ranking": ranking, "truncated": self.truncated}
+        return {"ranking": ranking, "tokens": output.lengths, "truncated": self.truncated}

@@ -1,0 +1,172 @@
+"""OpenAI's API, with vLLM's additions to it."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from starlette.responses import PlainTextResponse, Response
+from typing_extensions import TypedDict
+
+from encoderq import wire
+from encoderq_gateway.call import Call, check_token_limit
+from encoderq_gateway.catalog import Model
+from encoderq_gateway.dialects import Count, VectorOrBase64, base64_rows, prompt_for
+from encoderq_gateway.errors import HttpError, invalid, unsupported
+from encoderq_gateway.operation import Dialect
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class OpenAiErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str
+    index: int | None
+
+
+class OpenAiError(TypedDict):
+    error: OpenAiErrorDetail
+
+
+def _error(failure: HttpError) -> OpenAiError:
+    kind = "server_error" if failure.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": failure.message.replace("texts[", "input["),
+            "type": _TYPES.get(failure.status, kind),
+            "param": "model" if failure.code == "model_not_found" else None,
+            "code": failure.code,
+            "index": failure.index,
+        }
+    }
+
+
+dialect = Dialect("OpenAI", _error)
+
+
+class EmbeddingsRequest(Struct):
+    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: Count | None = None
+    input_type: (
+        Literal["query", "document", "passage", "search_query", "search_document"] | None
+    ) = None
+    prompt_name: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["right", "left"] | None = None
+    priority: int | None = None
+    # vLLM takes other values of these, which would change the vectors.
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
+    add_special_tokens: Literal[True] = True
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: VectorOrBase64
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(TypedDict):
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: Usage
+
+
+@dialect.route("POST", "/v1/embeddings")
+async def embeddings(call: Call, body: EmbeddingsRequest) -> Embeddings:
+    """A vector for each text."""
+    if isinstance(body.input, list) and set(map(type, body.input)) != {str}:
+        index = [type(item) is str for item in body.input].index(False)
+        raise invalid(
+            f"input[{index}] is not text. Token ids are refused, since they are another "
+            "tokenizer's; give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False",
+            index,
+        )
+    model = await call.model(body.model, "embed")
+    prompt = {"prompt_name": body.prompt_name} if body.prompt_name else None
+    may_truncate = False if body.truncation_side == "left" else body.truncate_prompt_tokens
+    reply = await call.run(
+        "embed",
+        model,
+        body.priority,
+        texts=body.input,
+        dimensions=body.dimensions,
+        overflow=call.overflow(None if may_truncate is None else bool(may_truncate)),
+        **prompt or prompt_for(body.input_type, model.about),
+    )
+    tensor, tokens = reply["result"]["vectors"], reply["result"]["tokens"]
+    check_token_limit(tokens, body.truncate_prompt_tokens, "truncate_prompt_tokens")
+    rows = base64_rows(tensor) if body.encoding_format == "base64" else wire.array(tensor)
+    return {
+        "object": "list",
+        "data": [{"object": "embedding", "index": n, "embedding": x} for n, x in enumerate(rows)],
+        "model": model.name,
+        "usage": {"prompt_tokens": sum(tokens), "total_tokens": sum(tokens)},
+    }
+
+
+class TranscriptionRequest(Struct):
+    file: Annotated[bytes, Meta(extra_json_schema={"format": "binary"})]
+    model: str | None = None
+    language: str | None = None
+    response_format: str = "json"
+    prompt: str = ""
+    temperature: float = 0
+    stream: bool = False
+
+
+class Transcription(TypedDict):
+    text: str
+
+
+@dialect.route("POST", "/v1/audio/transcriptions", is_form=True, answer=Transcription)
+async def transcriptions(call: Call, body: TranscriptionRequest) -> Transcription | Response:
+    """The speech in an audio file."""
+    if body.response_format not in ("json", "text"):
+        raise unsupported("response_format must be json or text, since there are no timestamps")
+    for name in ("prompt", "temperature", "stream"):
+        if getattr(body, name):
+            raise unsupported(f"{name} is not supported: the whole file is decoded greedily")
+    model = await call.model(body.model, "transcribe")
+    reply = await call.run("transcribe", model, audio=body.file, language=body.language or None)
+    text = reply["result"]["text"]
+    return PlainTextResponse(text + "\n") if body.response_format == "text" else {"text": text}
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    encoderq: dict[str, Any]
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+@dialect.route("GET", "/v1/models")
+async def models(call: Call) -> ModelList:
+    """The models that live workers serve, with their tasks and limits."""
+    live = await call.gateway.catalog.live(call.give_up)
+    return {"object": "list", "data": list(map(_card, live))}
+
+
+@dialect.route("GET", "/v1/models/{name:path}")
+async def model(call: Call) -> ModelCard:
+    """One model."""
+    return _card(await call.model(call.scope["path_params"]["name"] or "/"))
+
+
+def _card(model: Model) -> ModelCard:
+    name, about = model.name, model.about
+    return {"id": name, "object": "model", "created": 0, "owned_by": "encoderq", "encoderq": about}
