@@ -54,7 +54,8 @@ def pack(commands: Sequence[Command]) -> bytes:
     for command in commands:
         parts.append(b"*%d" % len(command))
         for word in command:
-            data = word if type(word) is bytes else _encode(word)
+            kind = type(word)
+            data = word if kind is bytes else word.encode() if kind is str else _encode(word)
             parts += (b"$%d" % len(data), data)
     parts.append(b"")
     return b"\r\n".join(parts)

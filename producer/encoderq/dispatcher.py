@@ -256,17 +256,20 @@ class RequestDispatcher:
             return (*script, *arguments)
 
         try:
-            with suppress(redis.exceptions.NoScriptError):
-                return await self._write(lambda: command(("EVALSHA", _SUBMIT_SHA)), give_up)
+            return await self._write(lambda: command(("EVALSHA", _SUBMIT_SHA)), give_up)
+        except redis.exceptions.NoScriptError:
             tries -= 1
             return await self._write(lambda: command(("EVAL", _SUBMIT)), give_up)
         finally:
             pending.was_repeated |= tries > 1 or self._transport.interruptions != before
 
-    async def _write(self, command: Callable[[], Command], give_up: float = math.inf) -> Any:
+    def _write(self, command: Callable[[], Command], give_up: float = math.inf) -> Awaitable[Any]:
         """A script's answer, once `wait_replicas` replicas have what it wrote."""
-        if not self._replicas:
-            return await self._retry_outages(lambda: self._transport.execute(*command()), give_up)
+        if self._replicas:
+            return self._write_replicated(command, give_up)
+        return self._retry_outages(lambda: self._transport.execute(*command()), give_up)
+
+    async def _write_replicated(self, command: Callable[[], Command], give_up: float) -> Any:
         until = min(give_up, moment(max(self._reconnect_s, _LONGEST_WAIT_FOR_REPLICAS_S)))
 
         def attempt() -> Awaitable[list[Any]]:

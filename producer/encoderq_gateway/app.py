@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from encoderq._malloc import keep_freed_buffers
 from encoderq_gateway import openapi
@@ -40,6 +41,7 @@ def serve(config: GatewayConfig) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the open requests."""
     # uvicorn raises the signal again when it has drained, which is no failure.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    _allow_more_connections()
     # Each of uvicorn's processes makes its own app, and only the environment reaches them.
     os.environ[_CONFIG_VARIABLE] = msgspec.json.encode(config, enc_hook=str).decode()
     with ExitStack() as stack:
@@ -63,7 +65,16 @@ def serve(config: GatewayConfig) -> None:
         )
 
 
-def from_environment() -> Starlette:
+def _allow_more_connections() -> None:
+    """Many systems start a process with a limit of 1,024 open files, which it may raise."""
+    with suppress(ImportError, ValueError):  # Windows has none, and macOS refuses its own hard one
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def from_environment() -> ASGIApp:
     settings = os.environ[_CONFIG_VARIABLE]
     config = msgspec.json.decode(settings, type=GatewayConfig, dec_hook=lambda _, x: Path(x))
     app = make_app(config)
@@ -74,7 +85,7 @@ def from_environment() -> Starlette:
     return app
 
 
-def make_app(config: GatewayConfig) -> Starlette:
+def make_app(config: GatewayConfig) -> ASGIApp:
     gateway = Gateway(config)
     operations = [operation for dialect in DIALECTS for operation in dialect.operations]
     described = openapi.document(operations, bool(gateway.api_keys))
@@ -93,11 +104,19 @@ def make_app(config: GatewayConfig) -> Starlette:
         yield
         await gateway.dispatcher.close()
 
-    routes = [Route(x.path, Endpoint(gateway, x), methods=[x.method]) for x in operations]
+    endpoints = {(x.method, x.path): Endpoint(gateway, x) for x in operations}
+    routes = [Route(path, each, methods=[method]) for (method, path), each in endpoints.items()]
     app = Starlette(routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _no_route})
     # A redirect would go to whichever host the request names.
     app.router.redirect_slashes = False
-    return app
+    posts = {path: each for (method, path), each in endpoints.items() if method == "POST"}
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        """The paths of POSTs have no parameters, and Starlette's layers would cost them a tenth."""
+        endpoint = posts.get(scope["path"]) if scope.get("method") == "POST" else None
+        await (endpoint or app)(scope, receive, send)
+
+    return route
 
 
 async def _no_route(_request: Request, error: Exception) -> Response:

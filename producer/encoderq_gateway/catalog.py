@@ -1,4 +1,4 @@
-"""The models that workers serve, as Redis told of them at most a second ago."""
+"""The models that workers serve, as Redis told of them a moment ago."""
 
 import asyncio
 import math
@@ -12,7 +12,8 @@ from encoderq.presence import ASK_FOR_HEARTBEATS, ASK_FOR_MODELS, read_heartbeat
 from encoderq_gateway.dispatcher import GatewayDispatcher
 from encoderq_gateway.errors import HttpError, invalid
 
-_FRESH_S = 1.0
+# What is older than the first is read again, and older than the second is not used meanwhile.
+_FRESH_S, _USABLE_S = 1.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Catalog:
 
     async def find(self, name: str | None, tasks: tuple[str, ...], give_up: float) -> Model:
         """The model of this name or id, or else the default of the first task that has one."""
-        if time.monotonic() - self._read_at < _FRESH_S:
+        if (age_s := time.monotonic() - self._read_at) < _USABLE_S:
+            if age_s > _FRESH_S:
+                self._start_reading()
             try:
                 return self._choose(name, tasks)
             except HttpError:
@@ -77,12 +80,15 @@ class Catalog:
         names = ", ".join(name for name, model in self._models.items() if model.is_live)
         return f"served are: {names}" if names else "no worker is alive"
 
-    async def _refresh(self, give_up: float) -> None:
+    def _start_reading(self) -> asyncio.Task[None]:
         """Read Redis, once for all who ask meanwhile."""
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
             self._reading.add_done_callback(lambda task: task.cancelled() or task.exception())
-        reading = self._reading
+        return self._reading
+
+    async def _refresh(self, give_up: float) -> None:
+        reading = self._start_reading()
         await asyncio.wait([reading], timeout=max(give_up - time.monotonic(), _FRESH_S))
         if not reading.done():
             raise HttpError(503, "unavailable", "the gateway cannot use Redis")

@@ -25,7 +25,7 @@ Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 
 # Most requests are answered by then, and are spared the task that listens for a hang-up.
-_LISTEN_AFTER_S = 0.02
+_LISTEN_AFTER_S = 0.05
 _LONGEST_UPLOAD_S = 60.0
 _LOG_EVERY_S = 10.0
 
@@ -160,6 +160,7 @@ class _Interrupter:
     def stop(self) -> None:
         if self._pending:
             self._pending.cancel()
+            self._pending = None
 
     def _end_upload(self) -> None:
         message = f"the body did not come within {_LONGEST_UPLOAD_S:.0f} s"

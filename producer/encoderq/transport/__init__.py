@@ -61,15 +61,15 @@ class Transport(ABC):
 
     async def until(self, give_up: float, attempt: Awaitable[T]) -> T:
         """Await a call. If Redis is silent until `give_up`, raise its `TimeoutError`."""
-        token = DEADLINE.set(give_up)
+        earlier = DEADLINE.get()
+        DEADLINE.set(give_up)
         try:
             return await attempt
         except redis.TimeoutError:
             self._close_idle()  # the others may be as silent
             raise
         finally:
-            with suppress(ValueError):  # a task that is destroyed ends in another context
-                DEADLINE.reset(token)
+            DEADLINE.set(earlier)
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
