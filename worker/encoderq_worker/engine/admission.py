@@ -3,10 +3,10 @@
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 
-from encoderq.keys import LANES
+from encoderq.keys import LANES, Lane
 from encoderq_worker.engine.request import RequestState
 
 
@@ -23,11 +23,11 @@ class CapacityScheduler:
     def add(self, state: RequestState) -> None:
         self._waiting[state.lane][state] = None
 
-    def admit(self) -> list[RequestState]:
+    def admit(self, lanes: Iterable[Lane] = LANES) -> list[RequestState]:
         """Admit what fits, strictly in order, so that small requests cannot starve a large one."""
         newly = []
-        for lane, waiting in self._waiting.items():
-            admitted = self.admitted[lane]
+        for lane in lanes:
+            waiting, admitted = self._waiting[lane], self.admitted[lane]
             while waiting and len(admitted) < self._max_requests:
                 state = next(iter(waiting))
                 reserved = self.reserved_bytes[lane] + state.request.output_bytes
