@@ -25,6 +25,7 @@ from encoderq_gateway.call import Call, Gateway
 from encoderq_gateway.config import GatewayConfig
 from encoderq_gateway.dialects import cohere, native, openai, tei
 from encoderq_gateway.errors import HttpError
+from encoderq_gateway.http_protocol import HttpProtocol
 from encoderq_gateway.metrics import FOLDER_VARIABLE
 from encoderq_gateway.operation import Endpoint, Operation, json_response
 
@@ -61,6 +62,7 @@ def serve(config: GatewayConfig) -> None:
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            http=HttpProtocol,
             ws="none",
         )
 

@@ -92,14 +92,13 @@ class Endpoint:
             call.read_headers(operation.needs_key)  # 1. Check the key, and read the headers.
             arguments = []
             if operation.body is not None:  # 2. Read the body, and check it.
-                watch.limit_upload()
                 declared = int(call.headers.get(b"content-length", 0))
                 size = len(
                     raw := await gateway.bodies.read(receive, declared, not operation.is_form)
                 )
                 arguments.append(await self._parse(raw, call))
                 del raw
-            watch.listen_for_hang_up()
+            watch.has_body = True
             answer = await operation.handler(call, *arguments)  # 3. Ask the workers.
             if not isinstance(answer, Response):
                 answer = json_response(answer, operation.status, call.answer_headers or None)
@@ -111,10 +110,10 @@ class Endpoint:
         finally:
             watch.stop()
             gateway.bodies.release(size)
+        await answer(scope, receive, send)  # 4. Answer.
         gateway.metrics.count(
             operation.path, answer.status_code, time.monotonic() - call.started_at
         )
-        await answer(scope, receive, send)  # 4. Answer.
 
     async def _parse(self, raw: bytearray, call: Call) -> Any:
         if self._operation.is_form:
@@ -141,33 +140,30 @@ class Endpoint:
 class _Interrupter:
     """Cancels the current task if its body is too slow to come, or its caller hangs up."""
 
-    __slots__ = ("_loop", "_pending", "_receive", "_task", "cause")
+    __slots__ = ("_loop", "_pending", "_receive", "_task", "cause", "has_body")
 
     def __init__(self, receive: Receive) -> None:
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         self._receive = receive
-        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        #: Why it did.
+        self._pending: Any = self._loop.call_later(_LISTEN_AFTER_S, self._look, 0.0)
+        #: Until this is set, `receive` is for the body's reader.
+        self.has_body = False
+        #: Why it cancelled the task.
         self.cause: HttpError | None = None
 
-    def limit_upload(self) -> None:
-        self._pending = self._loop.call_later(_LONGEST_UPLOAD_S, self._end_upload)
-
-    def listen_for_hang_up(self) -> None:
-        self.stop()
-        self._pending = self._loop.call_later(_LISTEN_AFTER_S, self._start_listening)
-
     def stop(self) -> None:
-        if self._pending:
-            self._pending.cancel()
-            self._pending = None
+        self._pending.cancel()
+        self._pending = None
 
-    def _end_upload(self) -> None:
-        message = f"the body did not come within {_LONGEST_UPLOAD_S:.0f} s"
-        self._interrupt(HttpError(408, "timed_out", message))
-
-    def _start_listening(self) -> None:
-        self._pending = self._loop.create_task(self._listen())
+    def _look(self, waited_s: float) -> None:
+        if self.has_body:
+            self._pending = self._loop.create_task(self._listen())
+        elif waited_s < _LONGEST_UPLOAD_S:
+            pause_s = min(max(waited_s, _LISTEN_AFTER_S), 1)
+            self._pending = self._loop.call_later(pause_s, self._look, waited_s + pause_s)
+        else:
+            message = f"the body did not come within {_LONGEST_UPLOAD_S:.0f} s"
+            self._interrupt(HttpError(408, "timed_out", message))
 
     async def _listen(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -61,9 +61,11 @@ class PipelinedConnection(asyncio.Protocol):
             self._silent_s = 0.0
             self._ticking = self._ticking or self._next_tick()
         self._unanswered.append((on_answer, give_up, len(packed)))
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
         self._unsent.append(packed)
+        if len(self._unanswered) == 1 and on_answer is not ignore:
+            self._flush()  # somebody waits for it, and it is likely to stay alone
+        elif len(self._unsent) == 1:
+            self._loop.call_soon(self._flush)
 
     async def drain(self) -> None:
         """Wait a moment for what is unanswered, such as the deletion of a reply."""

@@ -18,6 +18,8 @@ MEMORY_S = 1.0
 _LEAST_FILL = 0.75
 # So many requests are tried for the space that the first one's next text is too long for.
 _TRIES_TO_FILL = 8
+# Live work that would fill so many of the largest batches gets them.
+_BACKLOG_BATCHES = 4
 
 
 class RequestSlice(NamedTuple):
@@ -110,6 +112,9 @@ class MicroBatchScheduler:
         return self._fill(LANES if self._owed_to_bulk < budget else reversed(LANES), budget)
 
     def _token_budget(self) -> int:
+        # Behind such a backlog, a live request would gain little from short batches.
+        if self._waiting_tokens["live"] >= _BACKLOG_BATCHES * self._max_num_tokens:
+            return self._max_num_tokens
         if self._expects("live"):
             return self._capped_num_tokens
         if self._clock() - self._activity.overtaken_at < MEMORY_S:
