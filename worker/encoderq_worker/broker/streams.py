@@ -29,6 +29,7 @@ class Origin(Struct, frozen=True, gc=False, cache_hash=True):
     entry_id: str
     #: Its size and both ends, which hold the request's id. A Redis that has lost the entry may give
     #: its id to another.
+    size: int = 0
     ends: bytes = b""
 
     @property
@@ -38,7 +39,8 @@ class Origin(Struct, frozen=True, gc=False, cache_hash=True):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha1(self.ends, usedforsecurity=False).hexdigest()
+        data = b"%d%b%b" % (self.size, self.ends[:_END_BYTES], self.ends[-_END_BYTES:])
+        return hashlib.sha1(data, usedforsecurity=False).hexdigest()
 
 
 class PrefetchBudget(NamedTuple):
@@ -125,11 +127,12 @@ class Streams:
 
 
 def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
-    value = flat[1]
-    ends = b"%d%b%b" % (len(value), value[:_END_BYTES], value[-_END_BYTES:])
+    size = len(value := flat[1])
+    ends = value if size <= 2 * _END_BYTES else value[:_END_BYTES] + value[-_END_BYTES:]
+    origin = Origin(stream, entry_id.decode(), size, ends)
     # Nearly every entry has one field.
     fields = {flat[0]: value} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
-    return Entry(Origin(stream, entry_id.decode(), ends), fields, abs(deliveries), deliveries < 0)
+    return Entry(origin, fields, abs(deliveries), deliveries < 0)
 
 
 def entry_order(entry_id: str) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.engine.request import RequestState
@@ -25,23 +25,27 @@ class CapacityScheduler:
 
     def admit(self, lanes: Iterable[Lane] = LANES) -> list[RequestState]:
         """Admit what fits, strictly in order, so that small requests cannot starve a large one."""
-        newly = []
+        newly: list[RequestState] = []
         for lane in lanes:
             waiting, admitted = self._waiting[lane], self.admitted[lane]
-            while waiting and len(admitted) < self._max_requests:
-                state = next(iter(waiting))
-                reserved = self.reserved_bytes[lane] + state.request.output_bytes
-                if admitted and reserved > self._max_output_bytes:
+            first, reserved = len(newly), self.reserved_bytes[lane]
+            for state in islice(waiting, self._max_requests - len(admitted)):
+                if admitted and reserved + state.request.output_bytes > self._max_output_bytes:
                     break
-                del waiting[state]
+                reserved += state.request.output_bytes
                 admitted.add(state)
-                self.reserved_bytes[lane] = reserved
                 newly.append(state)
+            self.reserved_bytes[lane] = reserved
+            if len(newly) - first == len(waiting):
+                waiting.clear()
+            else:
+                for state in newly[first:]:
+                    del waiting[state]
         return newly
 
     def release(self, state: RequestState) -> None:
-        if state in self.admitted[state.lane]:
-            self.admitted[state.lane].remove(state)
+        if state in (admitted := self.admitted[state.lane]):
+            admitted.remove(state)
             self.reserved_bytes[state.lane] -= state.request.output_bytes
         else:
             self._waiting[state.lane].pop(state, None)

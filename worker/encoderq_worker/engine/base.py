@@ -122,8 +122,10 @@ class BaseExecutor(ABC, Generic[S]):
         if state.request.deadline < math.inf:
             self._deadlines.remove(state)
         parts, state.parts, state.stage = {} if reason else state.parts, {}, Stage.ENDED
-        times = state.submitted_at, state.started_at, self._clock()
-        self._outputs.append(EngineOutput(state.request.key, reason, state.lengths, parts, *times))
+        key, submitted_at, now = state.request.key, state.submitted_at, self._clock()
+        self._outputs.append(
+            EngineOutput(key, reason, state.lengths, parts, submitted_at, state.started_at, now)
+        )
 
     @abstractmethod
     def _step(self, sleep_s: float) -> None: ...

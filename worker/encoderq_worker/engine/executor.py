@@ -98,8 +98,8 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
 
     def _forward_async(self, slot: int, slices: list[RequestSlice]) -> InFlightBatch | None:
         now = self._clock()
-        for state, _, _, _ in slices:
-            state.mark_running(now)
+        for part in slices:
+            part.state.mark_running(now)
         launched = InFlightBatch(slot, slices, pack(slices), now)
         try:
             self._backend.forward_async(launched.slot, launched.batch)
@@ -119,13 +119,13 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         self.iterations.record(*sizes, launched.launched_at, self._clock(), busy_since)
         # What came while we waited applies to this batch too.
         self._read_inbox()
-        for (state, first, end, _), rows, broken in unpack(launched.slices, launched.batch, output):
-            if state.stage is Stage.ENDED:
+        for part, rows, broken in unpack(launched.slices, launched.batch, output):
+            if (state := part.state).stage is Stage.ENDED:
                 continue
             if broken is not None:
                 self.terminate_request_sync(state, not_finite(broken))
             else:
-                self._finish_texts(state, first, end - first, rows)
+                self._finish_texts(state, part.first, part.end - part.first, rows)
 
     def _fail(self, launched: InFlightBatch, error: Exception) -> None:
         if isinstance(error, EngineLost):

@@ -4,7 +4,8 @@ import math
 from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
@@ -22,7 +23,7 @@ _TRIES_TO_FILL = 8
 _BACKLOG_BATCHES = 4
 
 
-class RequestSlice(NamedTuple):
+class RequestSlice(Struct, frozen=True, gc=False):
     """Texts `first` to `end` of a request."""
 
     state: RequestState
@@ -91,7 +92,7 @@ class MicroBatchScheduler:
 
     def retry(self, part: RequestSlice) -> None:
         """Queue a slice to run alone, so that a second failure is surely its own."""
-        self._retries.append(part._replace(is_retry=True))
+        self._retries.append(RequestSlice(part.state, part.first, part.end, is_retry=True))
 
     def next_priority_batch(self) -> list[RequestSlice]:
         """Take all the live work, if it is little and bulk work is in its way."""
@@ -155,7 +156,9 @@ class MicroBatchScheduler:
         finished, long_ones, tries = [], [], _TRIES_TO_FILL
         for state in queue:
             offsets, first = state.offsets, state.scheduled
-            end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
+            end = len(state.lengths)
+            if offsets[end] - offsets[first] > free or end - first > texts:
+                end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
             if end <= first and not batch:
                 end = first + 1
             if end > first:

@@ -20,11 +20,17 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
     lengths = [0]
     normalize: list[bool] = []
     wants = 0
-    for state, first, end, _ in slices:
+    for part in slices:
+        state, first, end = part.state, part.first, part.end
         request = state.request
-        texts += request.tokens[first:end]
-        lengths += state.lengths[first:end]
-        normalize += [request.normalize] * (end - first)
+        if end - first == 1:  # as most queries are, and then slices would cost more
+            texts.append(request.tokens[first])
+            lengths.append(state.lengths[first])
+            normalize.append(request.normalize)
+        else:
+            texts += request.tokens[first:end]
+            lengths += state.lengths[first:end]
+            normalize += [request.normalize] * (end - first)
         wants |= request.wants
     return PackedBatch(
         ids=np.concatenate(texts, dtype=np.int32),
@@ -59,8 +65,8 @@ def unpack(
 
 def _splits(slices: list[RequestSlice]) -> NDArray[np.int32]:
     splits: list[int] = []
-    for state, first, end, _ in slices:
-        splits += state.request.splits[first:end] or [0] * (end - first)
+    for part in slices:
+        splits += part.state.request.splits[part.first : part.end] or [0] * (part.end - part.first)
     return np.array(splits, np.int32)
 
 

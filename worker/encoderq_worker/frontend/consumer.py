@@ -165,7 +165,7 @@ class Consumer:
     def _read(self, entry: Entry, server: bytes, now: float, clock_offset_s: float) -> Request:
         origin, fields, deliveries = entry.origin, entry.fields, entry.deliveries
         enqueued_ms = int(origin.entry_id.partition("-")[0])
-        size = sum(map(len, fields.values()))
+        size = origin.size if len(fields) == 1 else sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms, server, now)
         protocol = self._protocols[origin.stream]
         try:

@@ -40,12 +40,14 @@ class Times:
 
 def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float, ...]:
     """Where each of `STAGES` began, and where the last ended. One never reached takes no time."""
-    ended_at = request.output.ended_at or request.claimed_at
+    output, claimed_at = request.output, request.claimed_at
+    enqueued_at = request.enqueued_ms / 1000 + clock_offset_s
+    ended_at = output.ended_at or claimed_at
     return (
-        min(request.enqueued_ms / 1000 + clock_offset_s, request.claimed_at),
-        request.claimed_at,
-        request.output.submitted_at or ended_at,
-        request.output.started_at or ended_at,
+        enqueued_at if enqueued_at < claimed_at else claimed_at,  # noqa: FURB136 (min is slower)
+        claimed_at,
+        output.submitted_at or ended_at,
+        output.started_at or ended_at,
         ended_at,
         now,
     )
@@ -68,7 +70,12 @@ class Stats(Observer):
         now = self.answered_at = monotonic()
         if not requests:
             return
-        kinds = Counter([(r.task, r.status, r.failure.code if r.failure else "") for r in requests])
+        kinds = Counter(
+            [
+                (r.task, r.status, r.failure.code) if r.failure else (r.task, "ok", "")
+                for r in requests
+            ]
+        )
         model, lane, offset_s = requests[0].model, requests[0].lane, self._broker.clock_offset_s
         rows = [moments(request, offset_s, now) for request in requests if not request.failure]
         with self._lock:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import msgpack
+import msgspec
 
 from encoderq_worker.core.errors import RequestFailure, invalid
 
@@ -14,6 +15,8 @@ MAX_LIST_ITEMS = 65_536
 MAX_MAP_ITEMS = 1024
 _CONTAINER_COST = 8
 UNCOUNTED_BYTES = 16_384
+# Too small to pass any of the limits.
+_SMALL_BYTES = 1000
 
 
 class Budget:
@@ -31,6 +34,11 @@ class Budget:
 
 def unpack(payload: bytes, max_texts: int) -> Any:
     """Decode a request. Bad UTF-8 becomes lone surrogates, so that its item can be named."""
+    if len(payload) <= _SMALL_BYTES:
+        try:
+            return _decode_strictly(payload)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            pass  # the slower reading below is lenient, or else names the cause
     budget = Budget() if len(payload) > UNCOUNTED_BYTES else None
     longest = max(MAX_LIST_ITEMS, max_texts)
     try:
@@ -75,5 +83,8 @@ def salvage(payload: bytes, *names: str) -> dict[str, Any]:
     return found
 
 
-def _refuse_extension(_code: int, _data: bytes) -> NoReturn:
+def _refuse_extension(_code: int, _data: object) -> NoReturn:
     raise invalid("the request holds a msgpack extension type, which no field takes")
+
+
+_decode_strictly = msgspec.msgpack.Decoder(dict[str, Any], ext_hook=_refuse_extension).decode
