@@ -180,6 +180,12 @@ def test_live_goes_before_bulk_and_caps_batches_for_a_while(bench):
     assert bench.batches == [[bulk] * 4, [live, bulk], [bulk] * 2, [bulk] * 4]
 
 
+def test_a_backlog_of_live_work_gets_full_batches(bench):
+    live = bench.submit(*[10] * 20)
+    bench.step(4)
+    assert bench.batches == [[live] * 4, [live] * 4, [live] * 2, [live] * 2]
+
+
 @pytest.fixture
 def busy():
     """It has a priority slot, and two batches of bulk work that are still running."""

@@ -3,10 +3,10 @@
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import count, islice
 
-from encoderq.keys import LANES, Lane
+from encoderq.keys import LANES
 from encoderq_worker.engine.request import RequestState
 
 
@@ -23,11 +23,13 @@ class CapacityScheduler:
     def add(self, state: RequestState) -> None:
         self._waiting[state.lane][state] = None
 
-    def admit(self, lanes: Iterable[Lane] = LANES) -> list[RequestState]:
+    def admit(self) -> list[RequestState]:
         """Admit what fits, strictly in order, so that small requests cannot starve a large one."""
         newly: list[RequestState] = []
-        for lane in lanes:
-            waiting, admitted = self._waiting[lane], self.admitted[lane]
+        for lane, waiting in self._waiting.items():
+            if not waiting:
+                continue
+            admitted = self.admitted[lane]
             first, reserved = len(newly), self.reserved_bytes[lane]
             for state in islice(waiting, self._max_requests - len(admitted)):
                 if admitted and reserved + state.request.output_bytes > self._max_output_bytes:

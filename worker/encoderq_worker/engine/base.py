@@ -3,12 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from encoderq.keys import LANES, Lane
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
 from encoderq_worker.engine.micro_batch import LaneActivity
@@ -136,8 +135,8 @@ class BaseExecutor(ABC, Generic[S]):
         if state.finished == len(state.lengths):
             self.terminate_request_sync(state, None)
 
-    def _admit(self, lanes: Iterable[Lane] = LANES) -> None:
-        for state in self._capacity.admit(lanes):
+    def _admit(self) -> None:
+        for state in self._capacity.admit():
             state.stage = Stage.ADMITTED
             self._scheduler.add(state)
         self._note_activity()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import structlog
 
-from encoderq.keys import LANES
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, Backend, EngineLost, PackedBatch
 from encoderq_worker.core.errors import failed_twice, not_finite
 from encoderq_worker.engine.admission import CapacityScheduler
@@ -20,9 +19,6 @@ log = structlog.get_logger()
 
 # An older batch is waited for alone, so that a hung or lost device shows as it does for any batch.
 _OVERTAKEN_FOR_S = 0.5
-# A large model's pass costs bulk work much, however few texts it has. So after a priority batch
-# that took longer than this, live requests gather for a multiple of the excess, up to a limit.
-_CHEAP_PASS_S, _GATHER_MULTIPLE, _LONGEST_GATHERING_S = 0.0025, 2.0, 0.005
 
 
 class InFlightBatch(NamedTuple):
@@ -50,22 +46,16 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         self._priority: InFlightBatch | None = None
         self._watched: InFlightBatch | None = None
         self._was_overtaken = False
-        self._gather_until: float | None = None
 
     def _step(self, sleep_s: float) -> None:
         if priority := self._priority:
             # A step of its own, so that its replies do not wait for the next launch.
             self._priority, self._was_overtaken = None, True
             self._forward_sync(priority)
-            if (excess_s := (now := self._clock()) - priority.launched_at - _CHEAP_PASS_S) > 0:
-                self._gather_until = now + min(_GATHER_MULTIPLE * excess_s, _LONGEST_GATHERING_S)
             return
-        until = self._gather_until
-        self._wait(sleep_s if until is None else min(sleep_s, until - self._clock()))
+        self._wait(sleep_s)
         self._read_inbox()
-        if until is not None and self._clock() >= until:
-            self._gather_until = None
-        self._admit(LANES if self._gather_until is None else ["bulk"])
+        self._admit()
         if slices := self._scheduler.next_priority_batch():
             self._priority = self._forward_async(PRIORITY_SLOT, slices)
         if len(self._batches) < SLOTS and (slices := self._scheduler.next_batch()):
