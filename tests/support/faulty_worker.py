@@ -13,7 +13,6 @@ text that is tokenised to the set `test:tokenised`.
 
 import os
 import signal
-import sys
 from contextlib import suppress
 from itertools import pairwise
 
@@ -27,8 +26,6 @@ from encoderq_ops.cli import main
 from encoderq_worker.app import worker
 from encoderq_worker.backends.base import EngineLost
 from tests.support.models import VOCABULARY
-
-PROGRAM = (sys.executable, "-m", "tests.support.faulty_worker")
 
 
 class FaultyBackend:

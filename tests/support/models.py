@@ -1,24 +1,34 @@
 """Real models by name, and a tiny BERT for tests that are about the queue and not the model."""
 
+import atexit
 import json
 import os
 import string
+import subprocess
+import sys
 import zlib
 from functools import cache
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
-from encoderq_worker import ModelSpec
-from encoderq_worker.backends.base import PackedBatch
-from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.models.loading import load_network
-from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
-from encoderq_worker.models.tokenization.tokenizer import Tokenizer
-from tests import reference
+#: `make test-floors` and `make test-clients` run tests in a Python that cannot run a worker, and
+#: name here one that can.
+WORKER_PYTHON = os.environ.get("ENCODERQ_TEST_WORKER_PYTHON", sys.executable)
+HAS_WORKER = sys.executable == WORKER_PYTHON
+
+if HAS_WORKER:
+    import ml_dtypes
+    from huggingface_hub import snapshot_download
+
+    from encoderq_worker import ModelSpec
+    from encoderq_worker.backends.base import PackedBatch
+    from encoderq_worker.backends.cpu.backend import CpuEncoder
+    from encoderq_worker.models.loading import load_network
+    from encoderq_worker.models.tokenization.files import TOKENIZER_FILES
+    from encoderq_worker.models.tokenization.tokenizer import Tokenizer
+    from tests import reference
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -121,8 +131,23 @@ def _encoder(folder: Path):
     return spec, Tokenizer(spec), CpuEncoder(spec, load_network(spec))
 
 
+@cache
+def _worker_python():
+    command, root = [WORKER_PYTHON, "-m", __name__], Path(__file__).parents[2]
+    child = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=root
+    )
+    atexit.register(child.communicate)
+    return child
+
+
 def expected_vectors(folder, texts):
-    """Computed here, with no queue or scheduler on the way."""
+    """Computed with no queue or scheduler on the way."""
+    if not HAS_WORKER:
+        child = _worker_python()
+        print(json.dumps([str(folder), list(texts)]), file=child.stdin, flush=True)
+        # Its other lines are its log.
+        return np.float32(json.loads(next(x for x in child.stdout if x.startswith("["))))
     spec, tokenizer, encoder = _encoder(folder)
     batch = PackedBatch.of(tokenizer.encode(list(texts))[0])
     batch.normalize[:] = spec.normalize
@@ -132,3 +157,9 @@ def expected_vectors(folder, texts):
 def assert_vectors_of(folder, texts, vectors):
     """Loose enough for FP16, and far too tight for another text's vector."""
     np.testing.assert_allclose(vectors, expected_vectors(folder, texts), atol=0.02)
+
+
+if __name__ == "__main__":
+    for line in sys.stdin:
+        folder, texts = json.loads(line)
+        print(json.dumps(expected_vectors(Path(folder), texts).tolist()), flush=True)  # noqa: T201

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,14 +17,16 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from encoderq import Client, keys
-from encoderq.connection import connect
+from encoderq.connection import RedisTarget, connect
 from encoderq.queues import depths
 from encoderq_ops.processes import LocalWorker, PrivateRedis
-from tests.support import faulty_worker
+from tests.support.models import WORKER_PYTHON
 
 ROOT = Path(__file__).parents[2]
 # Only a failing test ever waits this long.
 PATIENCE_S = 60
+WORKER_PROGRAM = (WORKER_PYTHON, "-m", "encoderq_ops")
+FAULTY_PROGRAM = (WORKER_PYTHON, "-m", "tests.support.faulty_worker")
 
 
 def eventually(condition):
@@ -39,15 +42,20 @@ def environment(**more):
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **more}
 
 
-def run_module(module, *arguments, **variables):
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+def run_module(module, *arguments, python=sys.executable, **variables):
+    command = [python, "-m", module, *map(str, arguments)]
     return subprocess.run(
         command, capture_output=True, text=True, env=environment(**variables), check=False
     )
 
 
 def encoderq(*arguments, **variables):
-    return run_module("encoderq_ops", *arguments, **variables)
+    python = WORKER_PYTHON if "worker" in arguments[:1] else sys.executable
+    return run_module("encoderq_ops", *arguments, python=python, **variables)
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def vectors_in(reply):
@@ -110,7 +118,7 @@ class Site(ExitStack):
         self.workers = []
 
     def new_worker(self, *arguments, faulty=False, model=None, **variables):
-        options = {"program": faulty_worker.PROGRAM} if faulty else {}
+        options = {"program": FAULTY_PROGRAM if faulty else WORKER_PROGRAM}
         log = self.folder / f"worker{len(self.workers)}.log"
         arguments = ("--model", str(model or self.model_folder), *map(str, arguments))
         self.workers.append(
@@ -123,6 +131,13 @@ class Site(ExitStack):
         # An orderly stop takes seconds. The tests that are about it stop the worker themselves.
         self.callback(lambda: worker.stop(signal.SIGKILL))
         return worker
+
+    def connection(self):
+        """An open connection, on which a command can be sent and not waited for."""
+        connection = RedisTarget(self.url).connection()
+        connection.connect()
+        self.callback(connection.disconnect)
+        return connection
 
     def celery(self, *arguments):
         return run_module("celery", "-A", "encoderq.celery", *arguments, ENCODERQ_REDIS=self.url)
