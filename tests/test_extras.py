@@ -9,6 +9,7 @@ import tomllib
 import pytest
 
 from encoderq_ops.processes import Child, LocalWorker, free_port
+from tests.support.gateway import LocalGateway, form
 from tests.support.site import PATIENCE_S, ROOT, eventually, http_get
 
 pytestmark = [pytest.mark.extras, pytest.mark.timeout(1800)]
@@ -45,6 +46,12 @@ def worker(new):
 def gpu(new):
     new.run("python", "-c", "import tensorrt_rtx, nvmath, encoderq_worker.backends.cuda.backend")
     worker(new)
+
+
+def gateway(new):
+    with LocalGateway(new.site, program=[new.bin / "encoderq"]) as http:
+        assert http.post("/v1/embeddings", {"input": "a"}).ok["usage"]["total_tokens"] == 3
+        assert http.post("/v1/audio/transcriptions", **form(b"RIFF")).error[1] == "model_not_found"
 
 
 def flower(new):
