@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
 INSTALL := sh scripts/install-programs.sh $(CURDIR)/$(VENV)/programs
 
-.PHONY: demo test test-all programs test-valkey test-extras lint lock
+.PHONY: demo test test-all programs test-valkey test-extras test-floors test-clients test-mteb \
+	lint lock
 
 demo: $(VENV)/.$(DEMO_EXTRA)-installed
 	@$(INSTALL) redis
@@ -22,7 +23,7 @@ test: programs
 	$(PYTEST) -m "not slow and not extras" $(ARGS)
 
 test-all: programs
-	$(MAKE) test-valkey test-extras ARGS=
+	$(MAKE) test-valkey test-extras test-floors test-clients test-mteb ARGS=
 	$(PYTEST) --hypothesis-profile thorough $(ARGS)
 
 programs: $(VENV)/.dev-installed
@@ -42,6 +43,26 @@ test-extras: $(VENV)/.dev-installed
 	@$(INSTALL) redis
 	$(VENV)/bin/pytest -m extras tests/test_extras.py $(ARGS)
 
+# These run in environments of their own, and start the servers from the main one.
+test-floors test-clients test-mteb: export ENCODERQ_TEST_WORKER_PYTHON := $(abspath $(VENV))/bin/python
+
+# Celery 5.3's own worker stores no state when it is told to revoke, and hangs on a group within a chord.
+FLOOR_TESTS := tests/producer --ignore tests/producer/test_langchain.py tests/ops/test_embed.py \
+	tests/operating/test_urls.py $(patsubst %,tests/faults/test_%.py,failover full_redis silence too_large) \
+	tests/celery_protocol -k "not (revoked_member and their) and not group_within_a_chord"
+test-floors: $(VENV)/.dev-installed $(VENV)/floors/.installed
+	@$(INSTALL) redis
+	$(VENV)/floors/bin/pytest --numprocesses 4 -m "not slow" $(or $(ARGS),$(FLOOR_TESTS))
+
+test-clients: $(VENV)/.dev-installed $(VENV)/clients/.installed
+	@$(INSTALL) redis node
+	$(VENV)/clients/bin/pytest tests/clients --ignore tests/clients/test_mteb.py $(ARGS)
+
+# Apart from the other clients, since it installs PyTorch.
+test-mteb: $(VENV)/.dev-installed $(VENV)/mteb/.installed
+	@$(INSTALL) redis
+	$(VENV)/mteb/bin/pytest tests/clients/test_mteb.py $(ARGS)
+
 lint: $(VENV)/.dev-installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -58,4 +79,16 @@ $(VENV)/bin/python:
 
 $(VENV)/.%-installed: pyproject.toml requirements.lock | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --constraint requirements.lock --editable '.[$*]'
+	touch $@
+
+$(VENV)/floors/bin/python: export PATH := $(CURDIR)/$(VENV)/python3.10/bin:$(PATH)
+$(VENV)/floors/bin/python:
+	@sh scripts/install-programs.sh $(CURDIR)/$(VENV)/python3.10 python3.10
+	python3.10 -m venv $(VENV)/floors
+
+$(VENV)/clients/bin/python $(VENV)/mteb/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(VENV)/%/.installed: tests/requirements/%.txt pyproject.toml | $(VENV)/%/bin/python
+	$(VENV)/$*/bin/python -m pip install --quiet --requirement $< --editable .
 	touch $@

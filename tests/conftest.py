@@ -1,10 +1,10 @@
 import signal
+from importlib import import_module
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from encoderq_worker.backends.devices import visible_gpus
-from tests.support.models import MINILM, source, write_tiny_model
+from tests.support.models import HAS_WORKER, MINILM, source, write_tiny_model
 from tests.support.site import Site
 
 settings.register_profile(
@@ -18,11 +18,17 @@ settings.register_profile("thorough", settings.get_profile("seeded"), max_exampl
 settings.load_profile("seeded")
 # A job in a shell's background ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# They need other packages: see `make test-clients`.
+collect_ignore = ["clients"] * HAS_WORKER
 
 
 def pytest_addoption(parser):
     help_text = "compare the large models with their recorded references too (4 GB of downloads)"
     parser.addoption("--large-models", action="store_true", help=help_text)
+
+
+def _has_gpu():
+    return HAS_WORKER and import_module("encoderq_worker.backends.devices").visible_gpus()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,7 +39,7 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker(pytest.mark.slow)
             seen.add(item.function)
-    if not visible_gpus():
+    if not _has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="there is no NVIDIA GPU"))

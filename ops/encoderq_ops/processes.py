@@ -10,9 +10,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
 
 import redis
+from typing_extensions import Self
 
 from encoderq import EncoderqError
 from encoderq.connection import connect

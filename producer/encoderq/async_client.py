@@ -2,7 +2,9 @@
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from contextlib import aclosing
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, overload
+
+from typing_extensions import Self
 
 from encoderq import methods
 from encoderq.errors import RequestError
@@ -88,11 +90,11 @@ class AsyncClient(BaseClient):
     @overload
     def embed_iter(
         self, texts: Source, *, return_errors: Literal[False] = False, **options: Any
-    ) -> AsyncGenerator[Vector]: ...
+    ) -> AsyncGenerator[Vector, None]: ...
     @overload
     def embed_iter(
         self, texts: Source, *, return_errors: bool, **options: Any
-    ) -> AsyncGenerator[Vector | RequestError]: ...
+    ) -> AsyncGenerator[Vector | RequestError, None]: ...
 
     async def embed_iter(
         self,
@@ -103,7 +105,7 @@ class AsyncClient(BaseClient):
         window: int = WINDOW,
         timeout: float | None = None,
         **options: Any,
-    ) -> AsyncGenerator[Vector | RequestError]:
+    ) -> AsyncGenerator[Vector | RequestError, None]:
         """Give vectors as `Client.embed_iter` does, for `async for`. `texts` may be async."""
         source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
         async with aclosing(source):

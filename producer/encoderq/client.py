@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from functools import wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Self, overload
+from typing import Any, Concatenate, Literal, ParamSpec, overload
+
+from typing_extensions import Self
 
 from encoderq import methods
 from encoderq.errors import RequestError
@@ -92,11 +94,11 @@ class Client(BaseClient):
     @overload
     def embed_iter(
         self, texts: Iterable[str], *, return_errors: Literal[False] = False, **options: Any
-    ) -> Generator[Vector]: ...
+    ) -> Generator[Vector, None, None]: ...
     @overload
     def embed_iter(
         self, texts: Iterable[str], *, return_errors: bool, **options: Any
-    ) -> Generator[Vector | RequestError]: ...
+    ) -> Generator[Vector | RequestError, None, None]: ...
 
     def embed_iter(
         self,
@@ -107,7 +109,7 @@ class Client(BaseClient):
         window: int = WINDOW,
         timeout: float | None = None,
         **options: Any,
-    ) -> Generator[Vector | RequestError]:
+    ) -> Generator[Vector | RequestError, None, None]:
         """One vector for each of any number of texts, in order, by the bulk lane.
 
         Closing the generator, or an error in it, cancels what it has sent.

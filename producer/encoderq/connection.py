@@ -3,9 +3,10 @@
 import re
 from importlib.resources import files
 from inspect import signature
-from typing import Any, Self
+from typing import Any
 
 import redis
+from typing_extensions import Self
 
 from encoderq import redis_url
 from encoderq.connection_classes import ASYNC, BLOCKING
@@ -69,7 +70,7 @@ class RedisTarget:
 
     def client(self, **more: Any) -> Any:
         """A redis-py client with a pool of its own."""
-        return redis.Redis.from_pool(redis.ConnectionPool(**self.pool_options(**more)))
+        return _with_own_pool(**self.pool_options(**more))
 
     def connection(self) -> Any:
         """A connection for the caller alone."""
@@ -82,6 +83,13 @@ class RedisTarget:
 def connect(url: str, retry: Any = None, **more: Any) -> Any:
     """A redis-py client. It repeats no command, unless it is given redis-py's `retry`."""
     return RedisTarget(url).client(retry=retry, **more)
+
+
+def _with_own_pool(**options: Any) -> Any:
+    """A client that closes its pool. redis-py 5.0.0 lacks `from_pool`, which does the same."""
+    client = redis.Redis(connection_pool=redis.ConnectionPool(**options))
+    client.auto_close_connection_pool = True
+    return client
 
 
 def _options(given: dict[str, Any], primary: Primary, timeout_s: float) -> dict[str, Any]:
@@ -104,7 +112,7 @@ def _sentinels(url: redis_url.RedisUrl) -> Sentinels:
     def client(host: str, port: int, login: dict[str, str]) -> Any:
         given = {"host": host, "port": port, **tls, **login}
         options = _options(given, Primary(), _SENTINEL_TIMEOUT_S)
-        return redis.Redis.from_pool(redis.ConnectionPool(BLOCKING[url.scheme], **options))
+        return _with_own_pool(connection_class=BLOCKING[url.scheme], **options)
 
     return Sentinels(url.service, [[client(*at, each) for each in logins] for at in url.sentinels])
 

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 
-@dataclass(slots=True, weakref_slot=True)
+@dataclass
 class PendingRequest:
     """What a producer knows of one request."""
 

@@ -18,6 +18,8 @@ _REFUSALS = (redis.AuthenticationError, redis.exceptions.AuthorizationError)
 # min-replicas-to-write asks for, or cannot write to its disk.
 _DEMOTED = ("READONLY", "MASTERDOWN", "UNBLOCKED force unblock")
 _UNAVAILABLE = ("BUSY ", "NOREPLICAS", "MISCONF", "LOADING")
+# redis-py takes the code off these errors' text, and only its later versions keep it.
+_CODES = {"ReadOnlyError": "READONLY", "MasterDownError": "MASTERDOWN"}
 
 #: No setting makes Redis refuse a smaller command for its size.
 LARGE_COMMAND_BYTES = 1_000_000
@@ -55,7 +57,7 @@ def is_outage(error: BaseException) -> bool:
 def as_outage(error: redis.ResponseError) -> redis.ConnectionError | None:
     """The connection error that stands for an answer of Redis's, if that will pass."""
     text = str(error).removeprefix("Transaction discarded because of: ")
-    code = getattr(error, "status_code", None)
+    code = getattr(error, "status_code", None) or _CODES.get(type(error).__name__)
     answer = (
         text if code in (None, "ERR", "EXECABORT") or text.startswith(code) else f"{code} {text}"
     )

@@ -171,7 +171,7 @@ Vector = NDArray[Any]
 
 async def take_all(
     window: Window, texts: Iterable[Any] | AsyncIterable[Any], batch_size: int
-) -> AsyncGenerator[list[BatchResult]]:
+) -> AsyncGenerator[list[BatchResult], None]:
     if batch_size < 1:
         raise ValueError("batch_size must be 1 or more")
     wire.refuse_table(texts, "texts")

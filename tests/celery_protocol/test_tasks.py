@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_send_task(shared, theirs, options):
     result = value(sent)
     assert_vectors_of(shared.model_folder, texts, result["vectors"])
     assert result["truncated"] == [False] * 3
-    assert abs(datetime.now(UTC) - sent.date_done) < timedelta(minutes=5)
+    assert abs(datetime.now(timezone.utc) - sent.date_done) < timedelta(minutes=5)
     assert 3600 < shared.redis.ttl(f"celery-task-meta-{sent.id}") <= 86400
 
 
@@ -76,7 +76,7 @@ def test_pickle_is_refused_unread(shared, theirs, tmp_path):
 
 @pytest.mark.parametrize("how", ["countdown", "eta"])
 def test_a_delayed_task_waits_in_redis(shared, theirs, how):
-    eta = datetime.now(UTC) + timedelta(seconds=2)
+    eta = datetime.now(timezone.utc) + timedelta(seconds=2)
     sent = theirs.embed("later").apply_async(**{how: eta if how == "eta" else 2}, time_limit=1.5)
     eventually(
         lambda: depths(shared.redis, [shared.model])[shared.model, "live"].delayed or sent.ready()

@@ -110,9 +110,7 @@ async def test_a_timeout_holds_while_redis_is_silent(proxy, kind):
 async def test_a_redis_that_cannot_write_for_a_while_is_an_outage(site, refusal):
     if refusal == "BUSY":
         site.redis.config_set("busy-reply-threshold", 1)
-        endless = site.redis.connection_pool.get_connection()
-        other = redis.Redis(port=site.server.port, protocol=2, driver_info=None)
-        other.ping()
+        endless, other = site.connection(), site.connection()
         endless.send_command("EVAL", "while true do end", 0)
     else:
         site.redis.config_set("min-replicas-to-write", 1)
@@ -121,7 +119,7 @@ async def test_a_redis_that_cannot_write_for_a_while_is_an_outage(site, refusal)
     sending = asyncio.create_task(AsyncClient(site.url, model="tiny").submit("embed", texts="a"))
     assert not (await asyncio.wait([sending], timeout=0.1))[0]
     if refusal == "BUSY":
-        other.script_kill()
+        other.send_command("SCRIPT", "KILL")
     else:
         site.redis.config_set("min-replicas-to-write", 0)
     await sending

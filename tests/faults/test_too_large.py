@@ -54,7 +54,7 @@ def test_a_large_request_is_not_blamed_while_redis_loads_its_data(tmp_path, tiny
     slow = ("--key-load-delay", "2000", "--loading-process-events-interval-bytes", "1024")
     with Site(tmp_path, tiny, "--enable-debug-command", "yes", *slow) as site:
         site.redis.mset({str(number): os.urandom(1024) for number in range(500)})
-        site.redis.connection_pool.get_connection().send_command("DEBUG", "RELOAD")
+        site.connection().send_command("DEBUG", "RELOAD")
         eventually(lambda: site.redis.info("persistence")["loading"])
         site.client.submit("embed", texts="a " * 1_000_000)
         assert site.redis.xlen(site.stream()) == 1

@@ -11,7 +11,7 @@ from encoderq.celery import make_app
 from encoderq.connection import connect
 from encoderq_ops.processes import LocalWorker, PrivateRedis, free_port
 from tests.support.celery_side import message, push, state
-from tests.support.site import PATIENCE_S, encoderq, environment
+from tests.support.site import PATIENCE_S, WORKER_PROGRAM, encoderq, environment
 
 PASSWORD = "s3cr3t/@:#?word"
 ENCODED = quote(PASSWORD, safe="")
@@ -64,6 +64,7 @@ def test_both_protocols_and_control(tmp_path_factory, tiny, way):
             str(tiny),
             "--log-level",
             "debug",
+            program=WORKER_PROGRAM,
             environment=environment(),
         )
         with worker, Client(url) as client, make_app(url) as app:

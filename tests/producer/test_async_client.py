@@ -100,7 +100,7 @@ async def test_requests_that_nobody_answers_do_not_hold_up_others(served, client
 async def test_cancelling_the_task_cancels_the_request(served, client):
     with frozen(served.workers[0]):
         handle = await client.submit("embed", texts="unwanted", model="tiny")
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(handle.get(), 0.01)
         eventually(lambda: handle.id in str(served.redis.xrange("encoderq:cancels")))
     with pytest.raises(Cancelled):

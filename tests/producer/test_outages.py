@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 import math
 import re
 import signal
@@ -57,7 +58,9 @@ async def until(condition):
 
 
 def refusals(site):
-    return site.redis.info("errorstats").get("errorstat_OOM", {"count": 0})["count"]
+    # redis-py 5 leaves the count as text.
+    counted = site.redis.info("errorstats").get("errorstat_OOM", 0)
+    return int(re.search(r"\d+", str(counted))[0])
 
 
 def start_redis(site):

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 import click
@@ -76,7 +76,7 @@ def _read(connection: Any) -> Iterator[dict[str, Any]]:
     after = "-"
     while found := connection.xrange(keys.DEAD, after, count=1):
         entry, fields = found[0][0].decode(), found[0][1]
-        moment = datetime.fromtimestamp(int(entry.partition("-")[0]) // 1000, UTC)
+        moment = datetime.fromtimestamp(int(entry.partition("-")[0]) // 1000, timezone.utc)
         yield {
             "entry": entry,
             "time": moment.isoformat(),

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from encoderq_ops.reading import json_lines, parquet, table
 from encoderq_ops.reading.lines import decode, split_lines

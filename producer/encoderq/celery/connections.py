@@ -11,7 +11,7 @@ import redis
 from celery import Celery
 from celery.app.amqp import AMQP
 from celery.backends.redis import RedisBackend, ResultConsumer
-from kombu.connection import ConnectionPool, PooledConnection
+from kombu.connection import ConnectionPool
 from kombu.transport import redis as kombu_redis
 
 from encoderq.connection import RedisTarget
@@ -66,7 +66,7 @@ class Channel(kombu_redis.Channel):  # type: ignore[misc]
 
             def disconnect(self, *arguments: Any, **more: Any) -> None:
                 super().disconnect(*arguments, **more)
-                if channel._registered:
+                if getattr(channel, "_registered", True):
                     channel._on_connection_disconnect(self)
 
         return options | {"connection_class": Polled, "health_check_interval": _PING_S}
@@ -193,12 +193,14 @@ def _connection_class(app: App) -> type:
         def Pool(self, limit: int | None = None, **_options: Any) -> Any:  # noqa: N802
             return Pool(self, limit)
 
-    class Pooled(PooledConnection, Connection):  # type: ignore[misc]
-        pass
+    theirs = getattr(kombu.connection, "PooledConnection", None)
+    pooled = theirs and type("Pooled", (theirs, Connection), {})
 
     class Pool(ConnectionPool):  # type: ignore[misc]
-        def new(self) -> Pooled:
-            """kombu's own would forget the connection's class."""
-            return Pooled(self, **dict(self.connection._info(resolve=False)))
+        def new(self) -> Any:
+            """Later versions of kombu make a connection of their own class, and forget ours."""
+            if pooled is None:
+                return super().new()
+            return pooled(self, **dict(self.connection._info(resolve=False)))
 
     return Connection
