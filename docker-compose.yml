@@ -1,6 +1,7 @@
-# FLOWER_PASSWORD=... docker compose up                      Redis, a GPU worker and Flower
-# FLOWER_PASSWORD=... docker compose up worker-cpu flower    the same without a GPU
-# FLOWER_PASSWORD=... docker compose --profile monitoring up adds Prometheus and Grafana
+# With FLOWER_PASSWORD set:
+#   docker compose up                              Redis, a GPU worker, the gateway and Flower
+#   docker compose up worker-cpu gateway flower    the same without a GPU
+#   docker compose --profile monitoring up         adds Prometheus and Grafana
 name: encoderq
 
 x-worker: &worker
@@ -65,6 +66,20 @@ services:
     environment:
       <<: *worker-environment
       ENCODERQ_BACKEND: cpu
+
+  gateway:
+    build: {context: ., dockerfile: ops/docker/Dockerfile, target: gateway}
+    # It has no keys, so its port is published on loopback alone, as Redis's is.
+    command: [encoderq, gateway, --allow-anonymous]
+    environment:
+      ENCODERQ_REDIS: redis://redis:6379/0
+      ENCODERQ_HTTP_HOST: 0.0.0.0
+    ports: ["127.0.0.1:8080:8080"]
+    depends_on:
+      redis: {condition: service_healthy}
+    restart: unless-stopped
+    # Longer than --drain-s.
+    stop_grace_period: 40s
 
   flower:
     build: {context: ., dockerfile: ops/docker/Dockerfile, target: flower}

@@ -8,3 +8,8 @@ scrape_configs:
       - names: [workers]
         type: A
         port: 9400
+  - job_name: encoderq-gateway
+    dns_sd_configs:
+      - names: [gateway]
+        type: A
+        port: 8080

@@ -70,7 +70,9 @@ def test_a_url_is_never_a_file(gateway):
     assert gateway.post("/tasks/transcribe", {"audio": gateway.url}).status == 400
 
 
-@pytest.mark.parametrize("fields", [{"response_format": "srt"}, {"prompt": "a"}, {"stream": "true"}])
+@pytest.mark.parametrize(
+    "fields", [{"response_format": "srt"}, {"prompt": "a"}, {"stream": "true"}]
+)
 def test_what_a_transcription_cannot_do_is_refused(gateway, fields):
     answer = gateway.post("/v1/audio/transcriptions", **form(b"RIFF", **fields))
     assert answer.error == (400, "unsupported", None)

@@ -38,23 +38,25 @@ def test_ports_bind_to_loopback_and_no_image_of_ours_runs_as_root(services):
     stages = re.split(r"(?m)^FROM \S+ AS ", (ROOT / "ops/docker/Dockerfile").read_text())
     users = {stage.split()[0]: re.findall(r"(?m)^USER (\S+)", stage) for stage in stages}
     built = [service["build"]["target"] for service in services.values() if "build" in service]
-    assert [users[target] for target in built] == [["1000"]] * 3
+    assert [users[target] for target in built] == [["1000"]] * 4
     (device,) = services["worker"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]
 
 
 def test_the_same_commands_as_processes(services, tmp_path):
-    metrics, flower = free_port(), free_port()
+    metrics, flower, gateway = free_port(), free_port(), free_port()
     with ExitStack() as stack:
         redis = stack.enter_context(PrivateRedis(tmp_path, *services["redis"]["command"][1:]))
         addresses = {
             "ENCODERQ_REDIS": redis.url,
             "ENCODERQ_METRICS_HOST": "127.0.0.1",
             "ENCODERQ_METRICS_PORT": str(metrics),
+            "ENCODERQ_HTTP_HOST": "127.0.0.1",
+            "ENCODERQ_HTTP_PORT": str(gateway),
             "FLOWER_ADDRESS": "127.0.0.1",
             "FLOWER_PORT": str(flower),
         }
-        for name in ("worker-cpu", "flower"):
+        for name in ("worker-cpu", "gateway", "flower"):
             variables = {k: v for k, v in services[name]["environment"].items() if v} | addresses
             log = tmp_path / f"{name}.log"
             stack.enter_context(Child(services[name]["command"], log, environment(**variables)))
@@ -64,6 +66,8 @@ def test_the_same_commands_as_processes(services, tmp_path):
         subprocess.run([sys.executable, "-c", check], check=True)
         assert stack.enter_context(Client(redis.url)).embed("a", timeout=60).tokens == [3]
         assert "Redis can lose" not in (tmp_path / "worker-cpu.log").read_text()
+
+        eventually(lambda: '"id":"tiny"' in http_get(gateway, "/v1/models")[1])
 
         eventually(lambda: http_get(flower, "/api/workers")[0] == 401)
         secret = f"Basic {base64.b64encode(b'admin:open sesame').decode()}"

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import re
 import math
 import re
 import signal
