@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from itertools import takewhile
 from pathlib import Path
 
 from encoderq import keys
 from encoderq_gateway.errors import HttpError
 
 DEFAULT_TENANT = "default"
+_SHORTEST_RANDOM_KEY = 20
 
 
 class ApiKeys:
@@ -25,7 +27,7 @@ class ApiKeys:
         except UnicodeError:
             raise ValueError("the file must be saved as UTF-8") from None
         for number, line in enumerate(lines, 1):
-            if (words := line.split()) and not words[0].startswith("#"):
+            if words := list(takewhile(lambda word: not word.startswith("#"), line.split())):
                 self._add(words, f"line {number}")
         if path and not self._tenants:
             raise ValueError("the file holds no key; it needs a line TENANT KEY for each")
@@ -52,6 +54,8 @@ class ApiKeys:
         except ValueError:
             rule = "1 to 128 letters, digits, '.', '_' and '-'"
             raise ValueError(f"{where}: a tenant's name is {rule}") from None
+        if len(key) < _SHORTEST_RANDOM_KEY <= len(tenant):
+            raise ValueError(f"{where} has a long name and a short key; the tenant comes first")
         if not re.fullmatch(r"[!#-&(-~]+", key):
             raise ValueError(f"{where}: a key must be printable ASCII, with no quotes")
         if self._tenants.setdefault(hashlib.sha256(key.encode()).digest(), tenant) != tenant:

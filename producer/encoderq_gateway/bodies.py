@@ -105,6 +105,8 @@ async def parse_form(body: bytearray, content_type: bytes, kind: Any) -> Any:
         raise invalid(f"the form cannot be read: {error}") from None
     values = {k: await v.read() if isinstance(v, UploadFile) else v for k, v in form.items()}
     await form.close()
+    if isinstance(values.get("file"), str):
+        raise invalid("file must be an upload; curl needs an @, as in -F file=@speech.wav")
     return convert(values, kind, from_text=True)
 
 

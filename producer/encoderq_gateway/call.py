@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.types import Scope
 
-from encoderq import keys
+from encoderq import RequestError, keys
 from encoderq.keys import Lane
 from encoderq_gateway.auth import ApiKeys
 from encoderq_gateway.bodies import BodyReader
@@ -47,6 +47,9 @@ class Call:
         self.lane: Lane | None = None
         self.allotted_ms = gateway.config.allotted_ms
         self.asks_for_time = False
+        #: What its body calls the protocol's `texts`.
+        self.items_name = "texts"
+        self._cuts_left = False
 
     def read_headers(self, needs_key: bool) -> None:
         headers = self.headers
@@ -72,7 +75,11 @@ class Call:
     async def model(self, name: str | None, *tasks: str) -> Model:
         return await self.gateway.catalog.find(name, tasks, self.give_up)
 
-    def overflow(self, may_truncate: bool | None) -> str:
+    def overflow(self, may_truncate: bool | None, from_left: bool = False) -> str:
+        """The protocol's field. Workers cut only a text's end, so no other cut may be needed."""
+        self._cuts_left = from_left and may_truncate is not False
+        if from_left:
+            return "error"
         if may_truncate is None:
             return self.gateway.config.overflow
         return "truncate" if may_truncate else "error"
@@ -100,9 +107,15 @@ class Call:
         fields |= self.common_fields(fields.pop("job", None))
         fields["model"] = model.name
         fields["lane"] = self.lane or ("bulk" if priority and priority > 0 else "live")
-        reply: Reply = await self.gateway.dispatcher.call(
-            task, fields["allotted_ms"] / 1000, fields
-        )
+        try:
+            reply: Reply = await self.gateway.dispatcher.call(
+                task, fields["allotted_ms"] / 1000, fields
+            )
+        except RequestError as error:
+            error.message = error.message.replace("texts[", f"{self.items_name}[")
+            if self._cuts_left and error.code == "too_large" and error.index is not None:
+                error.message += ", and only a text's end can be cut"
+            raise
         if truncated := sum(reply["result"].get("truncated", ())):
             self.answer_headers["x-encoderq-truncated"] = str(truncated)
         return reply

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import redis
 
 from encoderq.presence import ASK_FOR_HEARTBEATS, ASK_FOR_MODELS, read_heartbeats, served_models
 from encoderq_gateway.dispatcher import GatewayDispatcher
@@ -56,7 +57,7 @@ class Catalog:
             return self._named(name.rpartition("/")[2])
         for task in tasks:
             # A default holds also while it is away, or callers would get another model's vectors.
-            for model in map(self._named, self._defaults):
+            for model in (self._named(each, " (--default-model)") for each in self._defaults):
                 if task in model.about["tasks"]:
                     return model
             able = [model for model in self._models.values() if task in model.about["tasks"]]
@@ -70,9 +71,9 @@ class Catalog:
         message = f"no model can do {' or '.join(tasks)}; {self._served()}"
         raise HttpError(404, "model_not_found", message)
 
-    def _named(self, name: str) -> Model:
+    def _named(self, name: str, origin: str = "") -> Model:
         if name not in self._models:
-            message = f"there is no model {name[:128]!a}; {self._served()}"
+            message = f"there is no model {name[:128]!a}{origin}; {self._served()}"
             raise HttpError(404, "model_not_found", message)
         return self._models[name]
 
@@ -91,7 +92,7 @@ class Catalog:
         reading = self._start_reading()
         await asyncio.wait([reading], timeout=max(give_up - time.monotonic(), _FRESH_S))
         if not reading.done():
-            raise HttpError(503, "unavailable", "the gateway cannot use Redis")
+            raise redis.TimeoutError("Redis refuses the connection, or does not answer")
         reading.result()
 
     async def _read(self) -> None:

@@ -14,7 +14,7 @@ from encoderq import keys, wire
 from encoderq.connection import RedisTarget, lua
 from encoderq.connection_classes import Command
 from encoderq.dispatcher import RequestDispatcher, unserved_hint
-from encoderq.errors import QueueFull
+from encoderq.errors import QueueFull, TimedOut
 from encoderq.keys import Lane
 from encoderq.pending import PendingRequest
 from encoderq.retries import moment
@@ -27,6 +27,7 @@ from encoderq_gateway.errors import invalid
 Reply = dict[str, Any]
 
 _WITHDRAW = lua("encoderq_gateway", "withdraw")
+_FETCH = lua("encoderq_gateway", "fetch")
 _RECONNECT_S = 2.0
 # Beyond its allotted time, a request may wait this long for a worker to say that it is late.
 _KEPT_FOR_MS = 3600 * 1000
@@ -60,17 +61,19 @@ class GatewayDispatcher(RequestDispatcher):
     async def fetch(self, pending: PendingRequest, wait_s: float) -> Reply | bool:
         """The reply, which stays in Redis; or else whether the request is still there."""
         key, until = keys.REPLIES + pending.id, moment(wait_s)
-        while not (packed := await self.execute(("LINDEX", key, 0))):
-            pending.entry = await self.execute(("GET", keys.sent(pending.id)))
-            if not pending.entry or await self.is_lost(pending):
-                return False
-            if (left_s := until - time.monotonic()) <= 0:
+        look = "EVAL", _FETCH, 3, pending.stream, keys.sent(pending.id), key, self._repeats_ms
+        while isinstance(found := await self.execute(look), int):
+            if (allotted_s := (found - _KEPT_FOR_MS) / 1000) <= 0:
+                raise TimedOut(
+                    f"the request's allotted time ran out{await self._hint(pending.model)}"
+                )
+            if (left_s := min(until - time.monotonic(), allotted_s)) <= 0:
                 return True
             try:
                 await self._transport.watch(key, left_s)
             except redis.RedisError:  # it is full, or else the next command finds it away too
                 await self._transport.sleep(min(left_s, 0.1))
-        return self._result("", msgpack.unpackb(packed))
+        return self._result("", msgpack.unpackb(found)) if found else False
 
     async def withdraw(self, pending: PendingRequest, may_yet_arrive: bool = False) -> bool:
         """Delete a request or its reply. Gives whether there was one."""

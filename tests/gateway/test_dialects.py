@@ -117,6 +117,13 @@ def test_rerank_of_documents(zoo, http, path, has_texts):
     assert answer["usage"]["total_tokens"] == sum(raw.tokens) > 0
 
 
+def test_max_tokens_per_doc_does_not_count_the_query(http):
+    body = {"query": "a b c d e", "documents": ["a", "a b c"]}
+    assert http.post("/v2/rerank", body | {"max_tokens_per_doc": 3}).ok
+    answer = http.post("/v2/rerank", body | {"max_tokens_per_doc": 2})
+    assert answer.error == (400, "unsupported", 1)
+
+
 def test_maxsim_is_a_relevance_from_0_to_1_too(zoo, http):
     body = {"model": "colbert", "query": "a", "documents": TEXTS}
     results = http.post("/v2/rerank", body).ok["results"]
@@ -175,6 +182,9 @@ def test_teis_info_and_health(zoo, http):
     [
         ("/v1/embeddings", {"input": ["a", LONG]}, {"truncation_side": "left"}),
         ("/v2/embed", {"texts": ["a", LONG]}, {"truncate": "NONE"}),
+        ("/v1/rerank", {"query": "a", "documents": ["a", LONG]}, {"truncation": False}),
+        ("/v1/rerank", {"query": "a", "documents": ["a", LONG]}, {"truncation_side": "left"}),
+        ("/rerank", {"query": "a", "documents": ["a", LONG]}, {"truncate": False}),
         ("/embed", {"inputs": ["a", LONG]}, {"truncate": False}),
         ("/tasks/embed", {"texts": ["a", LONG]}, {"overflow": "error"}),
     ],
@@ -189,6 +199,9 @@ def test_a_long_text_is_cut_and_counted_or_refused_by_its_index(http, path, body
     [
         ("/v1/embeddings", {"input": "a b c d", "truncate_prompt_tokens": 3}),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}),
+        ("/v1/embeddings", {"input": "a", "output_dtype": "int8"}),
+        ("/v1/rerank", {"query": "a b", "documents": ["a"], "max_tokens_per_query": 1}),
+        ("/tasks/tag/submit", {"texts": "a", "model": EMBEDDER}),
         ("/v2/embed", {"texts": ["a b c d"], "max_tokens": 3}),
         ("/v2/embed", {"texts": ["a"], "images": ["data:image/png;base64,"]}),
         ("/v2/rerank", {"query": "a", "documents": ["a b c d"], "max_tokens_per_doc": 3}),

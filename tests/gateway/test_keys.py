@@ -6,7 +6,7 @@ from encoderq_gateway.auth import ApiKeys
 from tests.support.gateway import LocalGateway
 from tests.support.site import encoderq, frozen
 
-KEYS = "# tenant  key\nred red-key-1\n\nred\tred-key-2  \nblue blue-key\n"
+KEYS = "# tenant  key\nred red-key-1\n\nred\tred-key-2  # the new one\nblue blue-key\n"
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,8 @@ def test_a_file_of_keys_as_editors_save_it(tmp_path, text):
     [
         (b"# none yet\n", "no key"),
         (b"secret\n", "line 1 must have two words"),
+        (b"secret #red\n", "line 1 must have two words"),
+        (b"secret0123456789abcdef red\n", "the tenant comes first"),
         (b'red "secret"\n', "no quotes"),
         (b"red: secret\n", "tenant's name"),
         (b"red secret\nblue secret\n", "line 2 gives an earlier line's key"),

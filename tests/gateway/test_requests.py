@@ -119,6 +119,27 @@ def test_a_submitted_request_is_cancelled_alone_or_by_its_job(gateway, served):
     assert served.launched() == ["z"]
 
 
+def test_with_no_worker_a_wait_ends_at_the_deadline_or_the_deletion(gateway, served):
+    def tracked():
+        return served.redis.info("stats")["tracking_total_keys"]
+
+    before = tracked()
+    with frozen(served.workers[0]):
+        late, *places = (
+            gateway.post("/tasks/embed/submit", {"texts": "a", "allotted_ms": ms}).headers[
+                "location"
+            ]
+            for ms in (100, None, None, None)
+        )
+        assert gateway.get(f"{late}?wait_ms=60000").error == (504, "timed_out", None)
+        waits = [gateway.send("GET", f"{place}?wait_ms=60000") for place in places]
+        eventually(lambda: tracked() >= before + 2)
+        assert {gateway.delete(place).status for place in (late, *places)} == {204}
+        assert {answer_on(each).status for each in waits} == {404}
+        assert gateway.get(late).status == 404
+        assert tracked() <= before
+
+
 def test_a_submitted_requests_error_is_fetched(gateway):
     place = gateway.post("/tasks/embed/submit", {"texts": "a", "dtype": "?"}).headers["location"]
     assert gateway.get(f"{place}?wait_ms=60000").error == (400, "invalid_request", None)

@@ -14,6 +14,8 @@ from encoderq_ops.flags import flag, flag_of, flags, redis_flag
 
 
 def _check_keys(_context: Any, _parameter: Any, path: Path | None) -> Path | None:
+    if path and not path.is_file():
+        raise click.BadParameter("it must be a regular file, since each process reads it")
     try:
         ApiKeys(path)
     except ValueError as error:

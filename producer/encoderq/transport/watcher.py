@@ -23,6 +23,8 @@ _KEYS_A_CALL = 1000
 _SHORTEST_PAUSE_S = 0.002
 # This writes nothing, but a Redis that is full, or no longer the primary, refuses it.
 _PROBE = ("SET", "encoderq:nothing", "", "XX")
+# Redis remembers a tracked key until it is written, so no other read may be tracked.
+_TRACK_NEXT = pack([("CLIENT", "CACHING", "YES")])
 
 Waiter = asyncio.Future[Any]
 
@@ -53,12 +55,14 @@ class ReplyWatcher:
         self._is_tracking = True
         self._attending: asyncio.Task[None] | None = None
         connection.on_push, connection.on_closed = self._on_push, self._end_all
-        for command in [("HELLO", 3), ("CLIENT", "TRACKING", "ON", "NOLOOP")]:
+        for command in [("HELLO", 3), ("CLIENT", "TRACKING", "ON", "OPTIN")]:
             connection.send(pack([command]), self._note_refusal)
 
     def add(self, key: bytes, waiter: Waiter) -> None:
         """Settle `waiter` with the list's head or with an error; or with None, to look again."""
         self._waiters.setdefault(key, []).append(waiter)
+        if self._is_tracking:
+            self.connection.send(_TRACK_NEXT, self._note_refusal)
         self.connection.send(_head(key), partial(_settle_if_there, waiter))
         if self._attending is None:
             self._attending = Context().run(asyncio.create_task, self._attend())
@@ -70,7 +74,7 @@ class ReplyWatcher:
                 del self._waiters[key]
 
     def _note_refusal(self, answer: Any) -> None:
-        if isinstance(answer, redis.ResponseError):
+        if self._is_tracking and isinstance(answer, redis.ResponseError):
             self._is_tracking = False
             self._end_all(None)
 

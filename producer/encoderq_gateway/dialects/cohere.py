@@ -1,5 +1,6 @@
 """Cohere's API, and the forms of its rerank that Jina and vLLM have."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -79,14 +80,14 @@ async def embed(call: Call, body: CohereEmbedRequest) -> CohereEmbeddings:
         raise unsupported("give one or more texts, as either texts or inputs, and no images")
     texts = body.texts or [each.content[0].text for each in body.inputs or ()]
     model = await call.model(body.model, "embed")
+    may_truncate = body.truncate != "NONE" if body.truncate else None
     reply = await call.run(
         "embed",
         model,
         body.priority,
         texts=texts,
         dimensions=body.output_dimension,
-        # Only a text's end can be cut.
-        overflow=call.overflow(body.truncate == "END" if body.truncate else None),
+        overflow=call.overflow(may_truncate, body.truncate == "START"),
         **prompt_for(body.input_type, model.about),
     )
     tensor, tokens = reply["result"]["vectors"], reply["result"]["tokens"]
@@ -126,8 +127,19 @@ class RerankRequest(Struct):
     rank_fields: list[Literal["text"]] | None = None
     instruction: str | None = None
     max_tokens_per_doc: int | None = None
+    max_tokens_per_query: Literal[0] | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["right", "left"] | None = None
+    truncation: bool | None = None
+    truncate: bool | None = None
+    raw_scores: bool | None = None
     priority: int | None = None
+
+    def overflow(self, call: Call) -> str:
+        may_truncate = self.truncate if self.truncation is None else self.truncation
+        if may_truncate is None and (self.max_tokens_per_doc or self.truncate_prompt_tokens):
+            may_truncate = True
+        return call.overflow(may_truncate, self.truncation_side == "left")
 
 
 class RerankResult(TypedDict):
@@ -160,22 +172,24 @@ async def _rerank(call: Call, body: RerankRequest, with_texts: bool) -> Rerankin
     documents = [body.documents] if isinstance(body.documents, str) else body.documents
     texts = [each if isinstance(each, str) else each.text for each in documents]
     model = await call.model(body.model, "rerank")
-    reply = await call.run(
+    call.items_name = "documents"
+    run = partial(
+        call.run,
         "rerank",
         model,
         body.priority,
         query=body.query,
-        texts=texts,
-        top_k=body.top_n or None,
-        scores="unit",
         prompt=body.instruction,
-        overflow=call.overflow(
-            bool(body.max_tokens_per_doc or body.truncate_prompt_tokens) or None
-        ),
+        scores="raw" if body.raw_scores else "unit",
+        overflow=body.overflow(call),
     )
+    reply = await run(texts=texts, top_k=body.top_n or None)
     tokens, results = reply["result"]["tokens"], []
-    check_token_limit(tokens, body.max_tokens_per_doc, "max_tokens_per_doc")
     check_token_limit(tokens, body.truncate_prompt_tokens, "truncate_prompt_tokens")
+    if 0 < (most := body.max_tokens_per_doc or 0) < max(tokens, default=0):
+        # The counts are those of whole pairs. An empty document shows what the rest of one takes.
+        (rest,) = (await run(texts=[""]))["result"]["tokens"]
+        check_token_limit([count - rest for count in tokens], most, "max_tokens_per_doc")
     for each in reply["result"]["ranking"]:
         results.append(result := RerankResult(index=each["index"], relevance_score=each["score"]))
         if with_texts:

@@ -20,7 +20,7 @@ from encoderq_gateway.call import Call
 from encoderq_gateway.config import MOST_ALLOTTED_MS
 from encoderq_gateway.dialects import Count
 from encoderq_gateway.dispatcher import Reply, pending_request
-from encoderq_gateway.errors import HttpError, invalid
+from encoderq_gateway.errors import HttpError, invalid, unsupported
 from encoderq_gateway.operation import Dialect, json_response
 
 _MOST_WAIT_MS = 60_000
@@ -109,6 +109,8 @@ def _add_task(task: str, spec: TaskSpec) -> None:
     async def submit(call: Call, body: Struct) -> Pending:
         fields = _fields(call, body)
         model, give_up = await call.model(fields.pop("model"), task), call.give_up
+        if task not in model.about["tasks"]:
+            raise unsupported(f"{model.name} can do only {', '.join(model.about['tasks'])}")
         if not call.asks_for_time:
             call.allot(MOST_ALLOTTED_MS)
         ticket = f"{os.urandom(16).hex()}.{call.lane or 'live'}.{model.name}"

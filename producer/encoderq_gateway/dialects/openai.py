@@ -32,7 +32,7 @@ def _error(failure: HttpError) -> OpenAiError:
     kind = "server_error" if failure.status >= 500 else "invalid_request_error"
     return {
         "error": {
-            "message": failure.message.replace("texts[", "input["),
+            "message": failure.message,
             "type": _TYPES.get(failure.status, kind),
             "param": "model" if failure.code == "model_not_found" else None,
             "code": failure.code,
@@ -55,8 +55,13 @@ class EmbeddingsRequest(Struct):
     prompt_name: str | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["right", "left"] | None = None
+    truncate: bool | None = None
+    normalize: bool | None = None
     priority: int | None = None
-    # vLLM takes other values of these, which would change the vectors.
+    # Other servers take other values of these, which would change the vectors.
+    output_dtype: Literal["float"] | None = None
+    embedding_type: Literal["float"] | None = None
+    use_activation: Literal[True] | None = None
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "native"
     add_special_tokens: Literal[True] = True
@@ -92,14 +97,16 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> Embeddings:
         )
     model = await call.model(body.model, "embed")
     prompt = {"prompt_name": body.prompt_name} if body.prompt_name else None
-    may_truncate = False if body.truncation_side == "left" else body.truncate_prompt_tokens
+    may_truncate = True if body.truncate_prompt_tokens else body.truncate
+    call.items_name = "input"
     reply = await call.run(
         "embed",
         model,
         body.priority,
         texts=body.input,
         dimensions=body.dimensions,
-        overflow=call.overflow(None if may_truncate is None else bool(may_truncate)),
+        normalize=body.normalize,
+        overflow=call.overflow(may_truncate, body.truncation_side == "left"),
         **prompt or prompt_for(body.input_type, model.about),
     )
     tensor, tokens = reply["result"]["vectors"], reply["result"]["tokens"]

@@ -47,9 +47,7 @@ class _Request(Struct, kw_only=True):
     truncation_direction: Literal["Right", "Left", "right", "left"] | None = None
 
     def overflow(self, call: Call) -> str:
-        # Only a text's end can be cut.
-        is_left = self.truncation_direction in ("Left", "left")
-        return call.overflow(False if is_left else self.truncate)
+        return call.overflow(self.truncate, self.truncation_direction in ("Left", "left"))
 
 
 Texts = str | Annotated[list[str], Meta(min_length=1)]

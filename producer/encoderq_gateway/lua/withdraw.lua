@@ -15,6 +15,9 @@ ignore_memory_limit()
 local entry = redis.call('GET', KEYS[2]) or ARGV[3]
 if repeats_ms == '0' then redis.call('DEL', KEYS[2]) else redis.call('SET', KEYS[2], '0-1', 'PX', repeats_ms) end
 if redis.call('DEL', KEYS[3]) == 1 then return 1 end
+-- Only a write ends the client tracking of a key, and wakes those who wait for it.
+redis.call('RPUSH', KEYS[3], '')
+redis.call('DEL', KEYS[3])
 
 -- After a failover, the entry's id may be another request's. Ours has its own id as its first field.
 local found = entry ~= '' and redis.call('XRANGE', KEYS[1], entry, entry)[1]
