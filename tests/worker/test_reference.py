@@ -22,7 +22,11 @@ def on_the_cpu(spec):
     return CpuBackend(spec, load_network(spec), 64, 2048)
 
 
-@pytest.mark.parametrize("name", TINY_MODELS)
+@pytest.mark.parametrize(
+    "name",
+    # That one has a text of 32,768 tokens.
+    [pytest.param(x, marks=[pytest.mark.slow] * (x == "qwen3-long")) for x in TINY_MODELS],
+)
 def test_a_tiny_model_equals_the_reference(name, tmp_path):
     spec = ModelSpec.load(write_saved_model(name, tmp_path))
     assert_equals_its_recording(name, spec, on_the_cpu(spec), FP32)
