@@ -119,8 +119,7 @@ class RequestDispatcher:
             if pending.reply is not None:
                 break
             if is_last and until == pending.deadline:
-                hint = await self._hint(pending.model)
-                raise TimedOut(f"the request's allotted time ran out{hint}")
+                raise await self._timed_out(pending)
             if is_last or time.monotonic() >= check_at or is_in_doubt():
                 check_at = moment(CHECK_S)
                 is_lost, is_full = await self._check(pending, give_up)
@@ -342,6 +341,9 @@ class RequestDispatcher:
 
     async def _served_models(self) -> list[str]:
         return served_models(read_heartbeats(await self._transport.execute(*ASK_FOR_HEARTBEATS)))
+
+    async def _timed_out(self, pending: PendingRequest) -> TimedOut:
+        return TimedOut(f"the request's allotted time ran out{await self._hint(pending.model)}")
 
     async def _hint(self, model: str) -> str:
         with suppress(*OUTAGES):

@@ -14,7 +14,7 @@ from encoderq import keys, wire
 from encoderq.connection import RedisTarget, lua
 from encoderq.connection_classes import Command
 from encoderq.dispatcher import RequestDispatcher, unserved_hint
-from encoderq.errors import QueueFull, TimedOut
+from encoderq.errors import QueueFull
 from encoderq.keys import Lane
 from encoderq.pending import PendingRequest
 from encoderq.retries import moment
@@ -64,9 +64,7 @@ class GatewayDispatcher(RequestDispatcher):
         look = "EVAL", _FETCH, 3, pending.stream, keys.sent(pending.id), key, self._repeats_ms
         while isinstance(found := await self.execute(look), int):
             if (allotted_s := (found - _KEPT_FOR_MS) / 1000) <= 0:
-                raise TimedOut(
-                    f"the request's allotted time ran out{await self._hint(pending.model)}"
-                )
+                raise await self._timed_out(pending)
             if (left_s := min(until - time.monotonic(), allotted_s)) <= 0:
                 return True
             try:

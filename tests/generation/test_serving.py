@@ -1,7 +1,6 @@
 """One real worker with both kinds of decoder, by both protocols and the clients."""
 
 import io
-import re
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from encoderq import AsyncClient, Cancelled, Client, RequestError, TimedOut
 from tests.reference.generation import PROMPTS, T5, WHISPER, recorded
 from tests.support.celery_side import Theirs
 from tests.support.models import source
-from tests.support.site import ROOT, Site, eventually
+from tests.support.site import Site, code_blocks, eventually
 from tests.support.speech import RIVER, TRAIN, file_of, hiss, silence, spoken
 
 GERMAN = PROMPTS[2][0], recorded(T5)[2]["text"]
@@ -136,9 +135,8 @@ def test_a_request_can_end_in_mid_generation(site):
 
 
 def test_the_manuals_examples_run(site, tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/generation.md").read_text("utf-8")
     (tmp_path / "meeting.m4a").write_bytes(file_of(spoken(RIVER), "ipod", "aac"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ENCODERQ_REDIS", site.url)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    exec("\n".join(code_blocks("docs/generation.md", "python")), {})
     assert RIVER in capsys.readouterr().out
