@@ -75,7 +75,7 @@ def flag_of(setting: Field[Any]) -> Callable[[Command], Command]:
         return switch(name, **options) if default else flag(f"--{name}", is_flag=True, **options)
     least, most = about.get("least"), about.get("most")
     types: dict[object, click.ParamType[Any]] = {
-        int: click.IntRange(least or 1, most),
+        int: click.IntRange(1 if least is None else least, most),
         float: click.FloatRange(least or 0, most, min_open=least is None),
         Path: click.Path(file_okay=False, path_type=Path),
     }

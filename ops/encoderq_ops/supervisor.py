@@ -10,6 +10,7 @@ import structlog
 
 from encoderq_worker import StartupError, WorkerConfig
 from encoderq_worker.backends import devices
+from encoderq_worker.core.process import USABLE_CORES, default_frontends
 
 log = structlog.get_logger()
 
@@ -21,7 +22,7 @@ _REFUSALS = (1, 2)
 
 
 def one_for_each_gpu(config: WorkerConfig, arguments: Sequence[str]) -> list[list[str]]:
-    """The same command for each, with later flags that override `--gpu`, the name and the port."""
+    """The same command for each, with later flags for its GPU, name, port and share of cores."""
     gpus = devices.visible_gpus()
     if config.gpu != "all":
         gpus = [
@@ -29,14 +30,16 @@ def one_for_each_gpu(config: WorkerConfig, arguments: Sequence[str]) -> list[lis
         ]
     if not gpus:
         raise StartupError("no NVIDIA GPU is visible")
-    commands = []
-    for number, gpu in enumerate(dict.fromkeys(gpus)):
+    commands, gpus = [], list(dict.fromkeys(gpus))
+    for number, gpu in enumerate(gpus):
         command = [sys.executable, "-m", "encoderq_ops", *arguments, "--gpu", gpu.uuid]
         if config.name:
             node, at, host = config.name.partition("@")
             command += ["--name", f"{node}-gpu{gpu.index}{at}{host}"]
         if config.metrics_port:
             command += ["--metrics-port", str(config.metrics_port + number)]
+        if config.frontends is None and len(gpus) > 1:
+            command += ["--frontends", str(default_frontends(USABLE_CORES // len(gpus)))]
         commands.append(command)
     return commands
 

@@ -62,11 +62,13 @@ def test_each_gpu_gets_a_worker_with_its_own_name_and_port(monkeypatch):
     gpus = [Gpu(number, f"GPU-{number}{number}", "H100", 90) for number in range(3)]
     monkeypatch.setattr(supervisor.devices, "visible_gpus", lambda: gpus)
 
-    def tails(**settings):
-        return [
-            each[4:] for each in supervisor.one_for_each_gpu(WorkerConfig(**settings), ["worker"])
-        ]
+    monkeypatch.setattr(supervisor, "USABLE_CORES", 26)
 
+    def tails(frontends=2, **settings):
+        config = WorkerConfig(frontends=frontends, **settings)
+        return [each[4:] for each in supervisor.one_for_each_gpu(config, ["worker"])]
+
+    assert tails(None, gpu="all") == [["--gpu", gpu.uuid, "--frontends", "4"] for gpu in gpus]
     assert tails(gpu="all") == [["--gpu", gpu.uuid] for gpu in gpus]
     assert tails(gpu="2, GPU-0,2", name="w@h", metrics_port=9400) == [
         ["--gpu", "GPU-22", "--name", "w-gpu2@h", "--metrics-port", "9400"],

@@ -1,27 +1,32 @@
 """Drives an executor by hand, through the front end's own client."""
 
-from encoderq_worker import WorkerConfig
+from types import SimpleNamespace
+
 from encoderq_worker.broker.streams import Origin
-from encoderq_worker.engine.micro_batch import LaneActivity
-from encoderq_worker.frontend.engine_client import EngineClient
+from encoderq_worker.frontend.engine_client import EngineClient, progress_of
 from encoderq_worker.frontend.request import Request
 
 
 class Driver:
     """A subclass is the back end too. It sets `now`, the time on the executor's clock."""
 
-    def drive(self, backend, executor):
-        self.client = EngineClient(backend, WorkerConfig(), LaneActivity())
-        self.client.executor = self.executor = executor
+    def drive(self, executor, info):
+        self.executor = executor
+        engines = SimpleNamespace(
+            submit=lambda _model, requests: executor.submit(requests),
+            terminate=lambda _model, keys, reason: executor.terminate(keys, reason),
+        )
+        self.client = EngineClient(engines, "model", info)
         self.requests, self.delivered = {}, []
 
     def new_request(self, lane, allotted):
         request = Request(Origin("", ""), "model", lane, 0, 0, deadline=self.now + allotted)
+        request.key = len(self.requests)
         self.requests[request.key] = request
         return request
 
     def stage(self, request):
-        return self.client.progress(request)[0]
+        return progress_of(request, self.executor.progress())[0]
 
     def step(self, times=1, sleep_s=0):
         for _ in range(times):

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends.select import find_gpu, open_decoder
 from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.core import EngineCore
 from encoderq_worker.engine.generation.executor import GenerationExecutor
 from encoderq_worker.frontend.protocols.base import read_params
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -34,7 +35,8 @@ class Rig(Driver):
         )
         self.now, self.steps = 0.0, []
         capacity = CapacityScheduler(2 * self.real.max_batch_size, 1 << 30)
-        self.drive(self.real, GenerationExecutor(self, capacity, lambda: self.now, activity))
+        executor = GenerationExecutor(self, capacity, lambda: self.now, activity)
+        self.drive(executor, EngineCore(self.real, 0, activity).info)
         self.real.give_way = lambda: None  # it would wait for the test's clock
 
     @property

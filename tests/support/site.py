@@ -93,16 +93,27 @@ def _is_claiming(client):
     return client["cmd"] == "xreadgroup" and "b" in client["flags"]
 
 
+def processes_of(worker):
+    """The engine's process, and then the fork server's and the front ends', if it has them."""
+    import psutil  # the clients' environments lack it
+
+    engine = psutil.Process(worker.process.pid)
+    return [engine, *engine.children(recursive=True)]
+
+
 @contextmanager
 def frozen(worker):
     """Whatever is sent meanwhile is still unread at the end. It must be its Redis's only worker."""
-    worker.process.send_signal(signal.SIGSTOP)
+    processes = processes_of(worker)
+    for process in processes:
+        process.suspend()
     try:
         with connect(worker.url) as redis:
             eventually(lambda: not any(map(_is_claiming, redis.client_list())))
         yield
     finally:
-        worker.process.send_signal(signal.SIGCONT)
+        for process in processes:
+            process.resume()
 
 
 class Site(ExitStack):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, EngineLost
 from encoderq_worker.core.errors import cancelled
 from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.core import EngineInfo
 from encoderq_worker.engine.executor import Executor
 from encoderq_worker.engine.micro_batch import BULK_SHARE, LaneActivity
 from encoderq_worker.engine.request import EngineRequest, Stage
@@ -31,7 +32,8 @@ class Bench(Driver):
         self.priority_num_tokens, self.overtaken_num_tokens = priority, overtaken
         self.now, self.is_slow, self.watched = 0.0, False, []
         self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
-        self.drive(self, Executor(self, self.capacity, lambda: self.now, activity))
+        executor = Executor(self, self.capacity, lambda: self.now, activity)
+        self.drive(executor, EngineInfo("fp32", TEXTS, TOKENS, CAPPED))
         self.numbers, self.owners, self.texts_of = count(), {}, {}
         self.flying, self.batches, self.faults = {}, [], {}
 
@@ -58,14 +60,16 @@ class Bench(Driver):
                 raise row
         return BatchOutput(np.float32(rows)[:, None], None)
 
-    def submit(self, *lengths, lane="live", allotted=math.inf):
+    def submit(self, *lengths, **options):
+        self.client.submit([prepared := self.prepare(*lengths, **options)])
+        return prepared[0]
+
+    def prepare(self, *lengths, lane="live", allotted=math.inf):
         request = self.new_request(lane, allotted)
         numbers = self.texts_of[request] = [next(self.numbers) for _ in lengths]
         self.owners |= dict.fromkeys(numbers, request)
-        tokens = list(map(np.full, lengths, numbers))
-        made = EngineRequest(request.key, lane, request.deadline, tokens, 4 * len(lengths))
-        self.client.submit([(request, made)])
-        return request
+        place, ids = (request.key, lane, request.deadline), np.repeat(numbers, lengths)
+        return request, EngineRequest(*place, ids, list(lengths), 4 * len(lengths))
 
     def step(self, times=1):
         for _ in range(times):
@@ -145,9 +149,9 @@ def test_a_request_ended_at_any_stage_has_no_output_and_spares_its_mates(bench, 
 
 
 def test_a_request_that_is_cancelled_while_it_is_tokenised_ends_once_and_never_runs(bench):
-    request = bench.new_request("live", math.inf)
+    request, made = bench.prepare(3)
     bench.client.abort([request], cancelled())
-    bench.client.submit([(request, EngineRequest(request.key, "live", math.inf, [np.ones(3)]))])
+    bench.client.submit([(request, made)])
     bench.client.abort([request], cancelled())
     bench.step(3)
     assert (bench.delivered, request.status, bench.batches) == ([request], "cancelled", [])

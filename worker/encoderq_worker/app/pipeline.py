@@ -1,15 +1,12 @@
-"""One model's way from Redis and back. `Pipeline.start` has all of it, in order."""
+"""The way of one model's requests in one lane, from Redis and back. `Pipeline.start` has it all."""
 
 import threading
-from functools import partial
-from typing import NamedTuple
 
 from encoderq.keys import Lane
-from encoderq_worker.backends.base import Backend
-from encoderq_worker.backends.seq2seq.base import DecoderBackend
+from encoderq_worker.broker.streams import Claim
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.frontend.consumer import Consumer
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.preprocessor import Preprocessor
 from encoderq_worker.frontend.protocols.base import RequestProtocol
@@ -24,89 +21,70 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 _THREADS_FOR_LARGE_REQUESTS = 3
 
 
-class _LaneStages(NamedTuple):
-    """The stages that each lane has for itself, so that no live request queues behind bulk ones."""
-
-    consumer: Consumer
-    preprocessor: Preprocessor
-    writer: ResultWriter
-    workflows: Workflows
-
-
 class Pipeline:
-    """Serves one model, whose engine must be in `context.engines`."""
+    """Each lane has its own, so that no live request queues behind bulk ones."""
 
     def __init__(
         self,
-        context: WorkerContext,
+        context: FrontendContext,
         spec: ModelSpec,
         tokenizer: Tokenizer,
-        backend: Backend | DecoderBackend,
         canvas_app: CanvasApp,
+        *,
+        lane: Lane,
+        frontends: int,
     ) -> None:
-        self.spec = spec
+        """Set it up. `frontends` is the number of those that serve the lane."""
+        self.model = spec.name
         #: Set when nothing more is to be claimed.
         self.stopping = threading.Event()
+        self._name = f"{spec.name}.{lane}"
         self._closed = context.broker.closed
-        self._engine = context.engines[spec.name]
-        self._running: threading.Thread | None = None
+        self._engine = engine = context.engines[spec.name]
+        self._receiver: threading.Thread | None = None
 
-        tokens = backend.max_num_tokens
+        texts, tokens = engine.info.max_batch_size, engine.info.max_num_tokens
         if "generate" in spec.tasks:
             # Texts stay for many steps, so it takes more of them to keep every slot busy.
-            tokens = max(tokens, backend.max_batch_size * spec.max_tokens // 4)
-        self._lanes: dict[Lane, _LaneStages] = {}
-        for lane, ended in self._engine.ended.items():
-            settings = spec, context.config, backend.precision
-            both: list[RequestProtocol] = [NativeProtocol(*settings), CeleryProtocol(*settings)]
-            protocols = {protocol.stream(lane): protocol for protocol in both}
-            limiter = PrefetchLimiter(backend.max_batch_size, tokens, spec.takes_audio)
-            workflows = Workflows(canvas_app, context.broker, ended)
-            self._lanes[lane] = _LaneStages(
-                Consumer(context, spec.name, lane, protocols, limiter, self.stopping),
-                Preprocessor(tokenizer, context.config.max_reply_bytes),
-                ResultWriter(context, protocols, ended, limiter, workflows),
-                workflows,
-            )
+            tokens = max(tokens, texts * spec.max_tokens // 4)
+        limiter = PrefetchLimiter(texts, tokens, spec.takes_audio, frontends)
+        settings = spec, context.config, engine.info.precision
+        both: list[RequestProtocol] = [NativeProtocol(*settings), CeleryProtocol(*settings)]
+        protocols = {protocol.stream(lane): protocol for protocol in both}
+        self.consumer = Consumer(context, spec.name, lane, protocols, limiter, self.stopping)
+        self._preprocessor = Preprocessor(tokenizer, context.config.max_reply_bytes)
+        self._workflows = Workflows(canvas_app, context.broker, engine.ended[lane])
+        self._writer = ResultWriter(
+            context, protocols, engine.ended[lane], limiter, self._workflows
+        )
 
-    def start(self) -> list[threading.Thread]:  # noqa: C901 (one function, on purpose)
-        """Start a thread for each part of a request's way, and give those that claim.
+    @property
+    def is_receiving(self) -> bool:
+        return self._receiver is not None and self._receiver.is_alive()
 
-        Each step takes a batch of requests. Lanes meet only in the engine.
-        """
-        engine, name = self._engine, self.spec.name
+    def start(self) -> None:
+        """Start a thread for each part of a request's way. Each step takes a batch of requests."""
 
-        def receive(lane: _LaneStages) -> None:
-            for claim in lane.consumer.claims():  # 1. Claim entries from Redis.
-                requests = lane.consumer.parse(claim)  # 2. Parse and check them.
-                for prepared in lane.preprocessor.tokenize(requests):  # 3. Tokenise.
-                    engine.submit(prepared)
+        def receive() -> None:
+            for claim in self.consumer.claims():  # 1. Claim entries from Redis.
+                self.submit(claim)
 
-        def receive_large(lane: _LaneStages) -> None:
+        def receive_large() -> None:
             while True:
-                engine.submit(lane.preprocessor.tokenize_large())  # 3, for large requests.
+                self._engine.submit(self._preprocessor.tokenize_large())  # 3, for large requests.
 
-        def run() -> None:
+        def reply() -> None:
+            self._writer.connect()
             while not self._closed.is_set():
-                outputs = engine.executor.step()  # 4. Schedule a batch, and 5. run it.
-                engine.process_outputs(outputs)
+                self._writer.write(self._writer.wait_for_ended())  # 6. Reply, and delete the entry.
 
-        def reply(lane: _LaneStages) -> None:
-            lane.writer.connect()
-            while not self._closed.is_set():
-                lane.writer.write(lane.writer.wait_for_ended())  # 6. Reply, and delete the entry.
+        start_thread(f"{self._name}.workflows", self._workflows.run)
+        start_thread(f"{self._name}.reply", reply)
+        for _ in range(_THREADS_FOR_LARGE_REQUESTS):
+            start_thread(f"{self._name}.tokenize", receive_large)
+        self._receiver = start_thread(f"{self._name}.receive", receive)
 
-        engine.executor.step(sleep_s=0)  # or the time since loading would pass for a hung step
-        self._running, claimers = start_thread(f"{name}.engine", run), []
-        for key, lane in self._lanes.items():
-            start_thread(f"{name}.{key}.workflows", lane.workflows.run)
-            start_thread(f"{name}.{key}.reply", partial(reply, lane))
-            for _ in range(_THREADS_FOR_LARGE_REQUESTS):
-                start_thread(f"{name}.{key}.tokenize", partial(receive_large, lane))
-            claimers.append(start_thread(f"{name}.{key}.receive", partial(receive, lane)))
-        return claimers
-
-    def wait_until_stopped(self) -> None:
-        """Wait, so that no batch is launched while Python shuts down; but not for a hung one."""
-        if self._running:
-            self._running.join(timeout=1)
+    def submit(self, claim: Claim) -> None:
+        requests = self.consumer.parse(claim)  # 2. Parse and check them.
+        for prepared in self._preprocessor.tokenize(requests):  # 3. Tokenise.
+            self._engine.submit(prepared)  # The engine 4. schedules a batch, and 5. runs it.

@@ -16,7 +16,7 @@ from encoderq.redis_url import BadUrl, without_secrets
 from encoderq.retries import Retries, is_outage
 from encoderq.transport import checked
 from encoderq_worker.core.errors import StartupError
-from encoderq_worker.core.threads import Stopped
+from encoderq_worker.core.threads import Stopped, start_thread
 
 log = structlog.get_logger()
 
@@ -86,6 +86,23 @@ class Broker:
                 if has_logged:
                     log.info("Redis works again")
                 return result
+
+    def repeat(
+        self,
+        name: str,
+        chore: Callable[[], None],
+        every_s: float,
+        stop: threading.Event | None = None,
+    ) -> threading.Thread:
+        """Start a thread that does a chore now and again, until `stop` or else `closed` is set."""
+
+        def run() -> None:
+            while True:
+                self.retry_forever(chore, stop)
+                if (stop or self.closed).wait(every_s):
+                    return
+
+        return start_thread(name, run)
 
 
 Word = bytes | str | int

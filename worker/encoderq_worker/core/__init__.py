@@ -1,1 +1,1 @@
-"""Settings, errors, types, logging and threads, which every other layer may use."""
+"""Settings, errors, types, logging, threads and processes, which every other layer may use."""

@@ -53,6 +53,13 @@ class WorkerConfig:
     gpu_weights_percent: float = _setting(
         100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100
     )
+    frontends: int | None = _setting(
+        None,
+        "Processes that claim, tokenise and reply. With 0, the engine's process does.",
+        shown="by cores on a GPU, else 0",
+        least=0,
+        most=64,
+    )
     decoder_slots: int | None = _setting(None, "Sequences generated at once.", shown="by memory")
 
     max_request_bytes: int = _setting(32 * MIB, "Largest request.")

@@ -1,7 +1,7 @@
 """What can go wrong in a worker, by who has to act on it."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Choice = TypeVar("Choice", bound=str)
 
@@ -22,6 +22,9 @@ class RequestFailure(Exception):
         self.code = code
         self.message = message
         self.index = index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestFailure, (self.code, self.message, self.index)
 
     @property
     def status(self) -> str:

@@ -11,7 +11,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
 from encoderq_worker.engine.micro_batch import LaneActivity
-from encoderq_worker.engine.request import EngineOutput, EngineRequest, RequestState, Stage
+from encoderq_worker.engine.request import (
+    EngineOutput,
+    EngineRequest,
+    Progress,
+    RequestState,
+    Stage,
+)
 
 _REMEMBERED = 32
 
@@ -94,10 +100,8 @@ class BaseExecutor(ABC, Generic[S]):
     def terminate(self, keys: list[int], reason: RequestFailure) -> None:
         self._inbox.put((keys, reason))
 
-    def progress(self, key: int) -> tuple[Stage, float]:
-        """A submitted request's stage, and when it was first launched, or 0."""
-        state = self.states.get(key)
-        return (state.stage, state.started_at) if state else (Stage.PREPARING, 0.0)
+    def progress(self) -> Progress:
+        return {key: (state.stage, state.started_at) for key, state in self.states.copy().items()}
 
     def step(self, sleep_s: float = LONGEST_SLEEP_S) -> list[EngineOutput]:
         """Run the loop once, and give what has ended. If idle, it waits up to `sleep_s`."""

@@ -23,14 +23,9 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
     for part in slices:
         state, first, end = part.state, part.first, part.end
         request = state.request
-        if end - first == 1:  # as most queries are, and then slices would cost more
-            texts.append(request.tokens[first])
-            lengths.append(state.lengths[first])
-            normalize.append(request.normalize)
-        else:
-            texts += request.tokens[first:end]
-            lengths += state.lengths[first:end]
-            normalize += [request.normalize] * (end - first)
+        texts.append(request.ids[state.offsets[first] : state.offsets[end]])
+        lengths += state.lengths[first:end]
+        normalize += [request.normalize] * (end - first)
         wants |= request.wants
     return PackedBatch(
         ids=np.concatenate(texts, dtype=np.int32),

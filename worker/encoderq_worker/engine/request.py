@@ -1,6 +1,6 @@
 """What goes into the engine, what comes out of it, and what it keeps in between.
 
-`EngineRequest` and `EngineOutput` are plain data, so that they could cross to another process.
+`EngineRequest` and `EngineOutput` are plain data, since they cross between processes.
 What is made for every request is a `Struct`, at a fifth of the cost of a dataclass or named tuple.
 """
 
@@ -33,6 +33,10 @@ class Stage(Enum):
     ENDED = "ended"
 
 
+#: For the key of each request in the engine: its stage, and when it was first launched, or 0.
+Progress = dict[int, tuple[Stage, float]]
+
+
 class Decoding(NamedTuple):
     """How an encoder-decoder generates for a request."""
 
@@ -48,14 +52,16 @@ class Decoding(NamedTuple):
 
 
 class EngineRequest(Struct, frozen=True, gc=False):
-    """The engine's immutable input. Each of `tokens` is a sequence, which it calls a text."""
+    """The engine's immutable input. It holds sequences, which it calls texts."""
 
     #: Names the request to `terminate`, and in its output.
     key: int
     lane: Lane
     #: On the monotonic clock.
     deadline: float
-    tokens: list[TokenIds]
+    #: The texts end to end, and each one's number of tokens.
+    ids: TokenIds
+    lengths: list[int]
     #: The memory to reserve for its output.
     output_bytes: int = 0
     normalize: bool = False
@@ -104,7 +110,7 @@ class RequestState:
 
     def __init__(self, request: EngineRequest, now: float = 0.0) -> None:
         self.request, self.lane = request, request.lane
-        self.lengths = lengths = [*map(len, request.tokens)]
+        self.lengths = lengths = request.lengths
         #: `offsets[i]` tokens come before text `i`.
         self.offsets = [0, lengths[0]] if len(lengths) == 1 else [0, *accumulate(lengths)]
         self.stage = Stage.WAITING
@@ -119,6 +125,9 @@ class RequestState:
     def mark_running(self, now: float) -> None:
         if self.stage is not Stage.RUNNING:
             self.started_at, self.stage = now, Stage.RUNNING
+
+    def ids_of(self, text: int) -> TokenIds:
+        return self.request.ids[self.offsets[text] : self.offsets[text + 1]]
 
     def item_of(self, text: int) -> int:
         return self.request.items[text] if self.request.items else text

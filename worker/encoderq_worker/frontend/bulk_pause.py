@@ -13,7 +13,7 @@ import structlog
 
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.core.errors import cancelled, timed_out
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.protocols.base import Outcome
 from encoderq_worker.frontend.request import Request
 
@@ -40,7 +40,7 @@ class BulkPause:
     Celery's results pass too: reading one does not delete it, so their pause would never end.
     """
 
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: FrontendContext) -> None:
         self._context = context
         self._waiting: dict[Request, Outcome] = {}
         self._allowed_bytes = 0.0

@@ -20,7 +20,7 @@ from encoderq_worker.broker.streams import (
     Streams,
 )
 from encoderq_worker.core.errors import RequestFailure, timed_out
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.leases import Leases
 from encoderq_worker.frontend.protocols.base import RequestProtocol
@@ -33,8 +33,6 @@ _TRIES_ALONE = 2
 _LOOK_FOR_EXPIRED_S = 0.2
 # Every worker has followed a failover by then.
 _LONGEST_SETTLING_S = 5.0
-# Suspects have the worker for about this long at a time, and then other requests have it as long.
-_SUSPECTS_TURN_S = 2.0
 _PATIENCE_S = 0.25
 _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, most_per_entry=1 << 18)
 
@@ -44,7 +42,7 @@ class Consumer:
 
     def __init__(
         self,
-        context: WorkerContext,
+        context: FrontendContext,
         model: str,
         lane: Lane,
         protocols: Mapping[str, RequestProtocol],
@@ -65,8 +63,8 @@ class Consumer:
         self._openings = 1
         self._reconnected_at = -math.inf
         self._look_for_expired_at = 0.0
-        self._try_suspects_at = 0.0
-        self._drain_s = _SUSPECTS_TURN_S
+        #: Whether a suspected poison message waits, as of the last look.
+        self.suspect_waits = False
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def claims(self) -> Iterator[Claim]:
@@ -83,13 +81,15 @@ class Consumer:
                 continue
             if self._streams.is_drained:
                 self._watcher.arm()
-            with self._context.isolation.shared():
+            with self._context.claim_pause.claiming():
                 if (claim := self._claim(budget, mode)).entries:
                     yield claim
             if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):
                 self._look_for_expired_at = time.monotonic() + _LOOK_FOR_EXPIRED_S
-            if claim.suspect_waits and time.monotonic() >= self._try_suspects_at:
-                yield from self._claim_suspects()
+
+    def claim_suspect(self) -> Claim:
+        """Claim one suspected poison message. Any thread may, while claims are paused."""
+        return self._claim(PrefetchBudget(1, 1, 1), "suspect")
 
     def parse(self, claim: Claim) -> list[Request]:
         """Give the requests that are to run. The others go straight to the writer."""
@@ -114,35 +114,11 @@ class Consumer:
         held = self._context.in_flight.snapshot() if self._lane == "bulk" else []
         return any(request.is_paused for request in held)
 
-    def _claim_suspects(self) -> Iterator[Claim]:
-        """Claim suspected poison messages one at a time, with nothing else in the worker.
-
-        A crash is then the suspect's own, and harms no other request. One that outlasts its turn
-        goes on beside other requests, but never beside another suspect.
-        """
-        isolation = self._context.isolation
-        if isolation.suspect not in self._context.in_flight:
-            log.warning("workers died holding a request; claims pause to try it alone")
-            with isolation.exclusive():
-                is_alone = self._wait_until_alone(time.monotonic() + self._drain_s)
-                # Else a suspect could wait for ever behind requests that each take longer.
-                self._drain_s = _SUSPECTS_TURN_S if is_alone else 2 * self._drain_s
-                turn_ends, one = time.monotonic() + _SUSPECTS_TURN_S, PrefetchBudget(1, 1, 1)
-                while is_alone and (claim := self._claim(one, "suspect")).entries:
-                    yield claim
-                    isolation.suspect = claim.entries[0].origin
-                    is_alone = self._wait_until_alone(turn_ends)
-        self._try_suspects_at = time.monotonic() + self._drain_s
-
-    def _wait_until_alone(self, give_up: float) -> bool:
-        while not self._stopping.is_set() and time.monotonic() < give_up:
-            if self._context.in_flight.wait_until_idle(_PATIENCE_S):
-                return True
-        return False
-
     def _claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
         attempt = partial(self._try_to_claim, budget, mode)
         claim = self._context.broker.retry_forever(attempt, self._stopping)
+        if mode != "new":
+            self.suspect_waits = claim.suspect_waits
         # Redis read its clock before we read ours, so our deadlines are never the earlier ones.
         # The lesser of two readings keeps one delayed answer from making them much later.
         self._clock_offsets_s.append(time.monotonic() - claim.now_ms / 1000)
@@ -167,6 +143,7 @@ class Consumer:
         enqueued_ms = int(origin.entry_id.partition("-")[0])
         size = origin.size if len(fields) == 1 else sum(map(len, fields.values()))
         request = Request(origin, self._model, self._lane, size, enqueued_ms, server, now)
+        request.key = next(self._context.keys)
         protocol = self._protocols[origin.stream]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:

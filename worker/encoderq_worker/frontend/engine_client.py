@@ -4,90 +4,93 @@ import threading
 import time
 from collections.abc import Iterable
 from queue import SimpleQueue
-from typing import Any
+from typing import Protocol
 
 from encoderq.keys import LANES
-from encoderq_worker.backends.base import Backend
-from encoderq_worker.backends.seq2seq.base import DecoderBackend
-from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure
-from encoderq_worker.engine.admission import CapacityScheduler
-from encoderq_worker.engine.executor import Executor
-from encoderq_worker.engine.generation.executor import GenerationExecutor
-from encoderq_worker.engine.micro_batch import LaneActivity
-from encoderq_worker.engine.request import EngineOutput, EngineRequest, Stage
+from encoderq_worker.engine.core import EngineInfo
+from encoderq_worker.engine.request import EngineOutput, EngineRequest, Progress, Stage
+from encoderq_worker.frontend.groups import Group, form_groups, join, split
 from encoderq_worker.frontend.request import Request
 
 #: A request with the engine's input for it, or with why it has none.
 Prepared = tuple[Request, EngineRequest | RequestFailure]
 
 
-class EngineClient:
-    """Submits requests to the engine, and puts each in `ended` exactly once, however it ends."""
+class Engines(Protocol):
+    """The worker's engines, which may be in another process. No call waits."""
 
-    def __init__(
-        self, backend: Backend | DecoderBackend, config: WorkerConfig, activity: LaneActivity
-    ) -> None:
-        self._backend = backend
-        capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * config.max_reply_bytes)
-        self.executor = (
-            GenerationExecutor(backend, capacity, activity=activity)
-            if isinstance(backend, DecoderBackend)
-            else Executor(backend, capacity, activity=activity)
-        )
+    def submit(self, model: str, requests: list[EngineRequest]) -> None: ...
+
+    def terminate(self, model: str, keys: list[int], reason: RequestFailure) -> None: ...
+
+
+class EngineClient:
+    """Submits requests to the engine, and puts each in `ended` exactly once, however it ends.
+
+    The engine takes a group for one request. So if a member is aborted, or the engine fails on it,
+    the whole group ends there, and the other members are submitted again, each alone.
+    """
+
+    def __init__(self, engines: Engines, model: str, info: EngineInfo) -> None:
+        self._engines = engines
+        self._model = model
+        self.info = info
         #: For each lane, the requests that wait for their reply to be written.
         self.ended = {lane: SimpleQueue[list[Request]]() for lane in LANES}
-        self._submitted: dict[int, Request] = {}
+        self._submitted: dict[int, Group] = {}
+        self._aborted: dict[Request, RequestFailure] = {}
         # A cancel can come while its request is being tokenised.
         self._lock = threading.Lock()
 
     def submit(self, prepared: list[Prepared]) -> None:
-        """Hand requests to the engine, except those that have failed or been aborted meanwhile."""
-        inputs = []
+        """Hand one lane's requests over, except those that have failed or been aborted."""
+        members: Group = []
         with self._lock:
             for request, made in prepared:
                 if isinstance(made, RequestFailure):
                     self._end_early([request], made)
                 elif not request.has_ended:
-                    self._submitted[request.key] = request
-                    inputs.append(made)
-            self.executor.submit(inputs)
+                    members.append((request, made))
+            self._submit(form_groups(members, self.info))
 
     def abort(self, requests: list[Request], reason: RequestFailure) -> None:
         """End requests wherever they are. It does nothing to one that has ended."""
         with self._lock:
-            self.executor.terminate([each.key for each in requests], reason)
-            self._end_early([each for each in requests if each.key not in self._submitted], reason)
+            submitted = [x for x in requests if x.group_key is not None and not x.has_ended]
+            self._aborted.update(dict.fromkeys(submitted, reason))
+            keys = {each.group_key for each in submitted if each.group_key is not None}
+            self._engines.terminate(self._model, list(keys), reason)
+            self._end_early([each for each in requests if each.group_key is None], reason)
 
     def process_outputs(self, outputs: list[EngineOutput]) -> None:
-        ended = []
+        ended: list[Request] = []
+        again: list[Group] = []
         with self._lock:
             for output in outputs:
-                ended.append(request := self._submitted.pop(output.key))
-                request.output = output
-                request.end(output.failure)
+                group, failure = self._submitted.pop(output.key), output.failure
+                is_final = len(group) == 1 or not failure or failure.code == "timed_out"
+                for member, its_output in zip(group, split(group, output), strict=True):
+                    request = member[0]
+                    reason = self._aborted.pop(request, None) if self._aborted else None
+                    if is_final or reason:
+                        request.output = its_output
+                        request.end(failure if is_final else reason)
+                        ended.append(request)
+                    else:
+                        again.append([member])
+            self._submit(again)
         self._put(ended)
 
-    def progress(self, request: Request) -> tuple[Stage, float]:
-        """A request's stage, and when it was first launched, or 0."""
-        if request.has_ended:
-            return Stage.ENDED, request.output.started_at
-        return self.executor.progress(request.key)
-
-    def stats(self) -> dict[str, Any]:
-        """The engine's part of a model's report. Its counts run from the worker's start."""
-        backend, iterations = self._backend, self.executor.iterations
-        return {
-            "backend": backend.name,
-            "device": backend.device,
-            "precision": backend.precision,
-            "memory_bytes": backend.memory_bytes(),
-            "max_num_tokens": backend.max_num_tokens,
-            "batches": iterations.count,
-            "texts": iterations.texts,
-            "tokens": iterations.tokens,
-            "busy_s": iterations.busy_s,
-        }
+    def _submit(self, groups: Iterable[Group]) -> None:
+        inputs = []
+        for group in groups:
+            inputs.append(made := join(group))
+            self._submitted[made.key] = group
+            for request, _ in group:
+                request.group_key = made.key
+        if inputs:
+            self._engines.submit(self._model, inputs)
 
     def _end_early(self, requests: Iterable[Request], reason: RequestFailure) -> None:
         ended = [request for request in requests if not request.has_ended]
@@ -100,3 +103,11 @@ class EngineClient:
         for lane, queue in self.ended.items():
             if its := [request for request in ended if request.lane == lane]:
                 queue.put(its)
+
+
+def progress_of(request: Request, in_engine: Progress) -> tuple[Stage, float]:
+    """A request's stage, and when it was first launched, or 0."""
+    if request.has_ended:
+        return Stage.ENDED, request.output.started_at
+    key = request.key if request.group_key is None else request.group_key
+    return in_engine.get(key, (Stage.PREPARING, 0.0))

@@ -1,5 +1,6 @@
-"""The requests that the worker has claimed and not yet committed, and the limits on claiming."""
+"""The requests that a front end has claimed and not yet committed, and the limits on claiming."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -86,10 +87,6 @@ class InFlightRequests:
             held = self._requests.values()
             return self._changed.wait_for(lambda: all(each.is_paused for each in held), timeout_s)
 
-    def wait_until_empty(self, timeout_s: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._requests, timeout_s)
-
     def _to_terminate(self, held: Iterable[Request]) -> list[Request]:
         return list(self._cancels.covered([each for each in held if not each.has_ended]))
 
@@ -104,11 +101,13 @@ _ENTRY_SHARE = 8
 class PrefetchLimiter:
     """Bounds what one lane holds: enough to keep the device busy. The rest stays in Redis."""
 
-    def __init__(self, max_batch_size: int, max_num_tokens: int, is_audio: bool = False) -> None:
-        self._entries = 4 * max_batch_size
-        self._bytes = _BATCHES * max_num_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
-        self._most_per_entry = self._bytes // _ENTRY_SHARE
-        self._most_at_once = max_batch_size
+    def __init__(self, max_texts: int, max_tokens: int, is_audio: bool, frontends: int) -> None:
+        """Take a batch's limits, and the number of front ends that share the lane's budget."""
+        whole_bytes = _BATCHES * max_tokens * (_AUDIO_BYTES if is_audio else _TEXT_BYTES)
+        self._most_at_once = math.ceil(max_texts / frontends)
+        self._entries = 4 * self._most_at_once
+        self._bytes = math.ceil(whole_bytes / frontends)
+        self._most_per_entry = whole_bytes // _ENTRY_SHARE
         self._changed = threading.Condition()
 
     def wait(self, timeout_s: float) -> PrefetchBudget | None:
@@ -133,37 +132,32 @@ class PrefetchLimiter:
             self._changed.notify()
 
 
-class IsolationLock:
-    """Lets one consumer pause all others, so that a suspected poison message runs alone."""
+class ClaimPause:
+    """Pauses a front end's consumers, so that a suspected poison message can run alone."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._inside = 0
-        self._is_exclusive = False
-        #: The last one that was tried.
-        self.suspect: Origin | None = None
+        self._claiming = 0
+        self._is_on = False
+
+    @property
+    def has_taken_effect(self) -> bool:
+        with self._changed:
+            return self._is_on and not self._claiming
+
+    def switch(self, is_on: bool) -> None:
+        with self._changed:
+            self._is_on = is_on
+            self._changed.notify_all()
 
     @contextmanager
-    def shared(self) -> Iterator[None]:
+    def claiming(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._is_exclusive)
-            self._inside += 1
+            while self._is_on:
+                self._changed.wait()
+            self._claiming += 1
         try:
             yield
         finally:
             with self._changed:
-                self._inside -= 1
-                self._changed.notify_all()
-
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._is_exclusive)
-            self._is_exclusive = True
-            self._changed.wait_for(lambda: not self._inside)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._is_exclusive = False
-                self._changed.notify_all()
+                self._claiming -= 1

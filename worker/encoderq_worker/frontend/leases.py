@@ -1,19 +1,17 @@
-"""Keeps other workers from taking what this one holds, or invites them to."""
+"""Keeps other consumers from taking what this front end holds, or invites them to."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
 from encoderq import keys
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 
-SHOW_ALIVE_EVERY_S = 0.25
-# A worker whose connection is cut has this long, less the pause above, to open another.
-_ALIVE_MS = 1200
+RENEWALS_A_LEASE = 7
 
 
 class Leases:
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: FrontendContext) -> None:
         self._context = context
         self._script = context.broker.script("lease")
 
@@ -35,23 +33,3 @@ class Leases:
             held[request.origin.stream].append(request.origin.entry_id)
         for stream in list(only or held):
             self._script([stream], [keys.GROUP, self._context.consumer_name, action, *held[stream]])
-
-
-class Liveness:
-    """Lets others take over from a killed worker long before its leases expire.
-
-    A worker subscribes to a channel of its own, which ends when its process does, and keeps setting
-    a short-lived key of the same name. Only with both gone is it taken for dead: the channel covers
-    a worker that stalls, and the key one that reconnects or that Redis will not let subscribe.
-    """
-
-    def __init__(self, context: WorkerContext) -> None:
-        self._name = f"encoderq:alive:{context.consumer_name}"
-        self._script = context.broker.script("alive")
-        self._subscription = context.broker.target.connection()
-
-    def show(self) -> None:
-        self._script([self._name], [_ALIVE_MS])
-        # Subscribing again changes nothing, and shows that the connection works.
-        self._subscription.send_command("SUBSCRIBE", self._name)
-        self._subscription.read_answer()

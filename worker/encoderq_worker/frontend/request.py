@@ -1,10 +1,9 @@
 """A claimed request as the front end knows it: where it came from, and where its reply goes."""
 
 import math
-from itertools import count
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from encoderq.keys import Lane
 from encoderq_worker.broker.streams import Origin
@@ -33,7 +32,9 @@ class Request(Struct, eq=False):
     #: On the monotonic clock.
     claimed_at: float = 0.0
     #: Names it to the engine.
-    key: int = field(default_factory=count().__next__)
+    key: int = 0
+    #: The key under which it was last submitted: its group's.
+    group_key: int | None = None
 
     # From its protocol. An empty id means that none could be read.
     id: str = ""

@@ -15,7 +15,7 @@ from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
 from encoderq_worker.broker.connection import Command, DedicatedConnection, Word
 from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
 from encoderq_worker.frontend import bulk_pause
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
@@ -34,7 +34,7 @@ _STAGED_FROM_BYTES = 16_384
 class Committer:
     """Writes outcomes through commit.lua, on a connection of its own. It is not thread-safe."""
 
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: FrontendContext) -> None:
         self._script = context.broker.script("commit")
         self._connection = DedicatedConnection(context.broker.redis)
         self._staging = f"encoderq:staged:{context.consumer_name}:"
@@ -95,7 +95,7 @@ class ResultWriter:
 
     def __init__(
         self,
-        context: WorkerContext,
+        context: FrontendContext,
         protocols: Mapping[str, RequestProtocol],
         ended: SimpleQueue[list[Request]],
         limiter: PrefetchLimiter,

@@ -27,7 +27,8 @@ from encoderq import queues
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.threads import start_thread
-from encoderq_worker.monitoring.stats import BOUNDS_S, Ending, Stats
+from encoderq_worker.monitoring.reports import Totals
+from encoderq_worker.monitoring.stats import BOUNDS_S, Ending
 
 Reports = dict[str, dict[str, Any]]
 
@@ -50,9 +51,9 @@ _LANE = ["model", "lane"]
 
 
 class Metrics(Collector):
-    def __init__(self, broker: Broker, stats: Stats, reports: Callable[[], Reports]) -> None:
+    def __init__(self, broker: Broker, totals: Totals, reports: Callable[[], Reports]) -> None:
         self._broker = broker
-        self._stats = stats
+        self._totals = totals
         self._reports = reports
 
     def collect(self) -> Iterator[Metric]:
@@ -64,15 +65,16 @@ class Metrics(Collector):
             yield from _queues(queues.depths(self._broker.redis, list(reports)))
 
     def _requests(self) -> Iterator[Metric]:
+        counts = self._totals.counts
         ended = CounterMetricFamily(
             "encoderq_requests", "Requests answered.", labels=Ending._fields
         )
-        for ending, count in self._stats.endings().items():
+        for ending, count in counts.endings.items():
             ended.add_metric(ending, count)
         again = CounterMetricFamily(
             "encoderq_requests_resumed", "Taken over, or back from a delay.", labels=["model"]
         )
-        for model, count in list(self._stats.taken_again.items()):
+        for model, count in counts.taken_again.items():
             again.add_metric([model], count)
         whole = HistogramMetricFamily(
             "encoderq_request_seconds", "From enqueue to commit, of successes.", labels=_LANE
@@ -80,7 +82,7 @@ class Metrics(Collector):
         stages = CounterMetricFamily(
             "encoderq_stage_seconds", "The same time, by stage.", labels=[*_LANE, "stage"]
         )
-        for lane, times in self._stats.times().items():
+        for lane, times in counts.times.items():
             bounds = [*map(str, map(float, BOUNDS_S)), "+Inf"]
             buckets = list(zip(bounds, accumulate(times.counts), strict=True))
             whole.add_metric(lane, buckets, sum(times.stage_s.values()))

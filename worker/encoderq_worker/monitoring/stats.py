@@ -2,21 +2,16 @@
 
 import threading
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from contextlib import suppress
+from collections import Counter
 from dataclasses import dataclass, field
+from operator import add
 from time import monotonic
-from typing import Any, NamedTuple
-
-import pynvml
+from typing import NamedTuple
 
 from encoderq.presence import STAGES
 from encoderq_worker.broker.connection import Broker
-from encoderq_worker.engine.request import Stage
 from encoderq_worker.frontend.context import Observer
-from encoderq_worker.frontend.engine_client import EngineClient
 from encoderq_worker.frontend.request import Request
-from encoderq_worker.models.spec import ModelSpec
 
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600)
 
@@ -37,6 +32,10 @@ class Times:
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_S) + 1))
     stage_s: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
 
+    def __add__(self, other: "Times") -> "Times":
+        stage_s = {stage: self.stage_s[stage] + other.stage_s[stage] for stage in STAGES}
+        return Times(list(map(add, self.counts, other.counts)), stage_s)
+
 
 def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float, ...]:
     """Where each of `STAGES` began, and where the last ended. One never reached takes no time."""
@@ -53,21 +52,51 @@ def moments(request: Request, clock_offset_s: float, now: float) -> tuple[float,
     )
 
 
-class Stats(Observer):
+@dataclass
+class Counts:
+    """What became of requests over some time."""
+
+    endings: Counter[Ending] = field(default_factory=Counter)
+    #: By model and lane.
+    times: dict[tuple[str, str], Times] = field(default_factory=dict)
+    #: By model.
+    taken_again: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "Counts") -> "Counts":
+        times = {
+            lane: self.times.get(lane, Times()) + other.times.get(lane, Times())
+            for lane in self.times | other.times
+        }
+        return Counts(self.endings + other.endings, times, self.taken_again + other.taken_again)
+
+    def by_task(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for ending, count in self.endings.items():
+            counts[ending.task] += count
+        return counts
+
+
+class StatsRecorder(Observer):
+    """Counts in a front end."""
+
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._lock = threading.Lock()
-        self._endings: Counter[Ending] = Counter()
-        self._times: defaultdict[tuple[str, str], Times] = defaultdict(Times)
-        self.taken_again: Counter[str] = Counter()
-        self.answered_at = monotonic()
+        self._counts = Counts()
+
+    def take(self) -> Counts | None:
+        """Give the counts since the last call, if there are any."""
+        with self._lock:
+            if not (self._counts.endings or self._counts.taken_again):
+                return None
+            counts, self._counts = self._counts, Counts()
+            return counts
 
     def resumed(self, requests: list[Request]) -> None:
         with self._lock:
-            self.taken_again[requests[0].model] += len(requests)
+            self._counts.taken_again[requests[0].model] += len(requests)
 
     def answered(self, requests: list[Request]) -> None:
-        now = self.answered_at = monotonic()
         if not requests:
             return
         kinds = Counter(
@@ -77,56 +106,15 @@ class Stats(Observer):
             ]
         )
         model, lane, offset_s = requests[0].model, requests[0].lane, self._broker.clock_offset_s
+        now = monotonic()
         rows = [moments(request, offset_s, now) for request in requests if not request.failure]
         with self._lock:
             for (task, status, code), count in kinds.items():
-                self._endings[Ending(model, lane, task or "unknown", status, code)] += count
-            times = self._times[model, lane]
+                self._counts.endings[Ending(model, lane, task or "unknown", status, code)] += count
+            if (times := self._counts.times.get((model, lane))) is None:
+                times = self._counts.times[model, lane] = Times()
             for row in rows:
                 times.counts[bisect_left(BOUNDS_S, now - row[0])] += 1
             sums = list(map(sum, zip(*rows, strict=True)))
             for stage, start, end in zip(STAGES, sums, sums[1:], strict=False):
                 times.stage_s[stage] += end - start
-
-    def endings(self) -> dict[Ending, int]:
-        with self._lock:
-            return dict(self._endings)
-
-    def times(self) -> dict[tuple[str, str], Times]:
-        with self._lock:
-            return {k: Times(t.counts.copy(), t.stage_s.copy()) for k, t in self._times.items()}
-
-    def by_task(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for ending, count in self.endings().items():
-            counts[ending.task] += count
-        return counts
-
-
-def report(
-    spec: ModelSpec, engine: EngineClient, stats: Stats, held: list[Request], gpu_uuid: str | None
-) -> dict[str, Any]:
-    """One model's statistics as plain data, for heartbeats, `celery inspect` and metrics."""
-    name = spec.name
-    held = [request for request in held if request.model == name]
-    stages = Counter([engine.progress(request)[0] for request in held])
-    outcomes = dict.fromkeys(("ok", "cancelled", "timed_out", "error"), 0)
-    for ending, count in stats.endings().items():
-        outcomes[ending.status] += count if ending.model == name else 0
-    made = {
-        **engine.stats(),
-        "revision": spec.revision,
-        "held": {stage.value: stages[stage] for stage in Stage},
-        "paused": sum(request.is_paused for request in held),
-        "outcomes": outcomes,
-        "stage_s": {
-            lane: {"requests": sum(times.counts), **times.stage_s}
-            for (model, lane), times in stats.times().items()
-            if model == name
-        },
-    }
-    if gpu_uuid and made["backend"] != "cpu":
-        with suppress(pynvml.NVMLError):
-            rates = pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid))
-            made["gpu_idle_share"] = 1 - rates.gpu / 100
-    return made

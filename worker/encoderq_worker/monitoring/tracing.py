@@ -1,11 +1,9 @@
 """OpenTelemetry spans for requests that carry a `traceparent`. Importing this needs the SDK."""
 
 import os
-import re
 import time
 from collections import deque
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import structlog
 from opentelemetry import trace
@@ -15,26 +13,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from encoderq.presence import STAGES
-from encoderq_worker.broker.connection import Broker
-from encoderq_worker.frontend.context import Observer
-from encoderq_worker.frontend.request import Request
-from encoderq_worker.monitoring.stats import moments
+from encoderq_worker.monitoring.spans import SpanRecord
 
 log = structlog.get_logger()
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-# A span costs more than a small request does, so no more than this many requests get them.
-_MOST_A_FLUSH = 100
 FLUSH_EVERY_S = 0.5
-# The fourth part holds the flags, of which only the lowest bit says this.
-_SAMPLED = re.compile(r"(?:[^-]*-){3}[0-9a-f][13579bdf]")
-
-
-class _Record(NamedTuple):
-    traceparent: str
-    task: str
-    attributes: dict[str, Any]
-    moments: tuple[float, ...]
 
 
 def find_provider() -> TracerProvider | None:
@@ -54,33 +38,12 @@ def find_provider() -> TracerProvider | None:
     return provider
 
 
-class Tracing(Observer):
+class Tracing:
     """Makes spans afterwards, from a request's recorded moments, and off its path."""
 
-    def __init__(self, provider: TracerProvider, broker: Broker) -> None:
+    def __init__(self, provider: TracerProvider, records: deque[SpanRecord]) -> None:
         self._tracer = provider.get_tracer("encoderq")
-        self._broker = broker
-        self._records: deque[_Record] = deque(maxlen=_MOST_A_FLUSH)
-
-    def answered(self, requests: list[Request]) -> None:
-        for request in requests:
-            # A trace that its producer did not sample would only push out one that it did.
-            if (parent := request.traceparent) is None or not _SAMPLED.match(parent):
-                continue
-            attributes = {
-                "messaging.system": "redis",
-                "messaging.operation.name": "process",
-                "messaging.message.id": request.id,
-                "encoderq.model": request.model,
-                "encoderq.lane": request.lane,
-                "encoderq.status": request.status,
-                "encoderq.texts": len(request.output.lengths),
-                "encoderq.tokens": sum(request.output.lengths),
-            }
-            if request.failure:
-                attributes["error.type"] = request.failure.code
-            times = moments(request, self._broker.clock_offset_s, time.monotonic())
-            self._records.append(_Record(parent, request.task, attributes, times))
+        self._records = records
 
     def flush(self) -> None:
         to_wall_clock = time.time() - time.monotonic()

@@ -16,6 +16,8 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import Sequences, of_texts
 
+_NO_IDS = np.empty(0, np.int32)
+
 
 class TaskParams(ABC):
     """One request's checked fields. Each task has a subclass, which reads them from `Fields`.
@@ -59,14 +61,14 @@ class TaskParams(ABC):
         self.texts, tokens = (), sequences.tokens
         if tokenizer.template.is_empty:
             tokens = self._fill_empty(tokens)
-        self.output_bytes = len(tokens) * self.bytes_per_text
-        if self.bytes_per_token:
-            self.output_bytes += sum(map(len, tokens)) * self.bytes_per_token
+        ids = tokens[0] if len(tokens) == 1 else np.concatenate([_NO_IDS, *tokens], dtype=np.int32)
+        self.output_bytes = len(tokens) * self.bytes_per_text + len(ids) * self.bytes_per_token
         return EngineRequest(
             key,
             lane,
             deadline,
-            tokens,
+            ids,
+            [*map(len, tokens)],
             self.output_bytes,
             self.normalize,
             self.wants,

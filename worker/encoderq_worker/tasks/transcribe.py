@@ -17,8 +17,8 @@ from encoderq_worker.tasks.sequences import Sequences
 
 # Whisper makes words up for noise, but its first step tells how likely those are.
 _NO_SPEECH = 0.6
-# A few bytes can decode to hours, so the queue's own bounds do not bound this memory. While the
-# process holds this many windows, about 1 MB each, audio of more than one window waits.
+# A few bytes can decode to hours, so the queue's own bounds do not bound this memory. While a
+# front end holds its share of this many windows, about 1 MB each, audio of more than one waits.
 _MOST_WINDOWS = 1024
 _WAIT_S = 0.05
 _windows_held = WeakValueDictionary[int, Any]()
@@ -31,6 +31,7 @@ class Transcribe(TaskParams):
     def __init__(self, fields: Fields) -> None:
         self._model = model = cast(Whisper, fields.spec.architecture)
         self._most_s = fields.config.max_audio_s
+        self._most_windows = _MOST_WINDOWS // (fields.config.frontends or 1)
         if not fields.has("audio"):
             raise invalid("audio is required: the bytes of a file")
         if not isinstance(file := fields.take("audio"), bytes):
@@ -58,7 +59,7 @@ class Transcribe(TaskParams):
             if window is None or windows.is_silent(window):
                 yield nothing
                 continue
-            while len(kept) == 1 and len(_windows_held) >= _MOST_WINDOWS:
+            while len(kept) == 1 and len(_windows_held) >= self._most_windows:
                 time.sleep(_WAIT_S)
                 yield nothing
             if kept:

@@ -11,13 +11,12 @@ from kombu import Exchange, Queue
 from encoderq import cancels, keys
 from encoderq.redis_url import without_secrets
 from encoderq.retries import retry_outages
-from encoderq_worker.app.celery_node.events import sizes, task_name
 from encoderq_worker.app.worker import Worker
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.engine.request import Stage
 from encoderq_worker.frontend.protocols.celery.envelope import stamp_labels
 from encoderq_worker.frontend.protocols.celery.protocol import TASK_PREFIX
-from encoderq_worker.frontend.request import Request
+from encoderq_worker.monitoring.reports import HeldRequest
 from encoderq_worker.tasks import tasks_of
 
 _PATIENCE_S = 15
@@ -78,7 +77,6 @@ _MOST_REVOKED = 10_000
 class Inspection:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._in_flight = worker.context.in_flight
 
     def install(self) -> None:
         for name in ("active_queues", "query_task", "registered", "revoked", "stats"):
@@ -88,28 +86,29 @@ class Inspection:
 
     def active_queues(self, _state: Any) -> list[dict[str, Any]]:
         """List our queues, but no stream: Flower calls LLEN on each, and fails on a stream."""
-        names = map(keys.celery_queue, self._worker.pipelines)
+        names = map(keys.celery_queue, self._worker.specs)
         return [dict(Queue(name, Exchange(name), name).as_dict(recurse=True)) for name in names]
 
     def query_task(self, _state: Any, ids: Any, **_options: Any) -> dict[str, Any]:
         wanted = set(maybe_list(ids))
         return {
-            request.id: (self._standing(request), self._info(request))
-            for request in self._in_flight.snapshot()
+            request.id: (_standing(request), self._info(request))
+            for request in self._worker.frontends.held_requests()
             if request.id in wanted
         }
 
     def registered(self, _state: Any, **_options: Any) -> list[str]:
-        pipelines = self._worker.pipelines.values()
-        return sorted({TASK_PREFIX + task for each in pipelines for task in tasks_of(each.spec)})
+        specs = self._worker.specs.values()
+        return sorted({TASK_PREFIX + task for spec in specs for task in tasks_of(spec)})
 
     def revoked(self, _state: Any, **_options: Any) -> list[str]:
-        newest = self._worker.context.broker.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
+        newest = self._worker.broker.redis.xrevrange(keys.CANCELS, count=_MOST_REVOKED)
         ids = (fields[b"id"].decode(errors="replace") for _, fields in newest if b"id" in fields)
         return list(dict.fromkeys(ids))
 
     def stats(self, state: Any, **_options: Any) -> dict[str, Any]:
-        total = self._worker.stats.by_task()
+        reports = self._worker.reports(iterations=True)
+        total = self._worker.totals.counts.by_task()
         stock = state.consumer.controller.stats()
         # For a unix socket this is the whole URL, with its password.
         if "://" in (address := stock["broker"].get("hostname") or ""):
@@ -117,30 +116,29 @@ class Inspection:
         return {
             **stock,
             "total": {TASK_PREFIX + task: count for task, count in total.items()},
-            "encoderq": self._worker.reports(iterations=True),
+            "encoderq": reports,
         }
 
     def _held(self, standing: str) -> list[dict[str, Any]]:
-        held = self._in_flight.snapshot()
-        return [self._info(request) for request in held if self._standing(request) == standing]
+        held = self._worker.frontends.held_requests()
+        return [self._info(request) for request in held if _standing(request) == standing]
 
-    def _info(self, request: Request) -> dict[str, Any]:
-        _, started_at = self._worker.context.progress(request)
-        started_at = started_at and started_at + time.time() - time.monotonic()
-        queue = keys.celery_queue(request.model)
+    def _info(self, request: HeldRequest) -> dict[str, Any]:
+        started_at = request.started_at and request.started_at + time.time() - time.monotonic()
+        queue = keys.celery_queue(request.sizes["model"])
         return {
             "id": request.id,
-            "name": task_name(request),
-            "type": task_name(request),
+            "name": request.task_name,
+            "type": request.task_name,
             "args": [],
-            "kwargs": sizes(request),
-            "hostname": self._worker.context.name,
+            "kwargs": request.sizes,
+            "hostname": self._worker.name,
             "time_start": started_at or None,
             "acknowledged": False,
             "delivery_info": {"exchange": "", "routing_key": queue},
             "worker_pid": os.getpid(),
         }
 
-    def _standing(self, request: Request) -> str:
-        stage, _ = self._worker.context.progress(request)
-        return {Stage.ENDED: "ready", Stage.RUNNING: "active"}.get(stage, "reserved")
+
+def _standing(request: HeldRequest) -> str:
+    return {Stage.ENDED: "ready", Stage.RUNNING: "active"}.get(request.stage, "reserved")

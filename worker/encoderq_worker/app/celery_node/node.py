@@ -16,7 +16,8 @@ from encoderq.connection_classes import deadline
 from encoderq.retries import moment
 from encoderq_worker.app.celery_node.control import Inspection, install_control
 from encoderq_worker.app.celery_node.events import Events
-from encoderq_worker.app.worker import LAST_WORDS_S, Worker
+from encoderq_worker.app.frontend import LAST_WORDS_S
+from encoderq_worker.app.worker import Worker
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.engine.request import Stage
@@ -73,9 +74,9 @@ class _Running:
 
     def __len__(self) -> int:
         # The heartbeat reads this next, as `processed`.
-        state.all_total_count[0] = sum(self._worker.stats.by_task().values())
-        context = self._worker.context
-        return sum(context.progress(x)[0] is Stage.RUNNING for x in context.in_flight.snapshot())
+        state.all_total_count[0] = self._worker.totals.counts.endings.total()
+        held = (report.held for report in self._worker.frontends.reports())
+        return sum(each[model, Stage.RUNNING] for each in held for model in self._worker.specs)
 
 
 class _Shutdown:
@@ -108,10 +109,9 @@ class _Shutdown:
 
 def run_node(worker: Worker) -> int:
     """Runs until a signal or `celery control shutdown`, and gives the exit status."""
-    context = worker.context
     app = App(
-        context.broker.target,
-        context.broker.target,
+        worker.broker.target,
+        worker.broker.target,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,
         worker_cancel_long_running_tasks_on_connection_loss=True,
@@ -121,11 +121,10 @@ def run_node(worker: Worker) -> int:
     # leaves alone the `unacked` keys that it shares with other apps.
     app.amqp.TaskConsumer = lambda channel, **options: app.amqp.Consumer(channel, [], **options)
     app.steps["consumer"].add(_WorkerStep)
-    install_control(context.broker)
+    install_control(worker.broker)
     Inspection(worker).install()
     heartbeat.active_requests = _Running(worker)
-    events = Events(context, app)
-    context.observers.append(events)
+    events = Events(worker, app)
     # Its advice is for tasks that run code, and names a flag that we do not have.
     warnings.simplefilter("ignore", SecurityWarning)
     signals.setup_logging.connect(_keep_our_logging)
@@ -133,7 +132,7 @@ def run_node(worker: Worker) -> int:
     program.safe_say = program.install_worker_restart_handler = lambda *_, **__: None
 
     celery_worker = app.Worker(
-        hostname=context.name,
+        hostname=worker.name,
         # CUDA does not survive a fork.
         pool_cls="solo",
         concurrency=1,

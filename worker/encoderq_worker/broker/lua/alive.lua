@@ -1,6 +1,6 @@
--- Says for a moment that a worker is alive, even in a full Redis. leases.py says why.
+-- Says for a moment that a worker's front ends are alive, even in a full Redis. liveness.py says why.
 --
--- KEYS[1]  encoderq:alive:<consumer>
+-- KEYS     encoderq:alive:<consumer>
 -- ARGV[1]  for how many ms
 ignore_memory_limit()
-redis.call('SET', KEYS[1], '', 'PX', ARGV[1])
+for _, key in ipairs(KEYS) do redis.call('SET', key, '', 'PX', ARGV[1]) end

@@ -42,7 +42,7 @@ local function take_over(key, leases)
     end
 end
 
--- See Liveness in leases.py. Workers of version 0.1 have other names, and only their leases.
+-- See liveness.py. Workers of version 0.1 have other names, and only their leases.
 local function is_dead(name)
     local sign = 'encoderq:alive:' .. name
     if name == consumer or not string.find(name, ':alive%-%x+$') then return false end

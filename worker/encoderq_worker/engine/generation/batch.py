@@ -157,7 +157,7 @@ class DecodeBatch:
     def _look_ahead(self, sequence: Sequence, shape: Lookahead) -> int:
         if sequence.proposer is None:
             is_text = not sequence.state.request.audio_features
-            seed = sequence.state.request.tokens[sequence.index].tolist() if is_text else []
+            seed = sequence.state.ids_of(sequence.index).tolist() if is_text else []
             sequence.proposer = NgramProposer(shape, seed)
         slot, proposer = sequence.slot, sequence.proposer
         tokens = proposer.feed(self._history[slot, : self._known[slot]][-3:].tolist())

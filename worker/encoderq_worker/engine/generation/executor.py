@@ -114,7 +114,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         request, index = sequence.state.request, sequence.index
         features = request.audio_features[index] if request.audio_features else None
         slot = None if request.wants & WANTS_HIDDEN else sequence.slot
-        return EncoderInput(request.tokens[index], features, slot)
+        return EncoderInput(sequence.state.ids_of(index), features, slot)
 
     def _forward_sync(self, step: InFlightStep) -> None:
         start = self._went_on_at = self._clock()

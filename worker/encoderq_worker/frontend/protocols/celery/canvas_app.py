@@ -24,7 +24,7 @@ from redis.retry import Retry
 from encoderq.celery.connections import App, Channel, ResultBackend
 from encoderq.connection import lua
 from encoderq_worker.broker.connection import Broker
-from encoderq_worker.frontend.context import WorkerContext
+from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.protocols.celery.outbox import KeyRefused, Message, Outbox
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class CanvasApp(App):
     channel_class = _Channel
     backend_class = _Backend
 
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: FrontendContext) -> None:
         config, broker = context.config, context.broker
         super().__init__(
             broker.target,

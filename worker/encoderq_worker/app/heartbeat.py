@@ -7,8 +7,9 @@ import msgpack
 import structlog
 
 from encoderq import keys
+from encoderq_worker.broker.connection import Broker
+from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
-from encoderq_worker.frontend.context import WorkerContext
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks import tasks_of
 
@@ -35,20 +36,24 @@ def describe(spec: ModelSpec, precision: str | None, max_texts: int) -> dict[str
 class Heartbeat:
     """Publishes our models, and keeps live workers from serving other weights under one name."""
 
-    def __init__(self, context: WorkerContext, specs: Sequence[ModelSpec]) -> None:
-        self._context = context
+    def __init__(
+        self, broker: Broker, config: WorkerConfig, name: str, specs: Sequence[ModelSpec]
+    ) -> None:
+        self._broker = broker
+        self._config = config
+        self._name = name
         self._specs = {spec.name: spec for spec in specs}
-        self._script = context.broker.script("heartbeat")
+        self._script = broker.script("heartbeat")
 
     def check_may_join(self) -> None:
         """Refuse early what `join` would refuse, so that no engine is built in vain."""
-        if not self._context.config.replace:
-            self._refuse(self._context.broker.retry_forever(lambda: self._send("look", {})))
+        if not self._config.replace:
+            self._refuse(self._broker.retry_forever(lambda: self._send("look", {})))
 
     def join(self, reports: dict[str, Any]) -> None:
-        reads = self._context.broker.redis.pipeline(transaction=False)
+        reads = self._broker.redis.pipeline(transaction=False)
         fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
-        self._refuse(self._send("replace" if self._context.config.replace else "join", reports))
+        self._refuse(self._send("replace" if self._config.replace else "join", reports))
         for name, spec in self._specs.items():
             if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
                 earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
@@ -69,15 +74,15 @@ class Heartbeat:
         return replaced
 
     def leave(self) -> None:
-        self._context.broker.redis.hdel(keys.WORKERS, self._context.name)
+        self._broker.redis.hdel(keys.WORKERS, self._name)
 
     def _send(self, action: Action, reports: dict[str, Any]) -> dict[str, str]:
         models = {name: spec.fingerprint for name, spec in self._specs.items()}
-        arguments = [self._context.name, msgpack.packb({"models": models, "reports": reports})]
-        arguments += [self._context.config.lease_s * 1000, action]
+        arguments = [self._name, msgpack.packb({"models": models, "reports": reports})]
+        arguments += [self._config.lease_s * 1000, action]
         for name, spec in self._specs.items():
             precision = reports.get(name, {}).get("precision")
-            about = describe(spec, precision, self._context.config.max_texts)
+            about = describe(spec, precision, self._config.max_texts)
             arguments += [name, msgpack.packb(about)]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}

@@ -1,0 +1,89 @@
+"""One front end, as the engine's process knows it."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from encoderq_worker.app.frontend import Frontend, FrontendPlan
+from encoderq_worker.core.errors import RequestFailure
+from encoderq_worker.engine.core import EngineCore
+from encoderq_worker.engine.request import EngineRequest, Progress
+from encoderq_worker.monitoring.reports import HeldRequest, Report
+
+#: A request's key is its front end's number times this, plus that front end's own count.
+KEYS_A_FRONTEND = 1 << 44
+
+
+class FrontendHandle:
+    """Takes the front end's calls, as its `EngineProcess`, and asks it for reports."""
+
+    #: The front end itself, or what stands for it in a `Channel`.
+    frontend: Frontend
+
+    def __init__(
+        self,
+        plan: FrontendPlan,
+        engines: Mapping[str, EngineCore],
+        on_report: Callable[[Report], None],
+    ) -> None:
+        self.plan = plan
+        self.number = plan.first_key // KEYS_A_FRONTEND
+        self._engines = engines
+        self._on_report = on_report
+        self._asking = threading.Lock()
+        self._answered = threading.Condition()
+        self._asks = self._answers = 0
+        self._has_ended = False
+        self.report: Report | None = None
+        #: As of the last report that listed them.
+        self.requests: list[HeldRequest] = []
+        #: Whether its next report is likely to have news.
+        self.is_active = False
+        #: Each report sets it to 0, and `Frontends` counts it up.
+        self.silent_s = 0.0
+
+    def submit(self, model: str, requests: list[EngineRequest]) -> None:
+        self._engines[model].executor.submit(requests)
+        self.is_active = True
+
+    def terminate(self, model: str, keys: list[int], reason: RequestFailure) -> None:
+        self._engines[model].executor.terminate(keys, reason)
+
+    def reported(self, report: Report) -> None:
+        self._on_report(report)
+        with self._answered:
+            self.report, self._answers = report, self._answers + 1
+            self.is_active, self.silent_s = bool(report.held or report.counts), 0.0
+            if report.requests is not None:
+                self.requests = report.requests
+            self._answered.notify_all()
+
+    def ask(self, lists_requests: bool = False) -> int:
+        """Ask for a report, and give its number. It shows the effect of all earlier calls."""
+        with self._asking:
+            self._asks += 1
+            self.frontend.report(self._progress(), lists_requests)
+            return self._asks
+
+    def wait_for_report(self, number: int, timeout_s: float) -> bool:
+        """Give False if the time runs out, and the front end is still there."""
+        with self._answered:
+            return self._answered.wait_for(
+                lambda: self._answers >= number or self._has_ended, timeout_s
+            )
+
+    def end(self) -> None:
+        """Note that its process has ended, and drop its requests. Redis still has them."""
+        with self._answered:
+            self._has_ended, self.report, self.requests = True, None, []
+            self._answered.notify_all()
+        reason = RequestFailure("worker_lost", "its front end has ended")
+        for model in self._engines:
+            self.terminate(model, list(self._progress()), reason)
+
+    def _progress(self) -> Progress:
+        return {
+            key: progress
+            for engine in self._engines.values()
+            for key, progress in engine.executor.progress().items()
+            if key // KEYS_A_FRONTEND == self.number
+        }

@@ -1,0 +1,208 @@
+"""A worker's front ends: it starts them, hands them their outputs, and replaces any that ends."""
+
+import os
+import signal
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count, cycle, islice
+
+import structlog
+
+from encoderq.keys import LANES, Lane
+from encoderq_worker.app.frontend import Frontend, FrontendPlan, Models
+from encoderq_worker.app.frontend_handle import KEYS_A_FRONTEND, FrontendHandle
+from encoderq_worker.app.frontend_process import run_frontend, silence_limit_s
+from encoderq_worker.app.liveness import new_consumer_name
+from encoderq_worker.broker.connection import Broker
+from encoderq_worker.core.channel import Channel
+from encoderq_worker.core.config import WorkerConfig
+from encoderq_worker.core.fork_server import ForkServer
+from encoderq_worker.core.threads import start_thread
+from encoderq_worker.engine.core import EngineCore
+from encoderq_worker.engine.request import EngineOutput
+from encoderq_worker.monitoring.reports import HeldRequest, Report, Totals
+
+log = structlog.get_logger()
+
+_ASK_ACTIVE_EVERY_S, _ASK_IDLE_EVERY_S = 0.2, 1.5
+_REPORT_PATIENCE_S = 0.5
+_LOOK_AGAIN_S = 0.02
+# By then `Liveness` shows the new consumer. And one that ends at once keeps no core busy.
+_RESTART_AFTER_S = 1.0
+
+
+class Frontends:
+    """With no processes to start, it has one front end in this process, for both lanes."""
+
+    def __init__(
+        self,
+        worker: str,
+        models: Models,
+        engines: Mapping[str, EngineCore],
+        broker: Broker,
+        may_fork: bool,
+    ) -> None:
+        """Call it before CUDA is used or any thread is started, since it may fork."""
+        self._worker = worker
+        self._models = models
+        self._engines = engines
+        self._broker = broker
+        self._forks = ForkServer(partial(run_frontend, models)) if may_fork else None
+        self.totals = Totals()
+        #: Set by each report which says so.
+        self.suspect_waits = threading.Event()
+        # By number. It is replaced, and never changed.
+        self._running: dict[int, FrontendHandle] = {}
+        self._numbers = count()
+        #: One for each front end, also for one that is about to start.
+        self.consumer_names: set[str] = set()
+        # What a new front end must be told, which the lock keeps in step with `_running`.
+        self._lock = threading.Lock()
+        self._has_started = self._is_paused = False
+        self._stopped_models: list[str] = []
+
+    def open(self, config: WorkerConfig, processes: int, result_database: int) -> None:
+        """Start so many processes, and wait until all have read the stored cancels."""
+        config, lanes = replace(config, frontends=processes), _share_lanes(processes)
+        infos = {name: engine.info for name, engine in self._engines.items()}
+        plans = [FrontendPlan(config, "", each, 0, infos, result_database) for each in lanes]
+        if self._forks and processes:
+            for plan in plans:
+                self._fork(self._forks, self._new_handle(plan))
+        else:
+            if self._forks:
+                self._forks.close()
+            handle = self._new_handle(plans[0])
+            self._add(handle, Frontend(handle.plan, self._models, self._broker, handle))
+        start_thread("reports", partial(self._keep_asking, silence_limit_s(config.lease_s)))
+        self.wait_until(lambda report: report.is_ready)
+
+    def start(self) -> None:
+        with self._lock:
+            self._has_started = True
+            self._tell(lambda frontend: frontend.start())
+
+    def pause_claims(self, is_paused: bool) -> None:
+        with self._lock:
+            self._is_paused = is_paused
+            self._tell(lambda frontend: frontend.pause_claims(is_paused))
+
+    def stop_claiming(self, model: str) -> None:
+        with self._lock:
+            self._stopped_models.append(model)
+            self._tell(lambda frontend: frontend.stop_claiming(model))
+
+    def close(self, timeout_s: float) -> None:
+        """Have the front ends requeue what they hold, and end their processes."""
+        with self._lock:
+            self._broker.closed.set()
+            self._tell(lambda frontend: frontend.close())
+        self.wait_until(lambda report: not report.has_errand, timeout_s)
+        if self._forks:
+            self._forks.close()
+
+    def deliver(self, model: str, outputs: list[EngineOutput]) -> None:
+        by_frontend = defaultdict(list)
+        for output in outputs:
+            by_frontend[output.key // KEYS_A_FRONTEND].append(output)
+        for number, its_outputs in by_frontend.items():
+            if handle := self._running.get(number):
+                handle.frontend.deliver(model, its_outputs)
+
+    def handles(self) -> list[FrontendHandle]:
+        return list(self._running.values())
+
+    def reports(self) -> list[Report]:
+        """The last report of each."""
+        return [report for handle in self.handles() if (report := handle.report)]
+
+    def refresh(self, lists_requests: bool = False) -> bool:
+        """Get a new report from each. Give False if one is slow, whose last report then stands."""
+        asked = [(handle, handle.ask(lists_requests)) for handle in self.handles()]
+        give_up = time.monotonic() + _REPORT_PATIENCE_S
+        return all(each.wait_for_report(n, give_up - time.monotonic()) for each, n in asked)
+
+    def held_requests(self) -> list[HeldRequest]:
+        self.refresh(lists_requests=True)
+        return [request for handle in self.handles() for request in handle.requests]
+
+    def wait_until(self, holds: Callable[[Report], bool], timeout_s: float = float("inf")) -> bool:
+        """Wait until something holds for every front end, and give whether it came to that."""
+        give_up = time.monotonic() + timeout_s
+        while not (self.refresh() and all(map(holds, self.reports()))):
+            if time.monotonic() >= give_up:
+                return False
+            time.sleep(_LOOK_AGAIN_S)
+        return True
+
+    def _tell(self, call: Callable[[Frontend], None]) -> None:
+        for handle in self.handles():
+            call(handle.frontend)
+
+    def _new_handle(self, plan: FrontendPlan) -> FrontendHandle:
+        name, first_key = new_consumer_name(self._worker), next(self._numbers) * KEYS_A_FRONTEND
+        self.consumer_names.add(name)
+        plan = plan._replace(consumer_name=name, first_key=first_key)
+        return FrontendHandle(plan, self._engines, self._note)
+
+    def _note(self, report: Report) -> None:
+        self.totals.add(report)
+        if report.suspect_waits:
+            self.suspect_waits.set()
+
+    def _add(self, handle: FrontendHandle, frontend: Frontend) -> None:
+        with self._lock:
+            handle.frontend = frontend
+            self._running = {**self._running, handle.number: handle}
+            frontend.pause_claims(self._is_paused)
+            for model in self._stopped_models:
+                frontend.stop_claiming(model)
+            if self._has_started:
+                frontend.start()
+
+    def _fork(self, forks: ForkServer, handle: FrontendHandle) -> None:
+        def serve() -> None:
+            channel.serve(handle)
+            if self._broker.closed.is_set():
+                return
+            with self._lock:
+                self._running = {n: x for n, x in self._running.items() if x is not handle}
+            handle.end()
+            successor = self._new_handle(handle.plan)
+            self.consumer_names.remove(handle.plan.consumer_name)
+            if not self._broker.closed.wait(_RESTART_AFTER_S):
+                log.info("a front end starts again", lanes=list(handle.plan.lanes))
+                self._fork(forks, successor)
+
+        channel = Channel(forks.fork(), "frontend")
+        channel.send(handle.plan)
+        self._add(handle, channel.remote)
+        start_thread("frontend", serve)
+
+    def _keep_asking(self, silence_limit_s: float) -> None:
+        """Collect events and counts, and kill a front end that has stopped answering."""
+        while not self._broker.closed.wait(_ASK_ACTIVE_EVERY_S):
+            for handle in self.handles():
+                # Not by the clock, so that a freeze of this process is blamed on no other.
+                handle.silent_s += _ASK_ACTIVE_EVERY_S
+                if handle.is_active or handle.silent_s > _ASK_IDLE_EVERY_S:
+                    handle.ask()
+                pid = report.pid if (report := handle.report) else None
+                if handle.silent_s > silence_limit_s and pid and pid != os.getpid():
+                    log.error("a front end has hung, and is killed", pid=pid)
+                    handle.silent_s = 0.0
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+
+
+def _share_lanes(processes: int) -> list[dict[Lane, int]]:
+    """Each front end's lanes, and how many serve each. Two or more have one lane each."""
+    if processes <= 1:
+        return [dict.fromkeys(LANES, 1)]
+    lanes = list(islice(cycle(LANES), processes))
+    return [{lane: lanes.count(lane)} for lane in lanes]

@@ -1,0 +1,33 @@
+"""The cores that a worker may use, and the settings that each of its processes runs with."""
+
+import gc
+import sys
+
+import tokenizers
+
+from encoderq._malloc import keep_freed_buffers
+
+#: Rust's own count, which heeds the affinity mask and the quota of either version of cgroups.
+USABLE_CORES = tokenizers.get_max_threads()
+
+# A stage that returns from Redis or CUDA waits up to this long for the GIL. The default is 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
+# Several requests are tokenised at once, and waking every core for each costs more than it gains.
+_THREADS_A_TOKENISING = 4
+_ALLOCATIONS_A_COLLECTION = 50_000
+_CORES_A_PAIR, _MOST_PAIRS = 4, 4
+
+
+def default_frontends(cores: int) -> int:
+    """The number of front ends for a GPU: a live and a bulk one for every few cores."""
+    return 2 * min(cores // _CORES_A_PAIR, _MOST_PAIRS)
+
+
+def tune_for_serving() -> None:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    keep_freed_buffers()
+    tokenizers.set_max_threads(min(USABLE_CORES, _THREADS_A_TOKENISING))
+    # Requests hold no cycles, and a collection that walked all of start-up's objects would stall
+    # every stage.
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)

@@ -1,0 +1,76 @@
+"""One model's engine: its back end, its executor, and the thread that steps it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from encoderq_worker.backends.base import Backend
+from encoderq_worker.backends.seq2seq.base import DecoderBackend
+from encoderq_worker.core.threads import start_thread
+from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.executor import Executor
+from encoderq_worker.engine.generation.executor import GenerationExecutor
+from encoderq_worker.engine.micro_batch import LaneActivity
+from encoderq_worker.engine.request import EngineOutput
+
+
+class EngineInfo(NamedTuple):
+    """What a front end must know of an engine."""
+
+    precision: str
+    max_batch_size: int
+    max_num_tokens: int
+    #: Small requests may be joined into one of up to this many tokens, which fits any batch.
+    group_num_tokens: int
+
+
+class EngineCore:
+    def __init__(
+        self, backend: Backend | DecoderBackend, max_reply_bytes: int, activity: LaneActivity
+    ) -> None:
+        self._backend = backend
+        self._thread: threading.Thread | None = None
+        capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * max_reply_bytes)
+        self.executor: Executor | GenerationExecutor
+        if isinstance(backend, DecoderBackend):
+            self.executor, grouped = GenerationExecutor(backend, capacity, activity=activity), 0
+        else:
+            self.executor = Executor(backend, capacity, activity=activity)
+            grouped = backend.capped_num_tokens
+        limits = backend.max_batch_size, backend.max_num_tokens, grouped
+        self.info = EngineInfo(backend.precision, *limits)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._backend.name != "cpu"
+
+    def start(
+        self, name: str, deliver: Callable[[list[EngineOutput]], None], stop: threading.Event
+    ) -> None:
+        def run() -> None:
+            while not stop.is_set():
+                if outputs := self.executor.step():
+                    deliver(outputs)
+
+        self.executor.step(sleep_s=0)  # or the time since loading would pass for a hung step
+        self._thread = start_thread(f"{name}.engine", run)
+
+    def wait_until_stopped(self) -> None:
+        """Wait, so that no batch is launched while Python shuts down; but not for a hung one."""
+        if self._thread:
+            self._thread.join(timeout=1)
+
+    def stats(self) -> dict[str, Any]:
+        """The engine's part of a model's report. Its counts run from the worker's start."""
+        backend, iterations = self._backend, self.executor.iterations
+        return {
+            "backend": backend.name,
+            "device": backend.device,
+            "precision": backend.precision,
+            "memory_bytes": backend.memory_bytes(),
+            "max_num_tokens": backend.max_num_tokens,
+            "batches": iterations.count,
+            "texts": iterations.texts,
+            "tokens": iterations.tokens,
+            "busy_s": iterations.busy_s,
+        }
