@@ -60,13 +60,13 @@ def site(tmp_path, tiny):
 @pytest.fixture(scope="session")
 def _served(tmp_path_factory, tiny):
     with Site(tmp_path_factory.mktemp("served"), tiny) as site:
-        site.start_worker("--max-num-tokens", 64, "--lease-s", 60, faulty=True)
+        site.start_worker("--max-num-tokens", 64, "--lease-s", 60, "--frontends", 2, faulty=True)
         yield site
 
 
 @pytest.fixture
 def served(_served):
-    """A shared worker for the tiny model, with batches of 64 tokens and the faults of `FAULTS`."""
+    """A shared worker for the tiny model, with batches of 64 tokens two front ends and faults."""
     _served.redis.delete("test:launched", "test:release", "test:hiccup", "encoderq:dead")
     yield _served
     assert _served.workers[0].process.poll() is None

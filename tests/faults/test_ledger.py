@@ -8,11 +8,14 @@ from tests.harness.run import Plan, run
 from tests.support.models import expected_vectors
 
 
-def test_a_short_run_through_kills_and_restarts_is_clean(tmp_path, tiny):
-    plan = Plan(requests=4000, workers=2, kills=2, restarts=2)
-    totals = run(plan, tmp_path, tiny, "--lease-s", "3")
+@pytest.mark.parametrize("frontends", ["3", "0"])
+@pytest.mark.slow_variants
+def test_a_short_run_through_kills_and_restarts_is_clean(tmp_path, tiny, frontends):
+    plan = Plan(requests=4000, workers=2, kills=3, restarts=2)
+    totals = run(plan, tmp_path, tiny, "--lease-s", "3", "--frontends", frontends)
     assert totals["wrong"] == {}
-    assert (totals["requests"], totals["kills"], totals["restarts"]) == (4000, 2, 2)
+    assert (totals["requests"], sum(totals["kills"].values()), totals["restarts"]) == (4000, 3, 2)
+    assert len(totals["kills"]) == (3 if int(frontends) else 1)
     assert totals["statuses"].keys() == {"ok", "cancelled", "timed_out", "error"}
 
 

@@ -95,21 +95,24 @@ def test_a_hung_or_lost_engine_ends_the_worker_and_its_work_is_taken_over(site, 
     assert_vectors_of(site.model_folder, [word], vectors_in(site.only_reply(request)))
 
 
-def test_a_request_that_kills_workers_is_dead_lettered_and_can_be_replayed(site):
+@pytest.mark.parametrize("frontends", [4, 0])
+@pytest.mark.slow_variants
+def test_a_request_that_kills_workers_is_dead_lettered_and_can_be_replayed(site, frontends):
     def dead(*arguments):
         return encoderq("dead", *arguments, "--redis", site.url)
 
     killer, mates = site.send(texts="crash"), [site.send(texts=text) for text in "abc"]
     push(site, message("task", {"texts": "d"}))
+    mates += [site.send("bulk", texts="e")]
     while not site.redis.exists(f"encoderq:replies:{killer}"):
         assert len(site.workers) < 5
-        worker = site.new_worker("--lease-s", 1, faulty=True)
+        worker = site.new_worker("--lease-s", 1, "--frontends", frontends, faulty=True)
         worker.start()
         site.callback(worker.stop)
         eventually(lambda w=worker: w.process.poll() or site.redis.exists("encoderq:dead"))
 
     assert site.only_reply(killer)["error"]["code"] == "worker_lost"
-    for text, mate in zip("abc", mates, strict=True):
+    for text, mate in zip("abce", mates, strict=True):
         assert_vectors_of(site.model_folder, [text], vectors_in(site.only_reply(mate)))
     assert state(site, "task")["status"] == "SUCCESS"
 

@@ -1,7 +1,6 @@
 """One run: bursts of traffic, with kills and restarts at seeded places among them."""
 
 import random
-import signal
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from encoderq import keys
 from encoderq.queues import depths
 from tests.harness.ledger import answers_in, audit
 from tests.harness.traffic import Traffic
-from tests.support.site import Site, eventually
+from tests.support.site import Site, eventually, processes_of, survivors
 
 # With no rewrite, the append-only file keeps every write for the ledger.
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-percentage", "0")
@@ -36,7 +35,7 @@ def run(plan, folder, model_folder, *worker_flags):
     bursts = -(-plan.requests // _BURST)
     faults = ["kill"] * plan.kills + ["restart"] * plan.restarts
     schedule = dict(zip(chance.sample(range(bursts), len(faults)), faults, strict=True))
-    done = Counter()
+    done, kills, orphans = Counter(), Counter(), 0
     with Site(folder, model_folder, *DURABLE) as site:
         crew = [launch(site, worker_flags) for _ in range(plan.workers)]
         traffic = Traffic(site, chance, plan.cancel_share)
@@ -49,9 +48,15 @@ def run(plan, folder, model_folder, *worker_flags):
             if fault:
                 holder = a_holder(site, crew) or chance.choice(crew)
             if fault == "kill":
-                holder.stop(signal.SIGKILL)
-                done.update(kills=1, held_by_the_killed=held(site)[holder.name])
-                crew[crew.index(holder)] = launch(site, worker_flags)
+                processes = processes_of(holder)
+                kind, victim = _a_victim(processes, kills.total(), chance)
+                victim.kill()
+                kills[kind] += 1
+                done.update(held_by_their_workers=held(site)[holder.name])
+                if kind != "front end":
+                    holder.process.wait()
+                    orphans += len(survivors(processes))
+                    crew[crew.index(holder)] = launch(site, worker_flags)
             elif fault == "restart":
                 site.restart_redis()
                 done.update(restarts=1)
@@ -59,14 +64,25 @@ def run(plan, folder, model_folder, *worker_flags):
         exited = sum(worker.process.poll() is not None for worker in crew)
         dead = site.redis.xlen(keys.DEAD)
     statuses, wrong = audit(traffic.sent, answers_in(folder), model_folder)
+    others = {"workers exited": exited, "dead-lettered": dead, "orphans": orphans}
     return {
         "requests": len(traffic.sent),
         "workflows": traffic.workflows,
+        "kills": kills,
         **done,
         "statuses": statuses,
-        "wrong": wrong | dict(+Counter({"workers exited": exited, "dead-lettered": dead})),
+        "wrong": wrong | {what: count for what, count in others.items() if count},
         "seconds": round(time.monotonic() - started),
     }
+
+
+def _a_victim(processes, number, chance):
+    """Each kind of process in turn."""
+    if len(processes) < 3:
+        return "engine", processes[0]
+    kinds = {"front end": processes[2:], "engine": processes[:1], "fork server": processes[1:2]}
+    kind = list(kinds)[number % len(kinds)]
+    return kind, chance.choice(kinds[kind])
 
 
 def launch(site, flags):

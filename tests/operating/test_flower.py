@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import sys
 import threading
 import uuid
@@ -16,7 +15,7 @@ from selenium.webdriver.common.by import By
 
 from encoderq_ops.processes import Child, free_port
 from tests.support.celery_side import Theirs, message, push, state, value
-from tests.support.site import PATIENCE_S, Site, environment, eventually, http_get
+from tests.support.site import PATIENCE_S, Site, environment, eventually, frozen, http_get
 
 SECRET = "swordfish"
 
@@ -46,7 +45,7 @@ class Flower(Child):
 @pytest.fixture(scope="module")
 def _watched(tmp_path_factory, tiny):
     with Site(tmp_path_factory.mktemp("watched"), tiny) as site:
-        site.start_worker("--max-num-tokens", 64, "--event-rate", 20, faulty=True)
+        site.start_worker("--max-num-tokens", 64, "--event-rate", 20, "--frontends", 2, faulty=True)
         site.flower = site.enter_context(Flower(site))
         site.theirs = site.enter_context(Theirs(site))
         yield site
@@ -151,13 +150,9 @@ def test_the_states_of_requests_that_end_early(watched):
 
 
 def test_the_queues_depth(watched):
-    watched.workers[0].process.send_signal(signal.SIGSTOP)
-    try:
-        watched.let_pass(400)
+    with frozen(watched.workers[0]):
         push(watched, *(message(kwargs={"texts": "a"}) for _ in range(3)))
         queues = watched.flower.api("queues/length")["active_queues"]
-    finally:
-        watched.workers[0].process.send_signal(signal.SIGCONT)
     assert queues == [{"name": "encoderq.tiny", "messages": 3}]
     watched.wait_until_drained()
 

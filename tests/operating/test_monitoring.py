@@ -28,9 +28,12 @@ def scrape(port):
     return total
 
 
-def test_metrics(site):
+@pytest.mark.parametrize("frontends", [3, 0])
+@pytest.mark.slow_variants
+def test_metrics(site, frontends):
     port = free_port()
-    site.start_worker("--metrics-port", port, "--max-batch-size", 1, faulty=True)
+    flags = "--metrics-port", port, "--max-batch-size", 1, "--frontends", frontends
+    site.start_worker(*flags, faulty=True)
     site.ask(texts=["a", "bc"])
     site.ask(texts=1)
     site.send(texts="hold", lane="bulk")

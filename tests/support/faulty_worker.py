@@ -4,8 +4,10 @@ hold    the batch does not finish before something is pushed to the list `test:r
 fail    the engine raises
 hiccup  the engine raises, the first time only
 nan     that text's vector is NaN
-crash   the process is killed
+crash   the engine's process is killed
 lost    the device is gone
+
+The text "segfault" kills the process that tokenises it.
 
 Every text that is launched goes to the list `test:launched`, as its tokens joined up, and every
 text that is tokenised to the set `test:tokenised`.
@@ -13,6 +15,7 @@ text that is tokenised to the set `test:tokenised`.
 
 import os
 import signal
+import sys
 from contextlib import suppress
 from itertools import pairwise
 
@@ -28,18 +31,29 @@ from encoderq_worker.backends.base import EngineLost
 from tests.support.models import VOCABULARY
 
 
-class FaultyBackend:
-    def __init__(self, real, tokenizer, url):
-        self._real = real
-        self._redis = connect(url, Retry(ConstantBackoff(0.05), -1))
-        self._texts = {}
-        self._encode, tokenizer.encode = tokenizer.encode, self._note_and_encode
+def _redis():
+    return connect(sys.argv[sys.argv.index("--redis") + 1], Retry(ConstantBackoff(0.05), -1))
 
-    def _note_and_encode(self, texts, *more, **options):
+
+class FaultyTokenizer(worker.Tokenizer):
+    def __init__(self, spec):
+        super().__init__(spec)
+        self._redis = _redis()
+
+    def encode(self, texts):
         if texts:
             with suppress(OutOfMemoryError):
                 self._redis.sadd("test:tokenised", *(str(text)[:16] for text in texts))
-        return self._encode(texts, *more, **options)
+        if "segfault" in texts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().encode(texts)
+
+
+class FaultyBackend:
+    def __init__(self, real):
+        self._real = real
+        self._redis = _redis()
+        self._texts = {}
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -72,7 +86,6 @@ class FaultyBackend:
 
 if __name__ == "__main__":
     open_real = worker.open_backend
-    worker.open_backend = lambda spec, tokenizer, config, gpu: FaultyBackend(
-        open_real(spec, tokenizer, config, gpu), tokenizer, config.redis
-    )
+    worker.open_backend = lambda *arguments: FaultyBackend(open_real(*arguments))
+    worker.Tokenizer = FaultyTokenizer
     main()

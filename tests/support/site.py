@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgpack
@@ -99,6 +99,19 @@ def processes_of(worker):
 
     engine = psutil.Process(worker.process.pid)
     return [engine, *engine.children(recursive=True)]
+
+
+def survivors(processes):
+    """Those that have not ended within the patience. One that nobody has reaped has ended."""
+    import psutil
+
+    def is_running(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    with suppress(AssertionError):
+        eventually(lambda: not any(map(is_running, processes)))
+    return list(filter(is_running, processes))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import count
+from itertools import count, cycle
 
 import numpy as np
 import pytest
@@ -63,6 +63,13 @@ class Bench(Driver):
     def submit(self, *lengths, **options):
         self.client.submit([prepared := self.prepare(*lengths, **options)])
         return prepared[0]
+
+    def submit_together(self, lengths, allotted=(math.inf,), lane="live"):
+        prepared = [
+            self.prepare(n, allotted=s, lane=lane) for n, s in zip(lengths, cycle(allotted))
+        ]
+        self.client.submit(prepared)
+        return [request for request, _ in prepared]
 
     def prepare(self, *lengths, lane="live", allotted=math.inf):
         request = self.new_request(lane, allotted)
@@ -341,6 +348,31 @@ def test_a_fault_in_one_row_fails_only_its_request(bench, fault, index):
     assert before.status == after.status == "ok"
 
 
+def test_small_requests_are_one_to_the_engine_up_to_a_short_batch(bench):
+    bench.submit_together([7] * 5)
+    bench.step()
+    assert [state.lengths for state in bench.executor.states.values()] == [[7, 7], [7, 7], [7]]
+    bench.finish()
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("fault", ["cancelled", "timed_out", math.nan, RuntimeError()], ids=str)
+def test_a_member_of_a_group_ends_alone(bench, fault, steps):
+    allotted = [2, 1 if fault == "timed_out" else 2]
+    _, victim, _ = bench.submit_together([3, 3, 3], allotted)
+    bench.step(steps)
+    if fault == "cancelled":
+        bench.client.abort([victim], cancelled())
+    elif fault == "timed_out":
+        bench.now += 1
+    else:
+        bench.faults[bench.texts_of[victim][0]] = fault
+    bench.finish()
+    code = fault if isinstance(fault, str) else "engine_error"
+    assert {r: r.failure.code for r in bench.delivered if r.failure} == {victim: code}
+    assert victim.failure.index == (0 if isinstance(fault, float) else None)
+
+
 def test_a_lost_device_ends_the_loop_and_answers_nothing(bench):
     bench.submit(3)
     bench.faults[0] = EngineLost()
@@ -351,7 +383,7 @@ def test_a_lost_device_ends_the_loop_and_answers_nothing(bench):
 
 ACTIONS = st.one_of(
     st.tuples(
-        st.just("submit"),
+        st.sampled_from(["submit", "submit together"]),
         st.lists(st.integers(1, CAPPED), max_size=20),
         st.sampled_from(["live", "bulk"]),
         st.sampled_from([math.inf, math.inf, 0.5, 2]),
@@ -370,6 +402,8 @@ def test_any_history_keeps_the_limits_and_ends_each_request_once(actions, priori
         match action:
             case ("submit", lengths, lane, allotted):
                 bench.submit(*lengths, lane=lane, allotted=allotted)
+            case ("submit together", lengths, lane, allotted):
+                bench.submit_together(lengths, [allotted, allotted, allotted + 0.01, 3], lane)
             case ("turn", number):
                 bench.step(1 + number % 3)
             case ("wait", number):

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -15,9 +16,10 @@ from encoderq_worker.core.threads import start_thread
 
 # An entry delivered this often without an outcome may be what killed its workers.
 SUSPECT_DELIVERIES = 2
-_BLOCK_MS = 250
 # As in commit.lua.
 _END_BYTES = 512
+# As in claim.lua.
+_USUAL = b"request", b"envelope"
 
 Mode = Literal["new", "expired", "only expired", "suspect"]
 
@@ -70,7 +72,7 @@ class Claim(NamedTuple):
 
 class Streams:
     def __init__(
-        self, broker: Broker, model: str, lane: Lane, consumer: str, lease_s: float
+        self, broker: Broker, model: str, lane: Lane, consumer: str, lease_s: float, block_ms: int
     ) -> None:
         self.connection = DedicatedConnection(broker.redis)
         self.names = keys.streams(model, lane)
@@ -78,7 +80,7 @@ class Streams:
         self._consumer = consumer
         self._lease_ms = round(lease_s * 1000)
         self._wait: Command = (
-            *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", _BLOCK_MS),
+            *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", block_ms),
             *("STREAMS", *self.names, *">" * len(self.names)),
         )
         self._claim = broker.script("claim")
@@ -121,12 +123,16 @@ class Streams:
             for stream, read in streams or []
             for entry_id, flat in read
         ]
-        entries += [_entry(self.names[each[0]], each[1], each[2], each[3]) for each in claimed]
+        values = iter(claimed)
+        entries += [
+            _entry(self.names[n], entry_id, deliveries, x if type(x) is list else (_USUAL[n], x))
+            for n, entry_id, deliveries, x in zip(values, values, values, values, strict=True)
+        ]
         server, last_cancel = self.connection.server, last_cancel.decode()
         return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
 
 
-def _entry(stream: str, entry_id: bytes, deliveries: int, flat: list[bytes]) -> Entry:
+def _entry(stream: str, entry_id: bytes, deliveries: int, flat: Sequence[bytes]) -> Entry:
     size = len(value := flat[1])
     ends = value if size <= 2 * _END_BYTES else value[:_END_BYTES] + value[-_END_BYTES:]
     origin = Origin(stream, entry_id.decode(), size, ends)

@@ -9,7 +9,7 @@ from functools import partial
 
 import structlog
 
-from encoderq.keys import Lane
+from encoderq.keys import LANES, Lane
 from encoderq_worker.broker.streams import (
     SUSPECT_DELIVERIES,
     CeleryQueueWatcher,
@@ -34,6 +34,8 @@ _LOOK_FOR_EXPIRED_S = 0.2
 # Every worker has followed a failover by then.
 _LONGEST_SETTLING_S = 5.0
 _PATIENCE_S = 0.25
+# How long a claim waits for an entry. Where several share a lane, each wakes half as often.
+_BLOCK_MS = 250
 _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, most_per_entry=1 << 18)
 
 
@@ -56,8 +58,11 @@ class Consumer:
         self._protocols = protocols
         self._limiter = limiter
         self._stopping = stopping
-        broker = context.broker
-        self._streams = Streams(broker, model, lane, context.consumer_name, context.config.lease_s)
+        broker, config = context.broker, context.config
+        block_ms = _BLOCK_MS * (2 if (config.frontends or 0) > len(LANES) else 1)
+        self._streams = Streams(
+            broker, model, lane, context.consumer_name, config.lease_s, block_ms
+        )
         self._watcher = CeleryQueueWatcher(broker, model, lane, stopping)
         self._leases = Leases(context)
         self._openings = 1

@@ -5,8 +5,9 @@
 -- KEYS[3...]  Celery's lists, which feed the second stream
 --
 -- Gives the time; the last cancel, which the worker must have heard before it runs any of this;
--- whether a suspected poison message waits; whether more may wait; and then for each entry its stream's number, id,
--- deliveries (negative if it is taken over) and fields.
+-- whether a suspected poison message waits; whether more may wait; and then a list with each entry's
+-- stream's number, id, deliveries (negative if it is taken over) and fields. Redis is slow to send a
+-- table, so that list is flat, and an entry with only its stream's usual field has just the value.
 -- include envelopes
 local group, consumer = ARGV[1], ARGV[2]
 local count, bytes, most_per_entry = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
@@ -16,17 +17,21 @@ local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
 local is_settled = ARGV[9] == '1'
 local NATIVE, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
 
-local claimed, suspect_waits = {}, 0
+local USUAL_FIELD = {'request', 'envelope'}
+
+local claimed, filled, suspect_waits = {}, 0, 0
 
 local function has_budget()
     return count > 0 and bytes > 0
 end
 
 local function take(key, entry, deliveries)
-    local size = 0
-    for i = 2, #entry[2], 2 do size = size + #entry[2][i] end
-    count, bytes = count - 1, bytes - math.min(size, most_per_entry)
-    claimed[#claimed + 1] = {key - 1, entry[1], deliveries, entry[2]}
+    local fields, size = entry[2], 0
+    for i = 2, #fields, 2 do size = size + #fields[i] end
+    count, bytes = count - 1, bytes - (size < most_per_entry and size or most_per_entry)
+    claimed[filled + 1], claimed[filled + 2], claimed[filled + 3] = key - 1, entry[1], deliveries
+    claimed[filled + 4] = #fields == 2 and fields[1] == USUAL_FIELD[key] and fields[2] or fields
+    filled = filled + 4
 end
 
 local function take_over(key, leases)
@@ -69,7 +74,7 @@ local function take_new(key, step)
     end
     local read = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', KEYS[key], '>')
     local entries = read and read[1][2] or {}
-    for _, entry in ipairs(entries) do take(key, entry, 1) end
+    for i = 1, #entries do take(key, entries[i], 1) end
     is_read_out[key] = is_read_out[key] or #entries < step
     return true
 end
