@@ -3,7 +3,8 @@
     python -m benchmarks.suite LONG.jsonl SHORT.jsonl --peer-python /path/to/python --out FOLDER
 
 The files have a `text` on each line. The peers' Python needs sentence-transformers, celery and
-redis. Each part leaves its rows in FOLDER as JSON, and one that fails does not stop the rest.
+redis. Each part leaves its rows in FOLDER as JSON, and one that fails does not stop the rest. Any
+other flags, such as `--io-threads 4`, go to Redis.
 """
 
 import argparse
@@ -30,25 +31,15 @@ PEERS = Path(__file__).parent / "peers"
 
 
 @contextmanager
-def working(url: str, model: str, *flags: str) -> Iterator[None]:
-    with TemporaryDirectory() as folder:
-        start = time.perf_counter()
+def serving(model: str, *flags: str) -> Iterator[str]:
+    """Gives the URL of a new Redis, with one worker."""
+    with TemporaryDirectory() as folder, PrivateRedis(Path(folder), *redis_options) as server:
+        url, start = server.url, time.perf_counter()
         worker = LocalWorker(url, Path(folder) / "worker.log", "--model", source(model), *flags)
         with worker, Client(url) as client:
             client.embed("the first")
             say(f"{model} {flags}: first reply {time.perf_counter() - start:.1f} s")
-            yield
-
-
-@contextmanager
-def serving(model: str, *flags: str) -> Iterator[str]:
-    """Gives the URL of a new Redis, with one worker."""
-    with (
-        TemporaryDirectory() as folder,
-        PrivateRedis(Path(folder)) as server,
-        working(server.url, model, *flags),
-    ):
-        yield server.url
+            yield url
 
 
 def say(text: str) -> None:
@@ -98,8 +89,6 @@ def minilm() -> None:
         bench("minilm-short", url, given.short, "throughput singles idle arrivals", *flags)
         embed(url, given.long, 200_000)
         embed(url, given.short, 1_000_000)
-        with working(url, MINILM, "--backend", "tensorrt"):
-            bench("minilm-two-workers", url, given.short, "throughput singles", "--producers=6")
 
 
 def bert(matmul: str) -> None:
@@ -134,7 +123,7 @@ parser.add_argument("--peer-python", help="a command; without it, no peer runs")
 parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(ON_A_GPU))
 parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
-given = parser.parse_args()
+given, redis_options = parser.parse_known_args()
 given.out.mkdir(parents=True, exist_ok=True)
 for part in given.parts:
     try:

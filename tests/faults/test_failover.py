@@ -13,7 +13,7 @@ from encoderq_ops.processes import free_port
 from tests.support.celery_side import message, push
 from tests.support.models import assert_vectors_of
 from tests.support.replicated import OneAddressSite, SentinelSite
-from tests.support.site import PATIENCE_S, encoderq, eventually, log_of, vectors_in
+from tests.support.site import PATIENCE_S, encoderq, eventually, frozen, log_of, vectors_in
 
 NEXT_STEP = {"task": "theirs.echo", "args": [], "kwargs": {}, "options": {}}
 
@@ -175,10 +175,9 @@ def test_a_worker_that_was_cut_off_and_comes_back_counts_as_no_death(site):
     first = site.start_worker("--lease-s", 2, faulty=True)
     site.send(texts="hold")
     site.wait_until_launched("hold")
-    first.process.send_signal(signal.SIGSTOP)
-    second = site.start_worker("--lease-s", 2, faulty=True)
-    eventually(lambda: lease()["times_delivered"] == 2)
-    first.process.send_signal(signal.SIGCONT)
+    with frozen(first):
+        second = site.start_worker("--lease-s", 2, faulty=True)
+        eventually(lambda: lease()["times_delivered"] == 2)
     eventually(lambda: lease()["times_delivered"] == 1)
     assert lease()["consumer"].startswith(second.name.encode())
     site.redis.rpush("test:release", 1, 1)

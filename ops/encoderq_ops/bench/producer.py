@@ -42,6 +42,8 @@ class LoadPlan:
     pattern: Literal["window", "pipelined", "arrivals"] = "window"
     lane: Lane = "live"
     texts_per_request: int = 1
+    #: Of the vectors, for the pattern `window`.
+    dtype: str | None = None
     window: int = 1
     rate: float = 0
     seed: int = 0
@@ -76,7 +78,8 @@ def _window(plan: LoadPlan, client: Client, tally: Tally) -> None:
     pending: deque[tuple[Handle[EmbedResult], float]] = deque()
     while True:
         while len(pending) < plan.window and (now := time.perf_counter()) < end:
-            pending.append((client.submit("embed", texts=next(requests), lane=plan.lane), now))
+            handle = client.submit("embed", texts=next(requests), lane=plan.lane, dtype=plan.dtype)
+            pending.append((handle, now))
         if not pending:
             return
         handle, sent_at = pending.popleft()
