@@ -16,6 +16,7 @@ from encoderq.errors import (
 from encoderq.handle import AsyncHandle, Handle
 from encoderq.results import (
     ClassifyResult,
+    EmbedChunksResult,
     EmbedResult,
     EmbedSparseResult,
     EmbedTokensResult,
@@ -25,8 +26,10 @@ from encoderq.results import (
     Label,
     Ranked,
     RerankResult,
+    Span,
     SparseVector,
     TagResult,
+    TokenizeResult,
     TranscribeResult,
 )
 
@@ -36,6 +39,7 @@ __all__ = [
     "Cancelled",
     "ClassifyResult",
     "Client",
+    "EmbedChunksResult",
     "EmbedResult",
     "EmbedSparseResult",
     "EmbedTokensResult",
@@ -53,8 +57,10 @@ __all__ = [
     "RequestError",
     "RequestLost",
     "RerankResult",
+    "Span",
     "SparseVector",
     "TagResult",
     "TimedOut",
+    "TokenizeResult",
     "TranscribeResult",
 ]

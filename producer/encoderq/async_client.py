@@ -13,6 +13,7 @@ from encoderq.keys import Lane
 from encoderq.methods import BaseClient
 from encoderq.results import (
     ClassifyResult,
+    EmbedChunksResult,
     EmbedResult,
     EmbedSparseResult,
     EmbedTokensResult,
@@ -20,6 +21,7 @@ from encoderq.results import (
     GenerateResult,
     RerankResult,
     TagResult,
+    TokenizeResult,
     TranscribeResult,
 )
 from encoderq.transport import Transport
@@ -36,6 +38,8 @@ class AsyncClient(BaseClient):
     """
 
     embed = methods.embed
+    embed_chunks = methods.embed_chunks
+    tokenize = methods.tokenize
     encode = methods.encode
     rerank = methods.rerank
     classify = methods.classify
@@ -51,6 +55,14 @@ class AsyncClient(BaseClient):
 
     @overload
     async def submit(self, task: Literal["embed"], **fields: Any) -> AsyncHandle[EmbedResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["embed_chunks"], **fields: Any
+    ) -> AsyncHandle[EmbedChunksResult]: ...
+    @overload
+    async def submit(
+        self, task: Literal["tokenize"], **fields: Any
+    ) -> AsyncHandle[TokenizeResult]: ...
     @overload
     async def submit(self, task: Literal["encode"], **fields: Any) -> AsyncHandle[EncodeResult]: ...
     @overload

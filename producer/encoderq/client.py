@@ -13,6 +13,7 @@ from encoderq.keys import Lane
 from encoderq.methods import BaseClient
 from encoderq.results import (
     ClassifyResult,
+    EmbedChunksResult,
     EmbedResult,
     EmbedSparseResult,
     EmbedTokensResult,
@@ -20,6 +21,7 @@ from encoderq.results import (
     GenerateResult,
     RerankResult,
     TagResult,
+    TokenizeResult,
     TranscribeResult,
 )
 from encoderq.transport import T, Transport, finish
@@ -43,6 +45,8 @@ class Client(BaseClient):
     """A producer. One client may be shared by threads, and used on both sides of a fork."""
 
     embed = _blocking(methods.embed)
+    embed_chunks = _blocking(methods.embed_chunks)
+    tokenize = _blocking(methods.tokenize)
     encode = _blocking(methods.encode)
     rerank = _blocking(methods.rerank)
     classify = _blocking(methods.classify)
@@ -58,6 +62,10 @@ class Client(BaseClient):
 
     @overload
     def submit(self, task: Literal["embed"], **fields: Any) -> Handle[EmbedResult]: ...
+    @overload
+    def submit(self, task: Literal["embed_chunks"], **fields: Any) -> Handle[EmbedChunksResult]: ...
+    @overload
+    def submit(self, task: Literal["tokenize"], **fields: Any) -> Handle[TokenizeResult]: ...
     @overload
     def submit(self, task: Literal["encode"], **fields: Any) -> Handle[EncodeResult]: ...
     @overload

@@ -17,6 +17,7 @@ Texts = str | Iterable[str]
 Overflow = Literal["truncate", "error"]
 Scores = Literal["model", "raw", "unit"]
 NumpyType = type[np.generic] | np.dtype[Any]
+VectorType = Literal["float32", "float16", "int8", "ubinary"] | NumpyType
 Lookahead = bool | Sequence[int]
 
 
@@ -71,7 +72,7 @@ async def embed(
     prompt: str | None = None,
     normalize: bool | None = None,
     dimensions: int | None = None,
-    dtype: Literal["float32", "float16", "int8", "ubinary"] | NumpyType | None = None,
+    dtype: VectorType | None = None,
     overflow: Overflow | Literal["chunk"] | None = None,
     timeout: float | None = None,
     **options: Any,
@@ -81,6 +82,39 @@ async def embed(
     If `timeout` seconds pass first, the request is cancelled and `TimeoutError` is raised.
     """
     return await _call("embed", results.EmbedResult, locals())
+
+
+async def embed_chunks(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    max_tokens: int | None = None,
+    overlap: int | None = None,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
+    normalize: bool | None = None,
+    dimensions: int | None = None,
+    dtype: VectorType | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> results.EmbedChunksResult:
+    """Cut each text into chunks of at most `max_tokens`, and embed each. See `embed`."""
+    return await _call("embed_chunks", results.EmbedChunksResult, locals())
+
+
+async def tokenize(
+    self: BaseClient,
+    /,
+    texts: Texts,
+    *,
+    prompt_name: str | None = None,
+    prompt: str | None = None,
+    timeout: float | None = None,
+    **options: Any,
+) -> results.TokenizeResult:
+    """The ids of each text's tokens. It takes no time of the model's. See `embed`."""
+    return await _call("tokenize", results.TokenizeResult, locals())
 
 
 async def encode(
@@ -109,7 +143,7 @@ async def rerank(
     *,
     top_k: int | None = None,
     scores: Scores | None = None,
-    overflow: Overflow | None = None,
+    overflow: Overflow | Literal["chunk"] | None = None,
     timeout: float | None = None,
     **options: Any,
 ) -> results.RerankResult:
@@ -150,6 +184,7 @@ async def embed_sparse(
     /,
     texts: Texts,
     *,
+    top_k: int | None = None,
     overflow: Overflow | None = None,
     timeout: float | None = None,
     **options: Any,

@@ -8,15 +8,19 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Result:
-    """What results share. `truncated` has a flag for each text. The other three say what gave
-    the answer; workers of version 0.1 do not tell their precision.
-    """
+class _Answer:
+    """What gave the answer. Workers of version 0.1 do not tell their precision."""
 
-    truncated: list[bool]
     model: str
     revision: str
     precision: str | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Result(_Answer):
+    """The result of a task that cuts long texts. `truncated` has a flag for each text."""
+
+    truncated: list[bool]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,6 +29,31 @@ class EmbedResult(_Result):
 
     vectors: NDArray[Any]
     tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A chunk, which is `texts[index][start:end]`."""
+
+    index: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EmbedChunksResult(_Answer):
+    """The result of `embed_chunks`: for each chunk a row of `vectors`, a span and a count."""
+
+    vectors: NDArray[Any]
+    spans: list[Span]
+    tokens: list[int]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TokenizeResult(_Answer):
+    """The result of `tokenize`: each text's token ids, with the special tokens, and not cut."""
+
+    ids: list[list[int]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -123,11 +152,8 @@ class GenerateResult(_Result):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TranscribeResult:
+class TranscribeResult(_Answer):
     """The result of `transcribe`. `language` is None if none was given and there is no speech."""
 
     text: str
     language: str | None
-    model: str
-    revision: str
-    precision: str | None = None

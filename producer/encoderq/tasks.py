@@ -49,12 +49,14 @@ class TaskSpec:
 
 
 _PROMPT = ("prompt", "prompt_name")
+_EMBEDDER = "a model that was trained to give vectors"
+_EMBEDDING = (*_PROMPT, "normalize", "dimensions", "dtype", "overflow")
 TASKS = {
-    "embed": TaskSpec(
-        results.EmbedResult,
-        "a model that was trained to give vectors",
-        (*_PROMPT, "normalize", "dimensions", "dtype", "overflow"),
+    "embed": TaskSpec(results.EmbedResult, _EMBEDDER, _EMBEDDING),
+    "embed_chunks": TaskSpec(
+        results.EmbedChunksResult, _EMBEDDER, (*_EMBEDDING, "max_tokens", "overlap")
     ),
+    "tokenize": TaskSpec(results.TokenizeResult, "a tokenizer", _PROMPT),
     "encode": TaskSpec(
         results.EncodeResult, "an encoder", ("input_ids", "input_features", "dtype", "overflow")
     ),
@@ -68,7 +70,9 @@ TASKS = {
     ),
     "tag": TaskSpec(results.TagResult, "a head that classifies tokens", ("overflow",)),
     "embed_sparse": TaskSpec(
-        results.EmbedSparseResult, "a masked-language head, as SPLADE has", (*_PROMPT, "overflow")
+        results.EmbedSparseResult,
+        "a masked-language head, as SPLADE has",
+        (*_PROMPT, "top_k", "overflow"),
     ),
     "embed_tokens": TaskSpec(
         results.EmbedTokensResult,

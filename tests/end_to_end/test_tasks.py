@@ -84,7 +84,68 @@ def test_no_texts_give_empty_results(zoo):
     assert client.embed([], model="qwen3-embedding").vectors.shape == (0, 64)
     assert client.embed_tokens([], model="colbert").vectors.shape == (0, 20)
     assert client.rerank("a", [], model="colbert").ranking == []
-    assert client.rerank("a", [], model="qwen3-reranker").ranking == []
+    assert client.rerank("a", [], model="qwen3-reranker", overflow="chunk").ranking == []
+    assert client.rerank("a", [], model="colbert", overflow="chunk").ranking == []
+    assert client.embed_chunks(["", " \n"], model="every-module").vectors.shape == (0, 30)
+    assert client.tokenize([]).ids == []
+
+
+@pytest.mark.parametrize("ask", [through_the_client, through_celery])
+@pytest.mark.parametrize("model", ["every-module", "qwen3-embedding"])
+def test_a_chunks_vector_is_that_of_its_text(zoo, model, ask):
+    texts, options = (
+        ["A b c. " * 40, " ", "😀 d e\r\n\r\n" * 30],
+        {"prompt": "a b ", "dimensions": 8},
+    )
+    fields = {"texts": texts, "max_tokens": 40, "overlap": 6, **options}
+    result = ask(zoo, model, "embed_chunks", fields)
+    chunks = [texts[span["index"]][span["start"] : span["end"]] for span in result["spans"]]
+    alone = zoo.client.embed(chunks, model=model, overflow="error", **options)
+    assert {span["index"] for span in result["spans"]} == {0, 2}
+    assert len(chunks) > 6
+    assert 30 < max(result["tokens"]) <= 40
+    assert result["tokens"] == alone.tokens
+    np.testing.assert_allclose(result["vectors"], alone.vectors, atol=1e-5)
+
+
+@pytest.mark.parametrize("fields", [{"max_tokens": 2}, {"max_tokens": 20, "overlap": 10}])
+def test_chunks_need_room_for_new_text(zoo, fields):
+    with pytest.raises(RequestError, match="the prompt") as raised:
+        zoo.client.embed_chunks("a", model="every-module", **fields)
+    assert raised.value.code == "invalid_request"
+
+
+@pytest.mark.parametrize("model", ["every-module", "qwen3-embedding"])
+def test_tokenize_gives_what_embed_runs_but_cuts_nothing(zoo, model):
+    texts = ["a b", "c " * 2000]
+    short, long = zoo.client.tokenize(texts, model=model, prompt="d ").ids
+    embedded = zoo.client.embed(texts, model=model, prompt="d ")
+    assert len(short) == embedded.tokens[0]
+    assert len(long) > 2000 > embedded.tokens[1]
+    assert (long[0], long[-1]) == (short[0], short[-1])
+
+
+@pytest.mark.parametrize("model", ["cross-encoder", "colbert", "qwen3-reranker"])
+def test_a_long_text_has_the_score_of_its_best_window(zoo, model):
+    def scores(texts, **options):
+        result = zoo.client.rerank("a", texts, model=model, scores="raw", **options)
+        assert not any(result.truncated)
+        return [x.score for x in sorted(result.ranking, key=lambda x: x.index)]
+
+    # No window reaches across so much white space.
+    parts = ["b c", "d, e f?", "g h"]
+    alone = scores(parts)
+    texts = [parts[0], (" " * 50_000).join(parts), (" " * 50_000).join(parts[::-1]), ""]
+    expected = [alone[0], max(alone), max(alone), *scores([""])]
+    assert scores(texts, overflow="chunk") == pytest.approx(expected, abs=1e-4)
+
+
+def test_embed_sparse_keeps_the_largest_weights(zoo):
+    (every,), (best,) = (
+        zoo.client.embed_sparse("a b", model="bert-masked", top_k=k).vectors for k in (None, 3)
+    )
+    largest = sorted(zip(every.values, every.indices, strict=True))[-3:]
+    assert list(best.indices) == sorted(index for _, index in largest)
 
 
 def test_maxsim_is_that_of_the_tokens_vectors(zoo):

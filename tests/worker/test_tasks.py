@@ -98,6 +98,12 @@ def test_a_task_that_is_based_on_another_needs_no_change_to_a_model(tiny, monkey
     before = ModelSpec.load(tiny)
     monkeypatch.setitem(TASK_PARAMS, "derived", Derived)
     monkeypatch.setattr(tasks, "_named", tasks._named.__wrapped__)
-    assert list(tasks.tasks_of(before)) == ["embed", "encode", "derived"]
+    assert list(tasks.tasks_of(before)) == [
+        "embed",
+        "encode",
+        "embed_chunks",
+        "tokenize",
+        "derived",
+    ]
     assert "derived" not in tasks.tasks_of(ModelSpec.load(source(T5)))
     assert ModelSpec.load(tiny).fingerprint == before.fingerprint

@@ -13,7 +13,7 @@ from encoderq import wire
 from encoderq.errors import RequestError
 from encoderq.tasks import COMMON_FIELDS, TASKS
 
-_VOCABULARY = 30_000
+_VOCABULARY, _MAX_TOKENS = 30_000, 256
 
 
 class PretendModel:
@@ -47,6 +47,23 @@ class PretendModel:
                 vectors = vectors.astype(dtype)
         return {"vectors": wire.tensor(vectors), "tokens": [len(_ids(text)) for text in texts]}
 
+    def _embed_chunks(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        """Cut at spaces, with a word for a token."""
+        most, overlap = request.get("max_tokens", _MAX_TOKENS), request.get("overlap", 0)
+        if 2 * overlap > most:
+            raise RequestError("overlap may be at most half of max_tokens", "invalid_request")
+        spans = []
+        for index, text in enumerate(texts):
+            words = list(re.finditer(r"\S+", text))
+            for first in range(0, max(len(words) - overlap, bool(words)), most - overlap):
+                last = words[min(first + most, len(words)) - 1]
+                spans.append({"index": index, "start": words[first].start(), "end": last.end()})
+        chunks = [texts[span["index"]][span["start"] : span["end"]] for span in spans]
+        return {**self._embed(chunks, request), "spans": spans}
+
+    def _tokenize(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        return {"ids": [_ids(request.get("prompt", "") + text) for text in texts]}
+
     def _encode(self, items: list[Any], request: dict[str, Any]) -> dict[str, Any]:
         rows = [_ids(item) if isinstance(item, str) else item for item in items]
         hidden = self._states([number for row in rows for number in row])
@@ -72,8 +89,9 @@ class PretendModel:
 
         return {"entities": list(map(entities, texts))}
 
-    def _embed_sparse(self, texts: list[str], _request: dict[str, Any]) -> dict[str, Any]:
-        counts = [Counter(sorted(_ids(text))) for text in texts]
+    def _embed_sparse(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:
+        top_k = request.get("top_k")
+        counts = [dict(sorted(Counter(_ids(text)).most_common(top_k))) for text in texts]
         return {"vectors": [{"indices": [*x], "values": [*map(float, x.values())]} for x in counts]}
 
     def _embed_tokens(self, texts: list[str], request: dict[str, Any]) -> dict[str, Any]:

@@ -62,7 +62,8 @@ _COMMON_FIELDS: dict[str, Any] = {
 # Workers check every field. These types decode base64, and describe the fields in OpenAPI.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(("query", "prompt", "prompt_name", "dtype", "overflow", "language"), str),
-    **dict.fromkeys(("dimensions", "top_k", "max_new_tokens"), Count),
+    **dict.fromkeys(("dimensions", "top_k", "max_new_tokens", "max_tokens"), Count),
+    "overlap": Annotated[int, Meta(ge=0, lt=1 << 31)],
     "texts": str | list[str | list[str]],
     "scores": str,
     "normalize": bool,

@@ -51,6 +51,14 @@ def timed_out() -> RequestFailure:
     return RequestFailure("timed_out", "the request's allotted time ran out")
 
 
+def output_too_large(size: int | str, most: int) -> RequestFailure:
+    return RequestFailure(
+        "too_large",
+        f"the output would take {size} bytes, and the limit is {most} (--max-reply-bytes); "
+        "send fewer texts at a time",
+    )
+
+
 def not_finite(item: int) -> RequestFailure:
     return RequestFailure("engine_error", f"the model gave NaN or infinity for item {item}", item)
 

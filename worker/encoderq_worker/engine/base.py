@@ -170,7 +170,5 @@ class BaseExecutor(ABC, Generic[S]):
         for request in given:
             state = self.states[request.key] = RequestState(request, now)
             self._capacity.add(state)
-            if not state.lengths:
-                self.terminate_request_sync(state, None)
-            elif request.deadline < math.inf:
+            if request.deadline < math.inf:
                 self._deadlines.add(state)

@@ -52,7 +52,7 @@ class Decoding(NamedTuple):
 
 
 class EngineRequest(Struct, frozen=True, gc=False):
-    """The engine's immutable input. It holds sequences, which it calls texts."""
+    """The engine's immutable input. It holds one or more sequences, which it calls texts."""
 
     #: Names the request to `terminate`, and in its output.
     key: int

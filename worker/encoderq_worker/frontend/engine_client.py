@@ -44,12 +44,14 @@ class EngineClient:
         self._lock = threading.Lock()
 
     def submit(self, prepared: list[Prepared]) -> None:
-        """Hand one lane's requests over, except those that have failed or been aborted."""
+        """Hand one lane's requests over, unless they have ended or have nothing to run."""
         members: Group = []
         with self._lock:
             for request, made in prepared:
                 if isinstance(made, RequestFailure):
                     self._end_early([request], made)
+                elif not made.lengths:
+                    self._end_early([request], None)
                 elif not request.has_ended:
                     members.append((request, made))
             self._submit(form_groups(members, self.info))
@@ -92,7 +94,7 @@ class EngineClient:
         if inputs:
             self._engines.submit(self._model, inputs)
 
-    def _end_early(self, requests: Iterable[Request], reason: RequestFailure) -> None:
+    def _end_early(self, requests: Iterable[Request], reason: RequestFailure | None) -> None:
         ended = [request for request in requests if not request.has_ended]
         for request in ended:
             request.output = EngineOutput(request.key, reason, [], {}, ended_at=time.monotonic())

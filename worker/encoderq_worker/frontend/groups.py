@@ -22,7 +22,7 @@ def form_groups(members: Group, engine: EngineInfo) -> Iterator[Group]:
     alike: defaultdict[object, Group] = defaultdict(list)
     for member in members:
         made = member[1]
-        if made.wants or not made.lengths:
+        if made.wants:
             alike[made.key].append(member)
         else:
             due = made.deadline < math.inf and made.deadline // _DEADLINES_WITHIN_S

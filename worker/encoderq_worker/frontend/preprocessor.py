@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 import structlog
 
-from encoderq_worker.core.errors import RequestFailure, timed_out
+from encoderq_worker.core.errors import RequestFailure, output_too_large, timed_out
 from encoderq_worker.frontend.engine_client import Prepared
 from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -87,9 +87,5 @@ class Preprocessor:
         except RequestFailure as failure:
             return request, failure.with_traceback(None)
         if made.output_bytes > self._max_reply_bytes:
-            return request, RequestFailure(
-                "too_large",
-                f"the output would take {made.output_bytes} bytes in FP32, and the limit is "
-                f"{self._max_reply_bytes} (--max-reply-bytes); send fewer texts at a time",
-            )
+            return request, output_too_large(made.output_bytes, self._max_reply_bytes)
         return request, made

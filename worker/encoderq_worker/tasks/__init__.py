@@ -8,6 +8,7 @@ from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.classify import Classify
 from encoderq_worker.tasks.embed import Embed
+from encoderq_worker.tasks.embed_chunks import EmbedChunks
 from encoderq_worker.tasks.embed_sparse import EmbedSparse
 from encoderq_worker.tasks.encode import Encode, EncodeAudio
 from encoderq_worker.tasks.fields import quoted
@@ -15,6 +16,7 @@ from encoderq_worker.tasks.generate import Generate
 from encoderq_worker.tasks.late_interaction import EmbedTokens, RerankByMaxSim
 from encoderq_worker.tasks.rerank import Rerank
 from encoderq_worker.tasks.tag import Tag
+from encoderq_worker.tasks.tokenize import Tokenize
 from encoderq_worker.tasks.transcribe import Transcribe
 
 Tasks = Mapping[str, type[TaskParams]]
@@ -22,6 +24,7 @@ Tasks = Mapping[str, type[TaskParams]]
 #: For each task of `encoderq.tasks.TASKS`, the class that reads its fields.
 TASK_PARAMS: Tasks = {
     "embed": Embed,
+    "embed_chunks": EmbedChunks,
     "encode": Encode,
     "rerank": Rerank,
     "classify": Classify,
@@ -30,6 +33,7 @@ TASK_PARAMS: Tasks = {
     "embed_tokens": EmbedTokens,
     "generate": Generate,
     "transcribe": Transcribe,
+    "tokenize": Tokenize,
 }
 
 

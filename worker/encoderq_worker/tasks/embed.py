@@ -12,7 +12,7 @@ from encoderq_worker.engine.request import WANTS_SPLITS, EngineOutput
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields
-from encoderq_worker.tasks.sequences import Sequences, after_prompt, of_chats, of_windows
+from encoderq_worker.tasks.sequences import Sequences, after_prompt, of_chats, of_texts, of_windows
 
 # The same for every vector, so that none depends on its batch mates.
 INT8_SCALE = 127
@@ -23,8 +23,8 @@ class Embed(TaskParams):
         spec, prompt = fields.spec, fields.prompt()
         self._width = spec.pooled_width
         self.bytes_per_text = 4 * self._width
-        self._template = spec.chat_template
-        self.texts = fields.texts("texts", "" if self._template else prompt)
+        self._template, self._prompt = spec.chat_template, prompt
+        self.texts = self._read_texts(fields)
         # No tokens pool to zeros in the reference too, but layers would make something of those.
         self.takes_empty = not spec.layers
         dimensions = fields.integer("dimensions", spec.dimensions)
@@ -42,24 +42,20 @@ class Embed(TaskParams):
         # The model's own truncate_dim, left alone, gives what sentence-transformers gives.
         self._normalize_again = self.normalize if dimensions else normalize
 
-        overflow = fields.choice("overflow", ("truncate", "error", "chunk"))
+        overflow = fields.overflow()
         self.may_truncate = overflow == "truncate"
-        self._prompt, self._is_chunked = prompt, overflow == "chunk"
+        self._is_averaged = overflow == "chunk"
         self.wants = WANTS_SPLITS if prompt and not spec.include_prompt else 0
-        self.is_plain = not (self._is_chunked or self.wants or self._template)
+        self.is_plain = not (self._is_averaged or self.wants or self._template)
         if self._template:
             fields.check_repeated(prompt, len(self.texts))
-            if self._is_chunked:
-                raise invalid("overflow cannot be chunk for a model that has a chat template")
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
+        if not self._is_averaged:
+            return self._sequences(self.texts, tokenizer)
         if self._template:
-            return of_chats(self._template, [], self.texts, self._prompt, tokenizer)
-        if self._is_chunked:
-            return of_windows(self.texts, self._prompt, not self.wants, tokenizer)
-        if self.wants:
-            return after_prompt(self.texts, self._prompt, tokenizer)
-        return super().tokenize(tokenizer)
+            raise invalid("overflow cannot be chunk for a model that has a chat template")
+        return of_windows(self.texts, self._prompt, not self.wants, tokenizer)
 
     def result(self, output: EngineOutput) -> dict[str, Any]:
         vectors, tokens, truncated = output.rows(self._width), output.lengths, self.truncated
@@ -67,7 +63,7 @@ class Embed(TaskParams):
             vectors, tokens = vectors.copy(), tokens.copy()
             for index in self.empty:
                 vectors[index], tokens[index] = 0, 0
-        if self.items:
+        if self._is_averaged and self.items:
             vectors, tokens = self._mean_of_windows(vectors, tokens, self.items)
             truncated = [False] * len(tokens)
         if self._dimensions < self._width:
@@ -81,6 +77,17 @@ class Embed(TaskParams):
             case "ubinary":
                 vectors = np.packbits(vectors > 0, axis=1)
         return {"vectors": vectors, "tokens": tokens, "truncated": truncated}
+
+    def _read_texts(self, fields: Fields) -> list[str]:
+        return fields.texts("texts", "" if self._template else self._prompt)
+
+    def _sequences(self, texts: Sequence[str], tokenizer: Tokenizer) -> Iterator[Sequences]:
+        """One for each text. Unless there is a chat template, the texts begin with the prompt."""
+        if self._template:
+            return of_chats(self._template, [], texts, self._prompt, tokenizer)
+        if self.wants:
+            return after_prompt(texts, self._prompt, tokenizer)
+        return of_texts(texts, tokenizer)
 
     def _mean_of_windows(
         self, vectors: NDArray[Any], lengths: list[int], items: Sequence[int]

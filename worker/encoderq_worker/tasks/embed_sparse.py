@@ -17,7 +17,9 @@ class EmbedSparse(TaskParams):
         self._vocab_size: int = fields.spec.config["vocab_size"]
         # As if dense: how sparse the vectors are is not known before they are made.
         self.bytes_per_text = 4 * self._vocab_size
-        self._most_terms = fields.spec.max_active_dims
+        self._most_terms = min(
+            filter(None, (fields.top_k(), fields.spec.max_active_dims)), default=None
+        )
         self.texts = fields.texts("texts", fields.prompt())
         self.may_truncate = fields.may_truncate()
 
@@ -29,7 +31,7 @@ class EmbedSparse(TaskParams):
         return {"vectors": vectors, "truncated": self.truncated}
 
     def _largest(self, terms: NDArray[np.void]) -> NDArray[np.void]:
-        """Keep the `max_active_dims` largest terms, in the order of their ids."""
+        """Keep the largest terms, in the order of their ids."""
         if self._most_terms is None:
             return terms
         return terms[np.sort(np.argsort(-terms["value"], kind="stable")[: self._most_terms])]

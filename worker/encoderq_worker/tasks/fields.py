@@ -109,11 +109,11 @@ class Fields:
             raise invalid(f"{name} is {quoted(value)}, but must be one of {', '.join(choices)}")
         return choices[choices.index(value)]
 
-    def integer(self, name: str, most: int) -> int | None:
+    def integer(self, name: str, most: int, least: int = 1) -> int | None:
         if (value := self._values.pop(name, None)) is None:
             return None
-        if (number := as_integer(value)) is None or not 1 <= number <= most:
-            raise invalid(f"{name} must be a whole number from 1 to {most}")
+        if (number := as_integer(value)) is None or not least <= number <= most:
+            raise invalid(f"{name} must be a whole number from {least} to {most}")
         return number
 
     def positive(self, name: str) -> float | None:
@@ -131,6 +131,10 @@ class Fields:
 
     def may_truncate(self) -> bool:
         return self.choice("overflow", ("truncate", "error")) == "truncate"
+
+    def overflow(self) -> str:
+        """For a task that can also run a long text in several parts."""
+        return self.choice("overflow", ("truncate", "error", "chunk"))
 
     def prompt(self) -> str:
         """From `prompt`, `prompt_name` or the model's default."""

@@ -13,6 +13,7 @@ from encoderq_worker.engine.request import WANTS_HEAD, WANTS_HIDDEN, WANTS_SPLIT
 from encoderq_worker.models.late_interaction import LateInteraction, Role
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams, best_first
+from encoderq_worker.tasks.chunks import best_of_windows, counter, of_rerank_windows
 from encoderq_worker.tasks.fields import Fields
 from encoderq_worker.tasks.sequences import Sequences, of_texts
 
@@ -28,7 +29,6 @@ class _TokenVectors(TaskParams):
         self._width = spec.head_layers[-1].width if spec.head_layers else spec.architecture.width
         self.bytes_per_token = 4 * self._width
         self.wants = WANTS_SPLITS | (WANTS_HEAD if spec.head_layers else WANTS_HIDDEN)
-        self.may_truncate = fields.may_truncate()
         # For each sequence, which of its tokens get a vector.
         self._kept: list[NDArray[np.bool_]] = []
 
@@ -74,6 +74,7 @@ class EmbedTokens(_TokenVectors):
         self._role = fields.choice("prompt_name", roles)
         self.texts = fields.texts("texts", fields.spec.prompts.get(self._role, ""))
         self._dtype = fields.choice("dtype", ("float32", "float16"))
+        self.may_truncate = fields.may_truncate()
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
         return self._sequences(self.texts, self._role, tokenizer)
@@ -92,16 +93,30 @@ class RerankByMaxSim(_TokenVectors):
         if (query := fields.text("query")) is None:
             raise invalid("query is required")
         self._query = fields.spec.prompts.get("query", "") + query
-        self.texts = fields.texts("texts", fields.spec.prompts.get("document", ""))
+        self._prompt, self.texts = fields.spec.prompts.get("document", ""), fields.texts("texts")
+        fields.check_repeated(self._prompt, len(self.texts))
+        overflow = fields.overflow()
+        self.may_truncate, self._is_chunked = overflow != "error", overflow == "chunk"
         self._top_k, self._is_unit = fields.top_k(), fields.scores() == "unit"
 
     def tokenize(self, tokenizer: Tokenizer) -> Iterator[Sequences]:
         """The texts' sequences, and last the query's, so that errors count the texts from 0."""
-        yield from self._sequences(self.texts, "document", tokenizer)
+
+        def documents(texts: Sequence[str]) -> Iterator[Sequences]:
+            return self._sequences([self._prompt + text for text in texts], "document", tokenizer)
+
+        if self._is_chunked:
+            count = counter(tokenizer, None, [], self._prompt)
+            most = tokenizer.with_limit(self._late.document_length).limit
+            yield from of_rerank_windows(self.texts, count, most, documents)
+        else:
+            yield from documents(self.texts)
         (query,) = self._sequences([self._query], "query", tokenizer)
         if query.truncated[0] and not self.may_truncate:
             message = f"the query is over the model's limit of {query.limit} tokens"
             raise RequestFailure("too_large", message)
+        # A failure of the query's is laid at the first text.
+        query.items = [0] if self._is_chunked else []
         yield query
 
     def result(self, output: EngineOutput) -> dict[str, Any]:
@@ -109,11 +124,13 @@ class RerankByMaxSim(_TokenVectors):
         *texts, query = np.split(vectors, np.cumsum(lengths)[:-1])
         scores = np.array([(query @ x.T).max(axis=1).sum() if len(x) else 0.0 for x in texts])
         scores /= max(len(query), 1) if self._late.is_mean or self._is_unit else 1
+        tokens, (*truncated, query_was_cut) = output.lengths[:-1], self.truncated
+        if items := self.items[:-1]:
+            scores, tokens, truncated = best_of_windows(items, scores, tokens, truncated)
         order = best_first(scores, self._top_k).tolist()
         scores = scores.clip(0, 1) if self._is_unit else scores
-        *truncated, query_was_cut = self.truncated
         return {
             "ranking": [{"index": index, "score": float(scores[index])} for index in order],
-            "tokens": output.lengths[:-1],
+            "tokens": tokens,
             "truncated": [was_cut or query_was_cut for was_cut in truncated],
         }

@@ -91,6 +91,9 @@ class Tokenizer:
             )
         ]
 
+    def count_whole(self, text: str) -> int:
+        return len(self._compiled.encode(text, add_special_tokens=self._adds_special))
+
     def decode(self, ids: Sequence[int]) -> str:
         """Turn ids into text, without special tokens."""
         text = self._compiled.decode(ids)
