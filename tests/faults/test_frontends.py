@@ -63,7 +63,8 @@ def test_a_killed_front_end_is_replaced_and_its_requests_are_answered_once(site)
     eventually(lambda: answered() == 2)
     processes = processes_of(worker)
     assert len(processes) == 4
-    assert [x["status"] for x in log_of(worker) if x.get("pid") == live.pid] == [-signal.SIGKILL]
+    (ended,) = eventually(lambda: [x for x in log_of(worker) if x.get("pid") == live.pid])
+    assert ended["status"] == -signal.SIGKILL
 
     # As a service manager stops a service.
     request = hold(site)
@@ -107,7 +108,7 @@ def test_live_work_goes_on_beside_a_hung_bulk_front_end_which_is_then_replaced(s
 
 
 @pytest.mark.slow
-def test_front_ends_give_their_requests_back_while_the_engines_process_is_frozen(site):
+def test_front_ends_leave_a_frozen_engine_and_are_replaced_when_it_goes_on(site):
     worker, (engine, *_) = start(site, "--lease-s", 3)
     request = hold(site)
     engine.suspend()
@@ -127,7 +128,7 @@ def test_a_request_that_kills_front_ends_is_dead_lettered_and_the_worker_lives(s
     assert site.reply(killer)["error"]["code"] == "worker_lost"
     for text, mate in zip("abc", mates, strict=True):
         assert_vectors_of(site.model_folder, [text], vectors_in(site.only_reply(mate)))
-    assert events_of(worker).count("a front end has ended") == 4
+    eventually(lambda: events_of(worker).count("a front end has ended") == 4)
     assert (worker.process.poll(), site.redis.xlen("encoderq:dead")) == (None, 1)
 
 

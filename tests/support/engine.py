@@ -32,5 +32,5 @@ class Driver:
         for _ in range(times):
             self.client.process_outputs(self.executor.step(sleep_s))
             for ended in self.client.ended.values():
-                while not ended.empty():
-                    self.delivered += ended.get()
+                for each in ended.take():
+                    self.delivered += each

@@ -19,6 +19,7 @@ from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import cancelled
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.engine.core import EngineInfo
 from encoderq_worker.engine.request import EngineOutput, Progress
@@ -54,8 +55,8 @@ class FrontendPlan(NamedTuple):
     result_database: int
 
 
-class EngineProcess(Engines, Protocol):
-    """All that a front end can call in the engine's process."""
+class Supervisor(Protocol):
+    """What a front end can call in the engine's process, apart from the engines."""
 
     def reported(self, report: Report) -> None: ...
 
@@ -64,11 +65,18 @@ class Frontend:
     """Its public methods are all that the engine's process can call. None of them waits."""
 
     def __init__(
-        self, plan: FrontendPlan, models: Models, broker: Broker, engine: EngineProcess
+        self,
+        plan: FrontendPlan,
+        models: Models,
+        broker: Broker,
+        supervisor: Supervisor,
+        engines: Engines,
+        *,
+        new_inbox: Callable[[], Inbox[list[Request]]] = Inbox,
     ) -> None:
         """Starts to read the stored cancels. Nothing is claimed before `start`."""
         config, names, in_flight = plan.config, list(models), InFlightRequests()
-        self._engine = engine
+        self._supervisor = supervisor
         self._stats, self._spans = StatsRecorder(broker), SpanRecorder(broker)
         self._events = EventRecorder(config.event_rate, config.frontends or 1)
         self._context = context = FrontendContext(
@@ -79,7 +87,7 @@ class Frontend:
             cancels=CancelFollower(broker, in_flight, names, self._cancel),
             result_database=plan.result_database,
             observers=[self._stats, self._spans, self._events],
-            engines={name: EngineClient(engine, name, plan.engines[name]) for name in names},
+            engines={x: EngineClient(engines, x, plan.engines[x], new_inbox) for x in names},
             keys=count(plan.first_key),
         )
         canvas_app = CanvasApp(context)
@@ -172,7 +180,7 @@ class Frontend:
             suspect_waits=any(x.consumer.suspect_waits and x.is_receiving for x in pipelines),
             holds_suspect=self._last_suspect in context.in_flight,
         )
-        self._engine.reported(report)
+        self._supervisor.reported(report)
 
     def _start_errand(self, run: Callable[[], None]) -> None:
         self._errand = start_thread("errand", run)

@@ -1,12 +1,12 @@
 """One front end, as the engine's process knows it."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from encoderq_worker.app.frontend import Frontend, FrontendPlan
 from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.engine.core import EngineCore
-from encoderq_worker.engine.request import EngineRequest, Progress
+from encoderq_worker.engine.request import EngineOutput, EngineRequest, Progress
 from encoderq_worker.monitoring.reports import HeldRequest, Report
 
 #: A request's key is its front end's number times this, plus that front end's own count.
@@ -14,10 +14,12 @@ KEYS_A_FRONTEND = 1 << 44
 
 
 class FrontendHandle:
-    """Takes the front end's calls, as its `EngineProcess`, and asks it for reports."""
+    """It is the front end's `Supervisor` and `Engines`, and asks it for reports."""
 
-    #: The front end itself, or what stands for it in a `Channel`.
+    #: The front end itself, or what stands for it in the channel of control.
     frontend: Frontend
+    #: Its `deliver`, through the channel of requests and outputs.
+    deliver: Callable[[str, list[EngineOutput]], None]
 
     def __init__(
         self,
@@ -27,6 +29,7 @@ class FrontendHandle:
     ) -> None:
         self.plan = plan
         self.number = plan.first_key // KEYS_A_FRONTEND
+        self._keys = range(plan.first_key, plan.first_key + KEYS_A_FRONTEND)
         self._engines = engines
         self._on_report = on_report
         self._asking = threading.Lock()
@@ -45,7 +48,7 @@ class FrontendHandle:
         self._engines[model].executor.submit(requests)
         self.is_active = True
 
-    def terminate(self, model: str, keys: list[int], reason: RequestFailure) -> None:
+    def terminate(self, model: str, keys: Container[int], reason: RequestFailure) -> None:
         self._engines[model].executor.terminate(keys, reason)
 
     def reported(self, report: Report) -> None:
@@ -78,12 +81,12 @@ class FrontendHandle:
             self._answered.notify_all()
         reason = RequestFailure("worker_lost", "its front end has ended")
         for model in self._engines:
-            self.terminate(model, list(self._progress()), reason)
+            self.terminate(model, self._keys, reason)
 
     def _progress(self) -> Progress:
         return {
             key: progress
             for engine in self._engines.values()
             for key, progress in engine.executor.progress().items()
-            if key // KEYS_A_FRONTEND == self.number
+            if key in self._keys
         }

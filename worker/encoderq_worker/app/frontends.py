@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, cycle, islice
+from typing import Any
 
 import structlog
 
@@ -22,7 +23,8 @@ from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.channel import Channel
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.fork_server import ForkServer
-from encoderq_worker.core.threads import start_thread
+from encoderq_worker.core.inbox import ChannelSelector, Inbox
+from encoderq_worker.core.threads import die, start_thread
 from encoderq_worker.engine.core import EngineCore
 from encoderq_worker.engine.request import EngineOutput
 from encoderq_worker.monitoring.reports import HeldRequest, Report, Totals
@@ -34,6 +36,7 @@ _REPORT_PATIENCE_S = 0.5
 _LOOK_AGAIN_S = 0.02
 # By then `Liveness` shows the new consumer. And one that ends at once keeps no core busy.
 _RESTART_AFTER_S = 1.0
+_TRIES_TO_START = 3
 
 
 class Frontends:
@@ -53,6 +56,7 @@ class Frontends:
         self._engines = engines
         self._broker = broker
         self._forks = ForkServer(partial(run_frontend, models)) if may_fork else None
+        self._selector = ChannelSelector()
         self.totals = Totals()
         #: Set by each report which says so.
         self.suspect_waits = threading.Event()
@@ -66,6 +70,10 @@ class Frontends:
         self._has_started = self._is_paused = False
         self._stopped_models: list[str] = []
 
+    def new_inbox(self) -> Inbox[Any]:
+        """An inbox for an executor, whose thread then reads the front ends' requests itself."""
+        return self._selector.new_inbox() if self._forks else Inbox()
+
     def open(self, config: WorkerConfig, processes: int, result_database: int) -> None:
         """Start so many processes, and wait until all have read the stored cancels."""
         config, lanes = replace(config, frontends=processes), _share_lanes(processes)
@@ -78,9 +86,12 @@ class Frontends:
             if self._forks:
                 self._forks.close()
             handle = self._new_handle(plans[0])
-            self._add(handle, Frontend(handle.plan, self._models, self._broker, handle))
+            frontend = Frontend(handle.plan, self._models, self._broker, handle, handle)
+            self._add(handle, frontend, frontend.deliver)
         start_thread("reports", partial(self._keep_asking, silence_limit_s(config.lease_s)))
-        self.wait_until(lambda report: report.is_ready)
+        while sum(report.is_ready for report in self.reports()) < len(plans):
+            time.sleep(_LOOK_AGAIN_S)
+            self.refresh()
 
     def start(self) -> None:
         with self._lock:
@@ -112,7 +123,7 @@ class Frontends:
             by_frontend[output.key // KEYS_A_FRONTEND].append(output)
         for number, its_outputs in by_frontend.items():
             if handle := self._running.get(number):
-                handle.frontend.deliver(model, its_outputs)
+                handle.deliver(model, its_outputs)
 
     def handles(self) -> list[FrontendHandle]:
         return list(self._running.values())
@@ -155,9 +166,15 @@ class Frontends:
         if report.suspect_waits:
             self.suspect_waits.set()
 
-    def _add(self, handle: FrontendHandle, frontend: Frontend) -> None:
+    def _add(
+        self,
+        handle: FrontendHandle,
+        frontend: Frontend,
+        deliver: Callable[[str, list[EngineOutput]], None],
+    ) -> None:
         with self._lock:
-            handle.frontend = frontend
+            handle.frontend, handle.deliver = frontend, deliver
+            handle.ask()  # so that it reports before any request can kill it
             self._running = {**self._running, handle.number: handle}
             frontend.pause_claims(self._is_paused)
             for model in self._stopped_models:
@@ -165,11 +182,16 @@ class Frontends:
             if self._has_started:
                 frontend.start()
 
-    def _fork(self, forks: ForkServer, handle: FrontendHandle) -> None:
+    def _fork(self, forks: ForkServer, handle: FrontendHandle, tries: int = 1) -> None:
         def serve() -> None:
-            channel.serve(handle)
+            control.serve(handle)
+            self._selector.remove(data)
+            data.close()
             if self._broker.closed.is_set():
                 return
+            failures = 0 if handle.report else tries
+            if failures == _TRIES_TO_START:
+                die(f"a front end has failed to start {failures} times")
             with self._lock:
                 self._running = {n: x for n, x in self._running.items() if x is not handle}
             handle.end()
@@ -177,11 +199,12 @@ class Frontends:
             self.consumer_names.remove(handle.plan.consumer_name)
             if not self._broker.closed.wait(_RESTART_AFTER_S):
                 log.info("a front end starts again", lanes=list(handle.plan.lanes))
-                self._fork(forks, successor)
+                self._fork(forks, successor, failures + 1)
 
-        channel = Channel(forks.fork(), "frontend")
-        channel.send(handle.plan)
-        self._add(handle, channel.remote)
+        control, data = (Channel(end, "frontend") for end in forks.fork())
+        control.send(handle.plan)
+        self._add(handle, control.remote, data.remote.deliver)
+        self._selector.add(data, handle)
         start_thread("frontend", serve)
 
     def _keep_asking(self, silence_limit_s: float) -> None:
@@ -192,12 +215,18 @@ class Frontends:
                 handle.silent_s += _ASK_ACTIVE_EVERY_S
                 if handle.is_active or handle.silent_s > _ASK_IDLE_EVERY_S:
                     handle.ask()
-                pid = report.pid if (report := handle.report) else None
-                if handle.silent_s > silence_limit_s and pid and pid != os.getpid():
-                    log.error("a front end has hung, and is killed", pid=pid)
+                if handle.silent_s > silence_limit_s:
                     handle.silent_s = 0.0
-                    with suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                    _kill(handle.report)
+
+
+def _kill(last: Report | None) -> None:
+    if not last:
+        die("a front end has hung while it started")
+    if last.pid != os.getpid():
+        log.error("a front end has hung, and is killed", pid=last.pid)
+        with suppress(ProcessLookupError):
+            os.kill(last.pid, signal.SIGKILL)
 
 
 def _share_lanes(processes: int) -> list[dict[Lane, int]]:

@@ -13,7 +13,9 @@ from encoderq_worker.models.spec import ModelSpec
 
 
 def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int:
-    """Serve models until told to stop, and give the exit status. Call it from the main thread.
+    """Serve models until told to stop, and give the exit status.
+
+    Call it from the main thread, before starting any other or using CUDA: it may fork.
 
     Raises:
         StartupError: With the cause and the way out.

@@ -82,7 +82,8 @@ class Worker:
                 if spec.has_decoder
                 else open_backend(spec, tokenizer, config, gpu)
             )
-            self._engines[spec.name] = EngineCore(backend, config.max_reply_bytes, activity)
+            inbox = self.frontends.new_inbox()
+            self._engines[spec.name] = EngineCore(backend, config.max_reply_bytes, activity, inbox)
         self._health.phase = "reading the stored cancels"
         processes = self._processes(any(each.is_on_gpu for each in self._engines.values()))
         log.info("chose the number of front ends", frontends=processes, cores=USABLE_CORES)

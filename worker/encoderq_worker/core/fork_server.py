@@ -4,6 +4,7 @@ So they start at once, also after one has been killed, and share their modules a
 """
 
 import os
+import select
 import signal
 import socket
 from collections.abc import Callable
@@ -18,67 +19,84 @@ log = structlog.get_logger()
 
 # A terminal or a service manager sends these to every process. The first one stops the others.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP)
+_REAP_EVERY_S, _CLOSE_PATIENCE_S = 1.0, 5.0
+
+#: Ends of socket pairs, between this process and one that the server has forked.
+Sockets = list[socket.socket]
+_SOCKETS = 2
 
 
 class ForkServer:
     """Its end ends this process, and this process's end ends it and all that it has forked."""
 
-    def __init__(self, run: Callable[[socket.socket], None]) -> None:
-        """Fork the server. Each of its children calls `run`, with a socket to this process."""
+    def __init__(self, run: Callable[[Sockets], None]) -> None:
+        """Fork the server. Each of its children calls `run`, with two sockets to this process."""
         self._end, theirs = socket.socketpair()
         self._is_closed = False
         if not (pid := os.fork()):
             self._end.close()
             _run_and_exit(lambda: _serve(theirs, run))
         theirs.close()
-        self._watcher = start_thread("fork-server", lambda: self._watch(pid))
+        self._pid = pid
+        self._watcher = start_thread("fork-server", self._watch)
 
-    def fork(self) -> socket.socket:
-        """Start a process, and give the socket to it."""
-        ours, theirs = socket.socketpair()
-        with theirs, suppress(ConnectionError):
-            socket.send_fds(self._end, [b"."], [theirs.fileno()])
-        return ours
+    def fork(self) -> Sockets:
+        """Start a process, and give the sockets to it."""
+        ours, theirs = zip(*(socket.socketpair() for _ in range(_SOCKETS)), strict=True)
+        with suppress(ConnectionError):
+            socket.send_fds(self._end, [b"."], [each.fileno() for each in theirs])
+        for each in theirs:
+            each.close()
+        return list(ours)
 
     def close(self) -> None:
         """Kill all the processes, and wait until they are gone."""
         if not self._is_closed:
             self._is_closed = True
             self._end.shutdown(socket.SHUT_WR)
-            self._watcher.join()
+            self._watcher.join(_CLOSE_PATIENCE_S)
+            if self._watcher.is_alive():
+                # Its children end by themselves, when this process does.
+                os.kill(self._pid, signal.SIGKILL)
 
-    def _watch(self, pid: int) -> None:
+    def _watch(self) -> None:
         with suppress(ChildProcessError):  # if SIGCHLD is ignored
-            os.waitpid(pid, 0)
+            os.waitpid(self._pid, 0)
         if not self._is_closed:
             die("the process that starts front ends has ended")
 
 
-def _serve(end: socket.socket, run: Callable[[socket.socket], None]) -> None:
+def _serve(end: socket.socket, run: Callable[[Sockets], None]) -> None:
     children: set[int] = set()
-
-    def reap(*_signal: object) -> None:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                children.discard(ended[0])
-                status = os.waitstatus_to_exitcode(ended[1])
-                log.warning("a front end has ended", pid=ended[0], status=status)
-
     for how in _IGNORED:
         signal.signal(how, signal.SIG_IGN)
-    signal.signal(signal.SIGCHLD, reap)
-    while descriptors := socket.recv_fds(end, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as theirs:
-            if not (pid := os.fork()):
-                end.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _run_and_exit(lambda: run(theirs))
-            children.add(pid)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    poll = select.poll()
+    poll.register(end, select.POLLIN)
+    while True:
+        is_asked = poll.poll(_REAP_EVERY_S * 1000)
+        _reap(children)
+        if not is_asked:
+            continue
+        if not (descriptors := socket.recv_fds(end, 1, _SOCKETS)[1]):
+            break
+        if not (pid := os.fork()):
+            end.close()
+            _run_and_exit(lambda: run([socket.socket(fileno=each) for each in descriptors]))
+        children.add(pid)
+        for each in descriptors:
+            os.close(each)
     for pid in children:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
+
+
+def _reap(children: set[int]) -> None:
+    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        children.discard(ended[0])
+        status = os.waitstatus_to_exitcode(ended[1])
+        log.warning("a front end has ended", pid=ended[0], status=status)
 
 
 def _run_and_exit(run: Callable[[], None]) -> NoReturn:

@@ -3,12 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Container
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from encoderq_worker.core.errors import RequestFailure, timed_out
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.engine.admission import CapacityScheduler, Deadlines
 from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.engine.request import (
@@ -24,6 +23,7 @@ _REMEMBERED = 32
 
 class Iteration(NamedTuple):
     number: int
+    #: A group counts as one.
     requests: int
     texts: int
     tokens: int
@@ -58,6 +58,14 @@ class Iterations:
 LONGEST_SLEEP_S = 0.5
 
 
+class Termination(NamedTuple):
+    keys: Container[int]
+    reason: RequestFailure
+
+
+Message = list[EngineRequest] | Termination
+
+
 class Scheduler(Protocol):
     def add(self, state: RequestState) -> None: ...
 
@@ -79,14 +87,14 @@ class BaseExecutor(ABC, Generic[S]):
         capacity: CapacityScheduler,
         clock: Callable[[], float],
         activity: LaneActivity,
+        inbox: Inbox[Message] | None,
     ) -> None:
         self._activity = activity
         self._scheduler = scheduler
         self._capacity = capacity
         self._clock = clock
         self._deadlines = Deadlines()
-        # Each message has requests to add, or the keys of some to terminate and the reason.
-        self._inbox: SimpleQueue[tuple[list[Any], RequestFailure | None]] = SimpleQueue()
+        self._inbox = inbox or Inbox[Message]()
         self._outputs: list[EngineOutput] = []
         #: Of the requests whose outputs `step` has not given yet, by key.
         self.states: dict[int, RequestState] = {}
@@ -95,10 +103,10 @@ class BaseExecutor(ABC, Generic[S]):
         self.stepped_at = clock()
 
     def submit(self, requests: list[EngineRequest]) -> None:
-        self._inbox.put((requests, None))
+        self._inbox.put(requests)
 
-    def terminate(self, keys: list[int], reason: RequestFailure) -> None:
-        self._inbox.put((keys, reason))
+    def terminate(self, keys: Container[int], reason: RequestFailure) -> None:
+        self._inbox.put(Termination(keys, reason))
 
     def progress(self) -> Progress:
         return {key: (state.stage, state.started_at) for key, state in self.states.copy().items()}
@@ -152,22 +160,23 @@ class BaseExecutor(ABC, Generic[S]):
     def _sleep(self, most_s: float) -> None:
         """Wait for a message or a deadline."""
         seconds = min(most_s, self._deadlines.next - self._clock())
-        with suppress(Empty):
-            self._receive(*self._inbox.get(timeout=max(seconds, 0)))
+        for message in self._inbox.take(max(seconds, 0)):
+            self._receive(message)
 
     def _read_inbox(self) -> None:
-        for _ in range(self._inbox.qsize()):
-            self._receive(*self._inbox.get())
+        for message in self._inbox.take():
+            self._receive(message)
         for state in self._deadlines.pop_due(self._clock()):
             self.terminate_request_sync(state, timed_out())
 
-    def _receive(self, given: list[Any], reason: RequestFailure | None) -> None:
-        if reason:
-            for state in filter(None, map(self.states.get, given)):
-                self.terminate_request_sync(state, reason)
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Termination):
+            for key, state in self.states.items():
+                if key in message.keys:
+                    self.terminate_request_sync(state, message.reason)
             return
         now = self._clock()
-        for request in given:
+        for request in message:
             state = self.states[request.key] = RequestState(request, now)
             self._capacity.add(state)
             if request.deadline < math.inf:

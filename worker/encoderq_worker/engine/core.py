@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from encoderq_worker.backends.base import Backend
 from encoderq_worker.backends.seq2seq.base import DecoderBackend
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.engine.admission import CapacityScheduler
+from encoderq_worker.engine.base import Message
 from encoderq_worker.engine.executor import Executor
 from encoderq_worker.engine.generation.executor import GenerationExecutor
 from encoderq_worker.engine.micro_batch import LaneActivity
@@ -26,16 +28,21 @@ class EngineInfo(NamedTuple):
 
 class EngineCore:
     def __init__(
-        self, backend: Backend | DecoderBackend, max_reply_bytes: int, activity: LaneActivity
+        self,
+        backend: Backend | DecoderBackend,
+        max_reply_bytes: int,
+        activity: LaneActivity,
+        inbox: Inbox[Message] | None = None,
     ) -> None:
         self._backend = backend
         self._thread: threading.Thread | None = None
         capacity = CapacityScheduler(2 * backend.max_batch_size, 2 * max_reply_bytes)
         self.executor: Executor | GenerationExecutor
         if isinstance(backend, DecoderBackend):
-            self.executor, grouped = GenerationExecutor(backend, capacity, activity=activity), 0
+            self.executor = GenerationExecutor(backend, capacity, activity=activity, inbox=inbox)
+            grouped = 0
         else:
-            self.executor = Executor(backend, capacity, activity=activity)
+            self.executor = Executor(backend, capacity, activity=activity, inbox=inbox)
             grouped = backend.capped_num_tokens
         limits = backend.max_batch_size, backend.max_num_tokens, grouped
         self.info = EngineInfo(backend.precision, *limits)

@@ -9,8 +9,9 @@ import structlog
 
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, Backend, EngineLost, PackedBatch
 from encoderq_worker.core.errors import failed_twice, not_finite
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.engine.admission import CapacityScheduler
-from encoderq_worker.engine.base import BaseExecutor
+from encoderq_worker.engine.base import BaseExecutor, Message
 from encoderq_worker.engine.micro_batch import LaneActivity, MicroBatchScheduler, RequestSlice
 from encoderq_worker.engine.packing import pack, unpack
 from encoderq_worker.engine.request import Stage
@@ -37,10 +38,11 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
         capacity: CapacityScheduler,
         clock: Callable[[], float] = time.monotonic,
         activity: LaneActivity | None = None,
+        inbox: Inbox[Message] | None = None,
     ) -> None:
         activity = activity or LaneActivity()
         scheduler = MicroBatchScheduler(backend, clock, activity)
-        super().__init__(scheduler, capacity, clock, activity)
+        super().__init__(scheduler, capacity, clock, activity, inbox)
         self._backend = backend
         self._batches: deque[InFlightBatch] = deque()
         self._priority: InFlightBatch | None = None
@@ -65,15 +67,16 @@ class Executor(BaseExecutor[MicroBatchScheduler]):
 
     def _wait(self, sleep_s: float) -> None:
         """Wait for a batch or a message, unless another batch can be launched now."""
-        batches, has_work = self._batches, self._scheduler.has_work or not self._inbox.empty()
+        batches = self._batches
         if self._was_overtaken:
             self._was_overtaken = False
             if batches and self._is_due(batches[0]):
                 self._forward_sync(batches.popleft())
-        elif has_work and len(batches) < SLOTS:
-            pass
         elif not batches:
-            self._sleep(sleep_s)
+            if not self._scheduler.has_work:
+                self._sleep(sleep_s)
+        elif len(batches) < SLOTS and (self._scheduler.has_work or not self._inbox.is_empty()):
+            pass
         elif self._scheduler.may_overtake and not self._is_due(batches[0]):
             if self._watched is not batches[0]:
                 self._watched = batches[0]

@@ -87,6 +87,8 @@ class Consumer:
             if self._streams.is_drained:
                 self._watcher.arm()
             with self._context.claim_pause.claiming():
+                if self._stopping.is_set():
+                    return
                 if (claim := self._claim(budget, mode)).entries:
                     yield claim
             if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):

@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Iterable
-from queue import SimpleQueue
+from collections.abc import Callable, Container, Iterable
 from typing import Protocol
 
 from encoderq.keys import LANES
 from encoderq_worker.core.errors import RequestFailure
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.engine.core import EngineInfo
 from encoderq_worker.engine.request import EngineOutput, EngineRequest, Progress, Stage
 from encoderq_worker.frontend.groups import Group, form_groups, join, split
@@ -22,7 +22,7 @@ class Engines(Protocol):
 
     def submit(self, model: str, requests: list[EngineRequest]) -> None: ...
 
-    def terminate(self, model: str, keys: list[int], reason: RequestFailure) -> None: ...
+    def terminate(self, model: str, keys: Container[int], reason: RequestFailure) -> None: ...
 
 
 class EngineClient:
@@ -32,12 +32,18 @@ class EngineClient:
     the whole group ends there, and the other members are submitted again, each alone.
     """
 
-    def __init__(self, engines: Engines, model: str, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        engines: Engines,
+        model: str,
+        info: EngineInfo,
+        new_inbox: Callable[[], Inbox[list[Request]]] = Inbox,
+    ) -> None:
         self._engines = engines
         self._model = model
         self.info = info
         #: For each lane, the requests that wait for their reply to be written.
-        self.ended = {lane: SimpleQueue[list[Request]]() for lane in LANES}
+        self.ended = {lane: new_inbox() for lane in LANES}
         self._submitted: dict[int, Group] = {}
         self._aborted: dict[Request, RequestFailure] = {}
         # A cancel can come while its request is being tokenised.
@@ -62,7 +68,7 @@ class EngineClient:
             submitted = [x for x in requests if x.group_key is not None and not x.has_ended]
             self._aborted.update(dict.fromkeys(submitted, reason))
             keys = {each.group_key for each in submitted if each.group_key is not None}
-            self._engines.terminate(self._model, list(keys), reason)
+            self._engines.terminate(self._model, keys, reason)
             self._end_early([each for each in requests if each.group_key is None], reason)
 
     def process_outputs(self, outputs: list[EngineOutput]) -> None:
@@ -102,9 +108,9 @@ class EngineClient:
         self._put(ended)
 
     def _put(self, ended: list[Request]) -> None:
-        for lane, queue in self.ended.items():
+        for lane, inbox in self.ended.items():
             if its := [request for request in ended if request.lane == lane]:
-                queue.put(its)
+                inbox.put(its)
 
 
 def progress_of(request: Request, in_engine: Progress) -> tuple[Stage, float]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from encoderq import keys
 from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
 from encoderq_worker.broker.connection import Command, DedicatedConnection, Word
 from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.frontend import bulk_pause
 from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
@@ -97,7 +97,7 @@ class ResultWriter:
         self,
         context: FrontendContext,
         protocols: Mapping[str, RequestProtocol],
-        ended: SimpleQueue[list[Request]],
+        ended: Inbox[list[Request]],
         limiter: PrefetchLimiter,
         workflows: Workflows,
     ) -> None:
@@ -116,10 +116,9 @@ class ResultWriter:
 
     def wait_for_ended(self) -> list[Request]:
         requests = self._pause.end_unwanted()
-        with suppress(Empty):
-            requests += self._ended.get(not requests, bulk_pause.RETRY_S if self._pause else None)
-        for _ in range(self._ended.qsize()):
-            requests += self._ended.get()
+        patience_s = bulk_pause.RETRY_S if self._pause else None
+        for ended in self._ended.take(0 if requests else patience_s):
+            requests += ended
         return requests
 
     def write(self, requests: list[Request]) -> None:

@@ -13,8 +13,9 @@ from encoderq.keys import LANES
 from encoderq_worker.backends.base import EngineLost
 from encoderq_worker.backends.seq2seq.base import DecoderBackend, DecoderStep, EncoderInput
 from encoderq_worker.core.errors import failed_twice, not_finite
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.engine.admission import CapacityScheduler
-from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor
+from encoderq_worker.engine.base import LONGEST_SLEEP_S, BaseExecutor, Message
 from encoderq_worker.engine.generation.batch import DecodeBatch
 from encoderq_worker.engine.generation.slots import Sequence, SlotScheduler
 from encoderq_worker.engine.micro_batch import BULK_SHARE, LaneActivity
@@ -45,11 +46,12 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         capacity: CapacityScheduler,
         clock: Callable[[], float] = time.monotonic,
         activity: LaneActivity | None = None,
+        inbox: Inbox[Message] | None = None,
     ) -> None:
         self._backend = backend
         self._batch = DecodeBatch(backend)
         scheduler = SlotScheduler(backend.max_batch_size, backend.max_num_tokens, self._batch.leave)
-        super().__init__(scheduler, capacity, clock, activity or LaneActivity())
+        super().__init__(scheduler, capacity, clock, activity or LaneActivity(), inbox)
         self._in_flight: InFlightStep | None = None
         self._bulk_resumes_at = -math.inf
         self._is_yielding = False

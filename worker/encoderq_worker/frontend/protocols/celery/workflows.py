@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from celery.app.task import Context
 from celery.exceptions import TaskRevokedError
 
 from encoderq_worker.broker.connection import Broker
+from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.core.threads import Stopped
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp, unless_refused
 from encoderq_worker.frontend.protocols.celery.chords import COUNTED, ChordPart, Chords
@@ -55,12 +55,12 @@ class Workflows:
     A task passes the writer twice: once to store its result, and after this to delete its entry.
     """
 
-    def __init__(self, app: CanvasApp, broker: Broker, ended: SimpleQueue[list[Request]]) -> None:
+    def __init__(self, app: CanvasApp, broker: Broker, ended: Inbox[list[Request]]) -> None:
         self._ended = ended
         self._app = app
         self._chords = Chords(app, broker)
         self._retry_forever: Callable[..., Any] = partial(unless_refused, broker)
-        self._inbox: SimpleQueue[dict[Request, bytes | None]] = SimpleQueue()
+        self._inbox = Inbox[dict[Request, bytes | None]]()
 
     def follow(self, bodies: dict[Request, bytes | None]) -> None:
         """Take tasks whose results are stored. A body is None if another was stored before."""
@@ -69,9 +69,7 @@ class Workflows:
     def run(self) -> None:
         self._app.connect()
         while True:
-            bodies = self._inbox.get()
-            for _ in range(self._inbox.qsize()):
-                bodies |= self._inbox.get()
+            bodies = {x: body for each in self._inbox.take(None) for x, body in each.items()}
             self._follow([_Ended(each, body, _context(each)) for each, body in bodies.items()])
 
     def _follow(self, tasks: list[_Ended]) -> None:
