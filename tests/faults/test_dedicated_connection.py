@@ -1,5 +1,8 @@
 """The connection that claims and commits go through."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 import redis
 
@@ -34,3 +37,12 @@ def test_a_connection_that_was_closed_while_idle_is_no_failure(site, echo, monke
     number, _ = ours.run_after([("CLIENT", "ID")], echo, [], [])
     assert site.redis.client_kill_filter(_id=number) == 1
     assert ours.run(echo, [], ["again"]) == [[], [b"again"]]
+
+
+def test_calls_to_a_distant_redis_carry_more(site, monkeypatch):
+    for round_trip_s, size in ((0.0001, 256 << 10), (0.001, 1_000_000), (0.02, 4 << 20)):
+        clock = SimpleNamespace(monotonic=count(step=round_trip_s).__next__)
+        monkeypatch.setattr(connection, "time", clock)
+        ours = DedicatedConnection(site.redis)
+        ours.open()
+        assert ours.bytes_a_call == size

@@ -154,3 +154,19 @@ def test_on_the_cpu_a_worker_is_one_process_unless_it_is_told_otherwise(site, mo
     (chosen,) = [x for x in log_of(site.start_worker("--backend", "cpu")) if "frontends" in x]
     assert 0 == chosen["frontends"] < chosen["cores"] <= len(os.sched_getaffinity(0))
     assert len(processes_of(site.workers[0])) == 1
+
+
+@pytest.mark.slow
+def test_a_standby_answers_while_the_first_live_front_end_is_frozen(site):
+    worker = site.start_worker("--frontends", 4, "--lease-s", 600)
+    first = min(processes_of(worker)[2:], key=lambda each: each.pid)
+    for _ in range(30):
+        site.ask(texts="light")
+    first.suspend()
+    try:
+        # Its read that was blocking may still get one of them.
+        requests = [site.send(texts="light") for _ in range(3)]
+        eventually(lambda: sum(site.redis.exists(keys.REPLIES + each) for each in requests) >= 2)
+    finally:
+        first.resume()
+    assert [site.only_reply(each)["status"] for each in requests] == ["ok"] * 3

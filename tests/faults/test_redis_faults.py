@@ -73,6 +73,38 @@ def test_what_was_held_or_queued_is_answered_once(durable, tiny, fault):
     assert_control_works(site)
 
 
+@pytest.mark.parametrize("texts_each", [1, 80])
+@pytest.mark.parametrize("change", ["one answered", "one not pending", "list exists"])
+def test_replies_to_one_list_are_written_once_each(durable, tiny, texts_each, change):
+    site, inbox = durable, f"run-{texts_each}-{change}"
+    texts = {}
+    with frozen(site.workers[0]):
+        held = site.send(texts="hold")
+        for word in "abc":
+            texts[site.send(texts=[word] * texts_each, reply_to=inbox)] = [word] * texts_each
+    stream, expected = site.stream(), set(texts)
+    eventually(lambda: site.redis.xpending(stream, keys.GROUP)["pending"] == 4)
+    middle = site.redis.xrange(stream)[2][0]
+    if change == "list exists":
+        site.redis.rpush(keys.REPLIES + inbox, b"earlier")
+    else:
+        site.redis.xack(stream, keys.GROUP, middle)
+    if change == "one answered":
+        site.redis.xdel(stream, middle)
+        expected.remove(list(texts)[1])
+    site.release()
+    site.only_reply(held)
+    eventually(lambda: not site.redis.xlen(stream))
+    if change == "list exists":
+        assert site.redis.lpop(keys.REPLIES + inbox) == b"earlier"
+    replies = [site.reply(inbox) for _ in expected]
+    assert {reply["id"] for reply in replies} == expected
+    for reply in replies:
+        assert_vectors_of(tiny, texts[reply["id"]], vectors_in(reply))
+    assert not site.redis.exists(keys.REPLIES + inbox)
+    assert not site.redis.xpending(stream, keys.GROUP)["pending"]
+
+
 @pytest.mark.parametrize("fault", ["scripts flushed", "full", "key taken", "no renaming", None])
 def test_large_replies_arrive_once_and_leave_nothing_behind(durable, tiny, fault):
     site, texts, inbox = durable, list("abcdefghij") * 8, f"large-{fault}"

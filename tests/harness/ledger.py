@@ -17,6 +17,7 @@ from tests.support.models import expected_vectors
 from tests.support.site import vectors_in
 
 REPLIES, RESULTS = b"encoderq:replies:", b"celery-task-meta-"
+_STAGED = b"encoderq:staged:"
 _STATUSES = {"SUCCESS": "ok", "REVOKED": "cancelled", "TimeLimitExceeded": "timed_out"}
 _CHECKED_AT_ONCE = 256
 
@@ -34,7 +35,7 @@ class Sent:
 
 def answers_in(folder):
     """Every reply and result that was written, by its key."""
-    answers, reader = defaultdict(list), hiredis.Reader()
+    answers, reader, staged = defaultdict(list), hiredis.Reader(), {}
     for path in sorted(folder.glob("appendonlydir/*.incr.aof")):
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):
@@ -43,6 +44,10 @@ def answers_in(folder):
                     name = command[0].upper()
                     if name in (b"RPUSH", b"SET") and command[1].startswith((REPLIES, RESULTS)):
                         answers[command[1]] += command[2 : None if name == b"RPUSH" else 3]
+                    elif name == b"RPUSH" and command[1].startswith(_STAGED):
+                        staged[command[1]] = command[2:]
+                    elif name == b"RENAMENX":
+                        answers[command[2]] += staged.pop(command[1])
     return answers
 
 

@@ -53,6 +53,7 @@ class FrontendPlan(NamedTuple):
     first_key: int
     engines: dict[str, EngineInfo]
     result_database: int
+    is_standby: bool
 
 
 class Supervisor(Protocol):
@@ -89,6 +90,7 @@ class Frontend:
             observers=[self._stats, self._spans, self._events],
             engines={x: EngineClient(engines, x, plan.engines[x], new_inbox) for x in names},
             keys=count(plan.first_key),
+            is_standby=plan.is_standby,
         )
         canvas_app = CanvasApp(context)
         self._pipelines = [

@@ -78,7 +78,10 @@ class Frontends:
         """Start so many processes, and wait until all have read the stored cancels."""
         config, lanes = replace(config, frontends=processes), _share_lanes(processes)
         infos = {name: engine.info for name, engine in self._engines.items()}
-        plans = [FrontendPlan(config, "", each, 0, infos, result_database) for each in lanes]
+        plans = [
+            FrontendPlan(config, "", each, 0, infos, result_database, number > 0 and "live" in each)
+            for number, each in enumerate(lanes)
+        ]
         if self._forks and processes:
             for plan in plans:
                 self._fork(self._forks, self._new_handle(plan))

@@ -110,6 +110,8 @@ Command = Sequence[Word]
 
 # Servers and firewalls close idle connections, which is no outage.
 _TRUSTED_S = 0.5
+# The least and the most of `bytes_a_call`, and about what Redis's scripts get through in a second.
+_BYTES_A_CALL, _BYTES_A_SECOND = (256 << 10, 4 << 20), 1e9
 
 
 class DedicatedConnection:
@@ -123,10 +125,20 @@ class DedicatedConnection:
         pool = client.connection_pool
         self._connection = pool.connection_class(**pool.connection_kwargs)
         self._used_at = 0.0
+        self._round_trip_s = math.inf
         #: How often it has connected.
         self.openings = 0
         #: The server's run id, which changes with a restart or a failover.
         self.server = b""
+
+    @property
+    def bytes_a_call(self) -> int:
+        """How much a call should carry: as much as keeps Redis busy for about one round trip.
+
+        Live requests wait for all that Redis does, and a distant one needs large calls to keep up.
+        """
+        least, most = _BYTES_A_CALL
+        return round(min(max(self._round_trip_s * _BYTES_A_SECOND, least), most))
 
     def open(self) -> None:
         """Connect, unless it is connected. `server` then holds for the next command."""
@@ -136,6 +148,7 @@ class DedicatedConnection:
                 if connection.can_read():
                     connection.disconnect()
         if not connection.is_connected:
+            self._round_trip_s = math.inf
             (info,) = self._send([("INFO", "server")])
             found = re.search(rb"run_id:(\w+)", info) if isinstance(info, bytes) else None
             self.openings += 1
@@ -172,7 +185,7 @@ class DedicatedConnection:
         return self._send(commands)
 
     def _send(self, commands: list[Command]) -> list[Any]:
-        connection = self._connection
+        connection, sent_at = self._connection, time.monotonic()
         try:
             connection.send_all(commands)
             answers = [connection.read_answer() for _ in commands]
@@ -180,4 +193,5 @@ class DedicatedConnection:
             connection.disconnect()
             raise
         self._used_at = time.monotonic()
+        self._round_trip_s = min(self._round_trip_s, self._used_at - sent_at)
         return answers

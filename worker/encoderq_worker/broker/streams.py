@@ -105,7 +105,9 @@ class Streams:
         arguments = (
             keys.GROUP,
             self._consumer,
-            *budget,
+            budget.entries,
+            min(budget.bytes, self.connection.bytes_a_call),
+            budget.most_per_entry,
             mode,
             self._lease_ms,
             SUSPECT_DELIVERIES,

@@ -18,6 +18,7 @@ from encoderq_worker.broker.streams import (
     Mode,
     PrefetchBudget,
     Streams,
+    entry_order,
 )
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.frontend.context import FrontendContext
@@ -37,6 +38,9 @@ _PATIENCE_S = 0.25
 # How long a claim waits for an entry. Where several share a lane, each wakes half as often.
 _BLOCK_MS = 250
 _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, most_per_entry=1 << 18)
+# A light claim is of one small entry that has not waited. A standby rests after a few in a row.
+_LIGHT_BYTES, _LIGHT_WAIT_MS = 2048, 5
+_RESTS_S = 0, 0, 0, 0.01, 0.03, 0.1, 0.25
 
 
 class Consumer:
@@ -70,6 +74,7 @@ class Consumer:
         self._look_for_expired_at = 0.0
         #: Whether a suspected poison message waits, as of the last look.
         self.suspect_waits = False
+        self._light_claims = 0
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
     def claims(self) -> Iterator[Claim]:
@@ -93,6 +98,8 @@ class Consumer:
                     yield claim
             if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):
                 self._look_for_expired_at = time.monotonic() + _LOOK_FOR_EXPIRED_S
+            if self._context.is_standby and claim.entries:
+                self._rest_after(claim)
 
     def claim_suspect(self) -> Claim:
         """Claim one suspected poison message. Any thread may, while claims are paused."""
@@ -116,6 +123,16 @@ class Consumer:
         if ended:
             context.engines[self._model].ended[self._lane].put(ended)
         return to_run
+
+    def _rest_after(self, claim: Claim) -> None:
+        """Leave light work to one front end, whose caches stay warm. Redis would go round all."""
+        first = claim.entries[0].origin
+        waited_ms = claim.now_ms - entry_order(first.entry_id)[0]
+        if len(claim.entries) == 1 and first.size < _LIGHT_BYTES and waited_ms < _LIGHT_WAIT_MS:
+            self._stopping.wait(_RESTS_S[self._light_claims])
+            self._light_claims = min(self._light_claims + 1, len(_RESTS_S) - 1)
+        else:
+            self._light_claims = 0
 
     def _is_paused(self) -> bool:
         held = self._context.in_flight.snapshot() if self._lane == "bulk" else []

@@ -42,4 +42,6 @@ class FrontendContext:
     engines: dict[str, EngineClient]
     #: Name requests to the engines. No other front end has the same.
     keys: Iterator[int]
+    #: Whether it leaves light work to the first front end of its lane.
+    is_standby: bool
     claim_pause: ClaimPause = field(default_factory=ClaimPause)

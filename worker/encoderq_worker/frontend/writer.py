@@ -1,93 +1,28 @@
 """Writes replies to Redis, a batch at a time, through commit.lua."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from typing import Any
 
-import msgspec
-import redis
 import structlog
 
-from encoderq import keys
 from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
-from encoderq_worker.broker.connection import Command, DedicatedConnection, Word
 from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
 from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.frontend import bulk_pause
+from encoderq_worker.frontend.committer import LATE, LOST, WRITTEN, Committer
 from encoderq_worker.frontend.context import FrontendContext
 from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
 from encoderq_worker.frontend.request import Request
 
-_pack = msgspec.msgpack.Encoder().encode
-
 Outcomes = Iterable[tuple[Request, Outcome]]
-# The verdicts.
-LOST, WRITTEN, LATE = range(3)
-# Lua hashes every string that it is given, which was half of Redis's work on a batch of vectors.
-# So a reply of this size goes into a list of its own, and the script only renames that.
-_STAGED_FROM_BYTES = 16_384
-
-
-class Committer:
-    """Writes outcomes through commit.lua, on a connection of its own. It is not thread-safe."""
-
-    def __init__(self, context: FrontendContext) -> None:
-        self._script = context.broker.script("commit")
-        self._connection = DedicatedConnection(context.broker.redis)
-        self._staging = f"encoderq:staged:{context.consumer_name}:"
-        ttls_s = (context.config.result_ttl, context.config.result_expires)
-        self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
-        self._settings += [str(context.broker.database), str(context.result_database)]
-
-    def commit(self, call: dict[Request, Outcome]) -> list[int | bytes]:
-        """Write outcomes, delete their entries, and give their verdicts. It is safe to repeat."""
-        self._connection.open()
-        large = [
-            r for r, o in call.items() if len(o.body) >= _STAGED_FROM_BYTES and o.kind == "reply"
-        ]
-        if large:
-            # A full Redis refuses the lists, and still runs the script.
-            with suppress(redis.ResponseError):
-                return self._commit_staged(call, large)
-        verdicts: list[int | bytes] = self._connection.run(
-            self._script, [keys.DEAD], self._arguments(call)
-        )
-        return verdicts
-
-    def _commit_staged(
-        self, call: dict[Request, Outcome], large: list[Request]
-    ) -> list[int | bytes]:
-        names = [f"{self._staging}{number}".encode() for number in range(len(large))]
-        pushes: list[Command] = []
-        staged = call.copy()
-        for request, name in zip(large, names, strict=True):
-            pushes.append(("RPUSH", name, call[request].body))
-            staged[request] = msgspec.structs.replace(call[request], kind="staged", body=name)
-        verdicts: list[int | bytes] = self._connection.run_between(
-            pushes, self._script, [keys.DEAD], self._arguments(staged), ("DEL", *names)
-        )
-        return verdicts
-
-    def _arguments(self, call: dict[Request, Outcome]) -> list[Word]:
-        # One msgpack argument costs the client and Redis far less than seven for each request.
-        heads: list[Any] = self._settings.copy()
-        server = self._connection.server
-        for request, outcome in call.items():
-            origin = request.origin
-            to_check = "" if request.server == server else origin.digest
-            heads += (origin.stream, origin.entry_id, to_check)
-            heads += (outcome.kind, outcome.key, outcome.deadline_ms, request.dead_letter)
-        return [keys.GROUP, _pack(heads), *[outcome.body for outcome in call.values()]]
-
 
 log = structlog.get_logger()
 
 # Redis does nothing else during a call, so each is kept short.
 _OUTCOMES_A_CALL = 512
-_BYTES_A_CALL = 4 << 20
 
 
 class ResultWriter:
@@ -108,7 +43,8 @@ class ResultWriter:
         self._workflows = workflows
         self._committer = Committer(context)
         self._pause = bulk_pause.BulkPause(context)
-        self._bytes_a_call = _BYTES_A_CALL
+        # What Redis takes in one command, as far as we have found.
+        self._most_bytes = math.inf
 
     def connect(self) -> None:
         """Connect and load the script, so that the first reply waits for neither."""
@@ -140,10 +76,10 @@ class ResultWriter:
 
     def _calls(self, outcomes: Outcomes) -> Iterator[dict[Request, Outcome]]:
         call: dict[Request, Outcome] = {}
-        size = 0
+        size, most = 0, min(self._most_bytes, self._committer.connection.bytes_a_call)
         for request, outcome in outcomes:
             size += len(outcome.body)
-            if call and (len(call) == _OUTCOMES_A_CALL or size > self._bytes_a_call):
+            if call and (len(call) == _OUTCOMES_A_CALL or size > most):
                 yield call
                 call, size = {}, len(outcome.body)
             call[request] = outcome
@@ -153,7 +89,7 @@ class ResultWriter:
     def _commit_in_parts(self, call: dict[Request, Outcome], error: CommandTooLarge) -> None:
         """A reply that Redis refuses even alone becomes an error."""
         if len(call) > 1:
-            self._bytes_a_call = min(self._bytes_a_call, LARGE_COMMAND_BYTES) * 3 // 4
+            self._most_bytes = min(self._most_bytes, LARGE_COMMAND_BYTES) * 3 // 4
             self._commit_all(call.items())
             return
         ((request, outcome),) = call.items()

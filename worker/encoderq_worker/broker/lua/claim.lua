@@ -84,12 +84,13 @@ if mode ~= 'new' then
     take_expired(CELERY)
 end
 if mode == 'new' or mode == 'expired' then
-    local step, is_open = 1, {true, true}
+    local step, is_open, all_count, all_bytes = 1, {true, true}, count, bytes
     while (is_open[NATIVE] or is_open[CELERY]) and has_budget() do
         for key = NATIVE, CELERY do
             if is_open[key] and has_budget() then is_open[key] = take_new(key, math.min(step, count)) end
         end
-        step = math.min(2 * step, 8)
+        local mean_bytes = (all_bytes - bytes + 1) / (all_count - count + 1)
+        step = math.min(2 * step, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
     end
 end
 

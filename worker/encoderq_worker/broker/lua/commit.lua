@@ -8,19 +8,21 @@
 --          of the entry's own
 -- ARGV[1]  the group
 -- ARGV[2]  msgpack: how long replies and results are kept, our database and the results', and then
---          for each outcome:
---            stream, id  the request's entry
---            digest      if not empty, the digest that the entry's first value must have: after a
---                        restart or a failover, its id may have gone to another request
---            kind, key   'reply'   encoderq:replies:<id>, a list that expires
---                        'staged'  the same, but the body is the name of a list that holds the reply:
---                                  encoderq:staged:<consumer>:<n>, seen only within this transaction
---                        'result'  celery-task-meta-<id>, in the results' database
---                        'keep'    the same if there is a key, and the entry stays for its workflow
---                        'delay'   the task's id; the body is its eta, when it was sent, its labels
---                        'none'
---            deadline    in ms, past which the outcome is refused; or 0
---            why         if not empty, the entry is copied to the dead stream
+--          for each run of outcomes that differ only in their entries and bodies:
+--            kind      'reply'   the key is encoderq:replies:<id>, a list that expires
+--                      'staged'  the same, but the run's one body names a list that holds the replies:
+--                                encoderq:staged:<consumer>:<n>, seen only within this transaction
+--                      'result'  the key is celery-task-meta-<id>, in the results' database
+--                      'keep'    the same if there is a key, and the entry stays for its workflow
+--                      'delay'   the key is the task's id; the body its eta, when it was sent, its labels
+--                      'none'
+--            stream    that of the requests' entries
+--            digest    if not empty, the digest that an entry's first value must have: after a
+--                      restart or a failover, its id may have gone to another request
+--            key
+--            deadline  in ms, past which the outcome is refused; or 0
+--            why       if not empty, the entry is copied to the dead stream
+--            count     and then that many entries' ids
 -- ARGV[3...]  each outcome's body
 --
 -- Gives a verdict for each outcome: a number, or the final state that was stored before.
@@ -73,7 +75,7 @@ end
 
 local deleted, replied = {}, {}
 
-local function commit(body, stream, id, digest, kind, key, deadline, why)
+local function commit(id, body, place, kind, stream, digest, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
     if digest ~= '' then
         local found = redis.call('XRANGE', stream, id, id)[1]
@@ -92,21 +94,41 @@ local function commit(body, stream, id, digest, kind, key, deadline, why)
     table.insert(deleted[stream], id)
     if redis.call('XDEL', stream, id) == 0 then return LOST end
     if kind == 'result' then return store(key, body) end
-    if kind == 'reply' then
-        redis.call('RPUSH', key, body)
-        replied[key] = true
-    elseif kind == 'staged' then
-        -- The key may hold replies already, and an ACL may forbid renaming.
-        if redis.pcall('RENAMENX', body, key) ~= 1 then redis.call('LMOVE', body, key, 'LEFT', 'RIGHT') end
+    if kind == 'reply' or kind == 'staged' then
+        redis.call('RPUSH', key, kind == 'reply' and body or redis.call('LINDEX', body, place))
         replied[key] = true
     end
     return WRITTEN
 end
 
-local verdicts = {}
-for number = 1, #ARGV - 2 do
-    local i = FIRST + (number - 1) * FIELDS
-    verdicts[number] = commit(ARGV[number + 2], unpack(outcomes, i, i + FIELDS - 1))
+-- Plain replies to one list take three commands for them all, unless one has been answered. Whatever
+-- answers or withdraws a request also acknowledges its entry, so those that are pending have not been.
+local function reply_together(id_at, body_at, count, kind, stream, digest, key, deadline, why)
+    if kind ~= 'staged' and (kind ~= 'reply' or count == 1) then return false end
+    if digest ~= '' or why ~= '' or (deadline > 0 and now > deadline) then return false end
+    if not (can_be(stream, 'stream') and can_be(key, 'list')) then return false end
+    if redis.call('XACK', stream, group, unpack(outcomes, id_at, id_at + count - 1)) < count then return false end
+    redis.call('XDEL', stream, unpack(outcomes, id_at, id_at + count - 1))
+    if kind == 'reply' then
+        redis.call('RPUSH', key, unpack(ARGV, body_at, body_at + count - 1))
+    -- The key may hold replies already, and an ACL may forbid renaming.
+    elseif redis.pcall('RENAMENX', ARGV[body_at], key) ~= 1 then
+        redis.call('RPUSH', key, unpack(redis.call('LRANGE', ARGV[body_at], 0, -1)))
+    end
+    replied[key] = true
+    return true
+end
+
+local verdicts, at, body_at = {}, FIRST, 3
+while outcomes[at] do
+    local last, id_at, count = at + FIELDS - 2, at + FIELDS, outcomes[at + FIELDS - 1]
+    local is_staged, before = outcomes[at] == 'staged', #verdicts
+    local is_written = reply_together(id_at, body_at, count, unpack(outcomes, at, last))
+    for i = 0, count - 1 do
+        verdicts[before + i + 1] = is_written and WRITTEN
+            or commit(outcomes[id_at + i], ARGV[is_staged and body_at or body_at + i], i, unpack(outcomes, at, last))
+    end
+    at, body_at = id_at + count, body_at + (is_staged and 1 or count)
 end
 -- XDEL alone would leave the entries pending.
 for stream, ids in pairs(deleted) do redis.call('XACK', stream, group, unpack(ids)) end
