@@ -19,9 +19,9 @@ def run_frontend(models: Models, ends: Sockets) -> None:
     Requests and outputs have a channel of their own, which the result writers read. The other is
     read by this thread, so that we report while they wait for Redis.
     """
-    tune_for_serving()
     control, data = (Channel(end, "engine") for end in ends)
     if plan := control.receive():
+        tune_for_serving(plan.lanes.get("bulk", 1))
         selector, broker = ChannelSelector(), Broker(plan.config.redis)
         frontend = Frontend(
             plan, models, broker, control.remote, data.remote, new_inbox=selector.new_inbox

@@ -11,7 +11,7 @@ from encoderq._malloc import keep_freed_buffers
 USABLE_CORES = tokenizers.get_max_threads()
 
 # A stage that returns from Redis or CUDA waits up to this long for the GIL. The default is 5 ms.
-_SWITCH_INTERVAL_S = 0.0005
+_SWITCH_INTERVAL_S = 0.0001
 # Several requests are tokenised at once, and waking every core for each costs more than it gains.
 _THREADS_A_TOKENISING = 4
 _ALLOCATIONS_A_COLLECTION = 50_000
@@ -23,10 +23,11 @@ def default_frontends(cores: int) -> int:
     return 2 * min(cores // _CORES_A_PAIR, _MOST_PAIRS)
 
 
-def tune_for_serving() -> None:
+def tune_for_serving(bulk_frontends: int = 1) -> None:
+    """Bulk front ends share the tokenising threads, or live work would have to wait for a core."""
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     keep_freed_buffers()
-    tokenizers.set_max_threads(min(USABLE_CORES, _THREADS_A_TOKENISING))
+    tokenizers.set_max_threads(max(min(USABLE_CORES, _THREADS_A_TOKENISING) // bulk_frontends, 1))
     # Requests hold no cycles, and a collection that walked all of start-up's objects would stall
     # every stage.
     gc.freeze()
