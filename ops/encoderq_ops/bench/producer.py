@@ -4,6 +4,7 @@ It reads a `LoadPlan` from standard input, says that it is ready, reads the time
 writes a `Tally`. All of these are msgpack.
 """
 
+import gc
 import io
 import os
 import random
@@ -123,6 +124,7 @@ def _arrivals(plan: LoadPlan, client: Client, tally: Tally) -> None:
         return result, time.perf_counter() - due
 
     requests, chance = _requests(plan), random.Random(plan.seed)  # noqa: S311
+    gc.disable()  # a full collection would add 30 ms to the latency of all that is due meanwhile
     due = time.perf_counter()
     end, sent = due + plan.seconds, []
     with ThreadPoolExecutor(_OPEN_LOOP_THREADS) as threads:

@@ -79,7 +79,7 @@ class Frontends:
         config, lanes = replace(config, frontends=processes), _share_lanes(processes)
         infos = {name: engine.info for name, engine in self._engines.items()}
         plans = [
-            FrontendPlan(config, "", each, 0, infos, result_database, number > 0 and "live" in each)
+            FrontendPlan(config, "", each, 0, infos, result_database, number >= len(LANES))
             for number, each in enumerate(lanes)
         ]
         if self._forks and processes:
@@ -137,9 +137,11 @@ class Frontends:
 
     def refresh(self, lists_requests: bool = False) -> bool:
         """Get a new report from each. Give False if one is slow, whose last report then stands."""
-        asked = [(handle, handle.ask(lists_requests)) for handle in self.handles()]
-        give_up = time.monotonic() + _REPORT_PATIENCE_S
-        return all(each.wait_for_report(n, give_up - time.monotonic()) for each, n in asked)
+        return _refresh(self.handles(), lists_requests)
+
+    def refresh_active(self) -> None:
+        """As `refresh`, but an idle front end is not woken. Its last report is under 2 s old."""
+        _refresh([each for each in self.handles() if each.is_active], lists_requests=False)
 
     def held_requests(self) -> list[HeldRequest]:
         self.refresh(lists_requests=True)
@@ -221,6 +223,12 @@ class Frontends:
                 if handle.silent_s > silence_limit_s:
                     handle.silent_s = 0.0
                     _kill(handle.report)
+
+
+def _refresh(handles: list[FrontendHandle], lists_requests: bool) -> bool:
+    asked = [(handle, handle.ask(lists_requests)) for handle in handles]
+    give_up = time.monotonic() + _REPORT_PATIENCE_S
+    return all(each.wait_for_report(n, give_up - time.monotonic()) for each, n in asked)
 
 
 def _kill(last: Report | None) -> None:

@@ -141,7 +141,11 @@ class Worker:
 
     def reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
         """Each model's statistics, as of now."""
-        of_frontends, counts, reports = self._new_reports(), self.totals.counts, {}
+        self.frontends.refresh()
+        return self._last_reports(iterations)
+
+    def _last_reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
+        of_frontends, counts, reports = self.frontends.reports(), self.totals.counts, {}
         for name, engine in list(self._engines.items()):
             spec = self.specs[name]
             reports[name] = model_report(spec, engine, counts, of_frontends, self._gpu_uuid)
@@ -175,7 +179,8 @@ class Worker:
                 self.broker.repeat("traces", flush, tracing.FLUSH_EVERY_S, self._stopping)
 
     def _beat(self, on_idle: Callable[[], None]) -> None:
-        for name, rival in self._heartbeat.beat(self.reports()).items():
+        self.frontends.refresh_active()
+        for name, rival in self._heartbeat.beat(self._last_reports()).items():
             log.warning("a model has been replaced, and is served no more", model=name, by=rival)
             self.frontends.stop_claiming(name)
             self._served.discard(name)

@@ -149,7 +149,7 @@ def entry_order(entry_id: str) -> tuple[int, int]:
     return int(milliseconds), int(sequence)
 
 
-_BLOCK_S = 2
+_BLOCK_S = 3
 
 
 class CeleryQueueWatcher:

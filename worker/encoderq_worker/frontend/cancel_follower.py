@@ -13,7 +13,7 @@ from encoderq_worker.frontend.cancel_set import Cancel, CancelSet, cancels_in, d
 from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.request import Request
 
-_BLOCK_MS = 500
+_BLOCK_MS = 1000
 _AT_ONCE = 1500
 _START = [b"0-0", []]
 

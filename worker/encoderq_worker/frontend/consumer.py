@@ -31,7 +31,7 @@ log = structlog.get_logger()
 
 # A suspected poison message is tried alone this often before it is given up on.
 _TRIES_ALONE = 2
-_LOOK_FOR_EXPIRED_S = 0.2
+_LOOK_FOR_EXPIRED_S, _STANDBY_LOOKS_S = 0.2, 3.0
 # Every worker has followed a failover by then.
 _LONGEST_SETTLING_S = 5.0
 _PATIENCE_S = 0.25
@@ -79,6 +79,8 @@ class Consumer:
 
     def claims(self) -> Iterator[Claim]:
         """Give claims until told to stop. Call `parse` on each before you ask for the next."""
+        is_standby = self._context.is_standby
+        look_every_s = _STANDBY_LOOKS_S if is_standby else _LOOK_FOR_EXPIRED_S
         self._watcher.start()
         while not self._stopping.is_set():
             mode: Mode
@@ -97,8 +99,8 @@ class Consumer:
                 if (claim := self._claim(budget, mode)).entries:
                     yield claim
             if mode == "expired" and not any(entry.is_taken_over for entry in claim.entries):
-                self._look_for_expired_at = time.monotonic() + _LOOK_FOR_EXPIRED_S
-            if self._context.is_standby and claim.entries:
+                self._look_for_expired_at = time.monotonic() + look_every_s
+            if is_standby and self._lane == "live" and claim.entries:
                 self._rest_after(claim)
 
     def claim_suspect(self) -> Claim:

@@ -42,6 +42,6 @@ class FrontendContext:
     engines: dict[str, EngineClient]
     #: Name requests to the engines. No other front end has the same.
     keys: Iterator[int]
-    #: Whether it leaves light work to the first front end of its lane.
+    #: Whether it leaves light live work, and most looks for expired leases, to its lane's first.
     is_standby: bool
     claim_pause: ClaimPause = field(default_factory=ClaimPause)
