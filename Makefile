@@ -27,7 +27,7 @@ test-all: programs
 	$(PYTEST) --hypothesis-profile thorough $(ARGS)
 
 programs: $(VENV)/.dev-installed
-	@$(INSTALL) redis node go chromium docker-compose
+	@$(INSTALL) redis node go chromium docker-compose minio
 
 # By default a short part of the queue's tests. For all: make test-valkey ARGS="tests/faults ..."
 VALKEY_TESTS := tests/end_to_end/test_native_protocol.py tests/celery_protocol/test_workflows.py \
@@ -48,6 +48,7 @@ test-floors test-clients test-mteb: export ENCODERQ_TEST_WORKER_PYTHON := $(absp
 
 # Celery 5.3's own worker stores no state when it is told to revoke, and hangs on a group within a chord.
 FLOOR_TESTS := tests/producer --ignore tests/producer/test_langchain.py tests/ops/test_embed.py \
+	tests/ops/test_run.py \
 	tests/operating/test_urls.py $(patsubst %,tests/faults/test_%.py,failover full_redis silence too_large) \
 	tests/celery_protocol -k "not (revoked_member and their) and not group_within_a_chord"
 test-floors: $(VENV)/.dev-installed $(VENV)/floors/.installed

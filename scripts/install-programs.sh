@@ -48,6 +48,8 @@ provide() {
         # The tests start whichever redis-server comes first on the PATH.
         { has valkey-server || from_conda valkey-server; } && mkdir -p "$prefix/bin" &&
             ln -sf "$(command -v valkey-server)" "$prefix/bin/redis-server" ;;
+    minio)
+        has minio || from_conda minio-server ;;
     python3.10)
         python3.10 --version >/dev/null 2>&1 || from_conda python=3.10 ;;
     node)

@@ -1,5 +1,6 @@
 """Runs examples/ as examples/README.md says to, against real workers."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from tests.support.proxy import Proxy
 from tests.support.site import ROOT, Site, environment
 
 EXAMPLES = ROOT / "examples"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DEBIANS_GO_LIBRARIES = Path("/usr/share/gocode")
 
 on_the_cpu = pytest.mark.parametrize("minilm", ["cpu"], indirect=True)
@@ -72,10 +74,23 @@ def test_the_chord_finds_the_closest_pair(minilm, tmp_path):
 
 
 @pytest.mark.slow
+def test_documents_finds_a_passage_deep_in_a_long_one(tmp_path):
+    filler = "The committee met again and approved the minutes of its last meeting.\n\n" * 60
+    (tmp_path / "a.md").write_text(filler)
+    (tmp_path / "b.md").write_text(f"{filler}The spare key is under the blue flowerpot.\n")
+    with Site(tmp_path, source(MINILM)) as site:
+        site.start_worker("--model", source(RERANKER), "--backend", "cpu")
+        command = sys.executable, "documents.py", tmp_path, "Where is the spare key?"
+        best, *others = run(EXAMPLES, *command, ENCODERQ_REDIS=site.url).splitlines()
+    name, start = re.search(r"(\w+.md), from character (\d+)", best).groups()
+    assert (name, len(others)) == ("b.md", 2)
+    assert len(filler) - 700 < int(start) <= len(filler)
+
+
+@pytest.mark.slow
 def test_search_puts_the_answer_first(tmp_path):
     with Site(tmp_path, source(MINILM)) as site:
-        reranker = source("cross-encoder/ms-marco-MiniLM-L6-v2")
-        site.start_worker("--model", reranker, "--backend", "cpu")
+        site.start_worker("--model", source(RERANKER), "--backend", "cpu")
         best, *others = run(
             EXAMPLES, sys.executable, "search.py", ENCODERQ_REDIS=site.url
         ).splitlines()

@@ -9,8 +9,11 @@ import tomllib
 import pytest
 
 from encoderq_ops.processes import Child, LocalWorker, free_port
+from tests.reference.generation import WHISPER
 from tests.support.gateway import LocalGateway, form
+from tests.support.models import source
 from tests.support.site import PATIENCE_S, ROOT, eventually, http_get
+from tests.support.speech import RIVER, file_of, spoken
 
 pytestmark = [pytest.mark.extras, pytest.mark.timeout(1800)]
 PIP = (sys.executable, "-m", "pip", "--quiet")
@@ -33,6 +36,7 @@ def bare(new):
     assert new.site.ask(id="unwanted", texts="a")["status"] == "cancelled"
     new.run("encoderq", "status")
     new.run("encoderq", "embed", "texts.txt", "--out", "vectors.npy")
+    new.run("encoderq", "run", "embed", "texts.txt", "--out", "vectors", "--format", "jsonl")
 
 
 def worker(new):
@@ -40,7 +44,7 @@ def worker(new):
     options = {"program": [new.bin / "encoderq"], "environment": new.variables}
     with LocalWorker(new.site.url, new.folder / "worker.log", *flags, **options):
         assert new.site.client.embed("a", model="own", timeout=PATIENCE_S).tokens == [3]
-    new.run("python", "-c", "import encoderq_worker.tasks.audio.decode")
+    new.run("python", "-c", "import encoderq.audio.decode")
 
 
 def gpu(new):
@@ -66,7 +70,16 @@ def langchain(new):
     new.run("python", "-c", code)
 
 
+def audio(new):
+    new.site.start_worker(model=source(WHISPER))
+    (new.folder / "river.mp3").write_bytes(file_of(spoken(RIVER), "mp3", "libmp3lame"))
+    flags = ["--out", "subtitles", "--format", "srt", "--model", "whisper-tiny"]
+    new.run("encoderq", "run", "transcribe", "river.mp3", *flags)
+    assert RIVER in (new.folder / "subtitles" / "river.srt").read_text()
+
+
 def parquet(new):
+    new.run("encoderq", "run", "embed", "texts.txt", "--out", "vectors")
     new.run("encoderq", "embed", "texts.txt", "--out", "vectors.parquet")
     assert (new.folder / "vectors.parquet").read_bytes().startswith(b"PAR1")
 

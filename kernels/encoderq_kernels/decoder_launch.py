@@ -58,10 +58,12 @@ def attend_encoded(rows: Array, queries: Array, cache: Array, heads: int, out: A
     kernel(source)((heads, len(rows)), (MAX_FED,), arguments)
 
 
-def argmax(rows: Array, logits: Array, allowed: Array, watched: int | None, out: Array) -> None:
+def argmax(
+    rows: Array, logits: Array, allowed: Array, watched: int | None, first_time: int, out: Array
+) -> None:
     """Pick each row's token. `out` is int32, with a `decoder_reference.CHOICE` in each row."""
-    words, number = _ints(logits.shape[1], -1 if watched is None else watched)
-    arguments = (rows, logits, words, allowed, number, out)
+    words, *tokens = _ints(logits.shape[1], -1 if watched is None else watched, first_time)
+    arguments = (rows, logits, words, allowed, *tokens, out)
     kernel(decoder_sources.argmax())((len(rows),), (WIDE_THREADS,), arguments)
 
 

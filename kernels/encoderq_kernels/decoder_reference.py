@@ -20,18 +20,19 @@ MASK_WORDS = MAX_FED // 32
 #:
 #: It sees the `past` tokens in its slot's cache, and those of its sequence's rows that `mask`
 #: names: bit `j % 32` of word `j // 32` is row `j`. They have consecutive positions and end in
-#: itself. It also sees the `encoded` states of its slot. `rule` is a row of `argmax`'s `allowed`.
+#: itself. It also sees the `encoded` states of its slot. `rule` is a row of `argmax`'s `allowed`,
+#: and `earliest` the first timestamp token that may follow, or 0 in a text with no timestamps.
 #: Before the step, the last `moved` of the `past` tokens still lie at `moved_from`.
 ROW = np.dtype(
     [
-        *((name, np.int32) for name in ("id", "position", "rule", "number")),
+        *((name, np.int32) for name in ("id", "position", "rule", "earliest", "number")),
         *((name, np.int32) for name in ("slot", "past", "encoded", "moved", "moved_from")),
         ("mask", np.int32, MASK_WORDS),
     ]
 )
-#: The likeliest token that may follow a row, or -1 if a logit is not finite; and the probability
-#: of the watched token, among all.
-CHOICE = np.dtype([("id", np.int32), ("watched", np.float32)])
+#: The likeliest token that may follow a row, or -1 if a logit is not finite; the logarithm of
+#: its probability among those that may; and the probability of the watched token, among all.
+CHOICE = np.dtype([("id", np.int32), ("log_probability", np.float32), ("watched", np.float32)])
 
 Rows = NDArray[np.void]
 
@@ -108,11 +109,23 @@ def argmax(
     logits: Floats,
     allowed: NDArray[np.bool_],
     watched: int | None,
+    first_time: int,
     out: NDArray[np.void],
 ) -> None:
-    """Greedy search. Of equal logits the first wins."""
-    best = np.where(allowed[rows["rule"]], logits, -np.inf).argmax(axis=1)
-    out["id"] = np.where(np.isfinite(logits).all(axis=1), best, -1)
+    """Greedy search. Of equal logits the first wins.
+
+    Tokens from `first_time` on are timestamps. In a text that has them, one must follow if they
+    are likelier, all together, than any other token.
+    """
+    words, earliest = np.arange(logits.shape[1]), rows["earliest"][:, None]
+    is_time = words >= first_time
+    scores = np.where(allowed[rows["rule"]] & ~(is_time & (words < earliest)), logits, -np.inf)
+    shares = np.exp(scores - scores.max(axis=1, keepdims=True))
+    is_due = shares[:, first_time:].sum(axis=1) > shares[:, :first_time].max(axis=1)
+    shares[is_due & (rows["earliest"] > 0), :first_time] = 0
+    scores[is_due & (rows["earliest"] > 0), :first_time] = -np.inf
+    out["id"] = np.where(np.isfinite(logits).all(axis=1), scores.argmax(axis=1), -1)
+    out["log_probability"] = np.log(shares.max(axis=1) / shares.sum(axis=1))
     out["watched"] = 0
     if watched is not None:
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))

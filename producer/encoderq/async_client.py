@@ -9,6 +9,7 @@ from typing_extensions import Self
 from encoderq import methods
 from encoderq.errors import RequestError
 from encoderq.handle import AsyncHandle
+from encoderq.items import items_of
 from encoderq.keys import Lane
 from encoderq.methods import BaseClient
 from encoderq.results import (
@@ -26,7 +27,7 @@ from encoderq.results import (
 )
 from encoderq.transport import Transport
 from encoderq.transport.asynchronous import AsyncTransport
-from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, vectors_of
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, values_of
 
 Source = Iterable[str] | AsyncIterable[str]
 
@@ -108,7 +109,7 @@ class AsyncClient(BaseClient):
         self, texts: Source, *, return_errors: bool, **options: Any
     ) -> AsyncGenerator[Vector | RequestError, None]: ...
 
-    async def embed_iter(
+    def embed_iter(
         self,
         texts: Source,
         *,
@@ -119,11 +120,36 @@ class AsyncClient(BaseClient):
         **options: Any,
     ) -> AsyncGenerator[Vector | RequestError, None]:
         """Give vectors as `Client.embed_iter` does, for `async for`. `texts` may be async."""
-        source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
+        return self.map(
+            "embed",
+            texts,
+            return_errors=return_errors,
+            batch_size=batch_size,
+            window=window,
+            timeout=timeout,
+            **options,
+        )
+
+    async def map(
+        self,
+        task: str,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        return_errors: bool = False,
+        batch_size: int = BATCH_SIZE,
+        window: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[Any, None]:
+        """Give results as `Client.map` does, for `async for`. `items` may be async."""
+        kind = items_of(task, options)
+        source = take_all(
+            Window(self._dispatcher, kind, window, options, timeout), items, batch_size
+        )
         async with aclosing(source):
             async for taken in source:
-                for item in vectors_of(taken, return_errors):
-                    yield item
+                for value in values_of(kind, taken, return_errors):
+                    yield value
 
     async def __aenter__(self) -> Self:
         return self

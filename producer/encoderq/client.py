@@ -9,6 +9,7 @@ from typing_extensions import Self
 from encoderq import methods
 from encoderq.errors import RequestError
 from encoderq.handle import Handle
+from encoderq.items import items_of
 from encoderq.keys import Lane
 from encoderq.methods import BaseClient
 from encoderq.results import (
@@ -26,7 +27,7 @@ from encoderq.results import (
 )
 from encoderq.transport import T, Transport, finish
 from encoderq.transport.blocking import BlockingTransport
-from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, vectors_of
+from encoderq.window import BATCH_SIZE, WINDOW, Vector, Window, take_all, values_of
 
 P = ParamSpec("P")
 
@@ -118,23 +119,50 @@ class Client(BaseClient):
         timeout: float | None = None,
         **options: Any,
     ) -> Generator[Vector | RequestError, None, None]:
-        """One vector for each of any number of texts, in order, by the bulk lane.
+        """One vector for each of any number of texts: `map` for the task `embed`."""
+        return self.map(
+            "embed",
+            texts,
+            return_errors=return_errors,
+            batch_size=batch_size,
+            window=window,
+            timeout=timeout,
+            **options,
+        )
 
-        Closing the generator, or an error in it, cancels what it has sent.
+    def map(
+        self,
+        task: str,
+        items: Iterable[Any],
+        *,
+        return_errors: bool = False,
+        batch_size: int = BATCH_SIZE,
+        window: int | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Generator[Any, None, None]:
+        """Each item's own part of a task's result, for any number of items, in order.
+
+        It takes the bulk lane. Closing the generator, or an error in it, cancels what it has sent.
 
         Args:
-            texts: Read no more than `window` batches ahead.
-            return_errors: A text that fails gives a `RequestError` in its vector's place. By
-                default that is raised. Its `index` is the text's place in `texts`.
-            batch_size: The most texts in one request.
-            window: The most requests that are open at once.
+            task: Such as `"classify"`.
+            items: Texts; for `rerank`, pairs of a query and a text, unless `query` is given; for
+                `transcribe`, files' bytes or paths. They are read at most `window` batches ahead.
+            return_errors: An item that fails gives a `RequestError` in its result's place. By
+                default that is raised. Its `index` is the item's place in `items`.
+            batch_size: The most items in one request.
+            window: The most requests that are open at once: by default 16, or 128 for pairs.
             timeout: The longest wait for one request, in seconds.
-            **options: Those of `embed`.
+            **options: Those of the task's own method.
         """
-        source = take_all(Window(self._dispatcher, window, options, timeout), texts, batch_size)
+        kind = items_of(task, options)
+        source = take_all(
+            Window(self._dispatcher, kind, window, options, timeout), items, batch_size
+        )
         try:
             while True:
-                yield from vectors_of(finish(source.asend(None)), return_errors)
+                yield from values_of(kind, finish(source.asend(None)), return_errors)
         except StopAsyncIteration:
             return
         finally:

@@ -48,4 +48,4 @@ class NotReplicated(EncoderqError):
 
 
 class ModelChanged(EncoderqError):
-    """Another revision of the model answered partway through a run of texts."""
+    """Another revision of the model answered partway through a run of items."""

@@ -229,6 +229,8 @@ async def transcribe(
     audio: bytes | Path,
     *,
     language: str | None = None,
+    timestamps: bool | None = None,
+    translate: bool | None = None,
     lookahead: Lookahead | None = None,
     timeout: float | None = None,
     **options: Any,

@@ -151,9 +151,22 @@ class GenerateResult(_Result):
     steps: list[int]
 
 
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A stretch of speech, with its times in seconds."""
+
+    start: float
+    end: float
+    text: str
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TranscribeResult(_Answer):
     """The result of `transcribe`. `language` is None if none was given and there is no speech."""
 
     text: str
     language: str | None
+    #: In seconds. Workers of 0.1 do not tell it.
+    duration: float | None = None
+    #: With `timestamps`.
+    segments: list[Segment] | None = None

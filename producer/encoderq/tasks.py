@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from operator import itemgetter
+from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -87,7 +88,7 @@ TASKS = {
     "transcribe": TaskSpec(
         results.TranscribeResult,
         "a decoder that writes from audio, as Whisper has",
-        ("language", "lookahead"),
+        ("language", "timestamps", "translate", "lookahead"),
         items="audio",
     ),
 }
@@ -116,6 +117,8 @@ def raise_unless_ok(reply: dict[str, Any]) -> None:
 
 def _reader(hint: Any) -> Callable[[Any], Any] | None:
     """What makes a value of this type of its msgpack form, or None if that is the value."""
+    if get_origin(hint) is UnionType:  # with None, for a field that may be left out
+        return _reader(get_args(hint)[0])
     if isinstance(hint, type) and is_dataclass(hint):
         values = itemgetter(*hint.__dataclass_fields__)
         return lambda each: hint(*values(each))

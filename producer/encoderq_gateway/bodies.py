@@ -89,7 +89,7 @@ def parse_json(body: bytearray, kind: Any) -> Any:
 
 
 async def parse_form(body: bytearray, content_type: bytes, kind: Any) -> Any:
-    """Read a multipart form. A file becomes its bytes, and its name is not used."""
+    """Read a multipart form. A file becomes its bytes alone, and a list a text with commas."""
 
     async def chunks() -> AsyncGenerator[bytes, None]:
         yield bytes(body)
@@ -104,6 +104,7 @@ async def parse_form(body: bytearray, content_type: bytes, kind: Any) -> Any:
     except (MultiPartException, ValueError) as error:
         raise invalid(f"the form cannot be read: {error}") from None
     values = {k: await v.read() if isinstance(v, UploadFile) else v for k, v in form.items()}
+    values |= {k: ",".join(map(str, form.getlist(k))) for k in values if k.endswith("[]")}
     await form.close()
     if isinstance(values.get("file"), str):
         raise invalid("file must be an upload; curl needs an @, as in -F file=@speech.wav")

@@ -57,6 +57,20 @@ def test_openai_transcribes(client, speech):
     )
 
 
+def test_openai_gets_segments_subtitles_and_translations(client, speech):
+    path, said = speech
+    fields = {"model": "whisper-tiny", "file": path}
+    create = client.audio.transcriptions.create
+    verbose = create(**fields, response_format="verbose_json", timestamp_granularities=["segment"])
+    assert (verbose.text, verbose.language) == (said, "en")
+    assert [(x.id, x.start, x.text) for x in verbose.segments] == [(0, 0, said)]
+    assert create(**fields, response_format="srt").startswith("1\n00:00:00,000 --> 00:00:0")
+    assert create(**fields, response_format="vtt").endswith(f"\n{said}\n\n")
+    assert client.audio.translations.create(**fields).text == said
+    with pytest.raises(openai.BadRequestError, match="words have no times"):
+        create(**fields, timestamp_granularities=["word", "segment"])
+
+
 def test_openai_lists_models_and_reads_errors(client):
     assert [model.id for model in client.models.list()] == [MODEL, RERANKER, "whisper-tiny"]
     with pytest.raises(openai.NotFoundError, match=MODEL) as raised:

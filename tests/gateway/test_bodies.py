@@ -71,7 +71,7 @@ def test_a_url_is_never_a_file(gateway):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"response_format": "srt"}, {"prompt": "a"}, {"stream": "true"}]
+    "fields", [{"timestamp_granularities[]": "word"}, {"prompt": "a"}, {"stream": "true"}]
 )
 def test_what_a_transcription_cannot_do_is_refused(gateway, fields):
     answer = gateway.post("/v1/audio/transcriptions", **form(b"RIFF", **fields))

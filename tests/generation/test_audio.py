@@ -8,9 +8,10 @@ import av
 import numpy as np
 import pytest
 
-from encoderq_worker.core.errors import RequestFailure
-from encoderq_worker.tasks.audio import decode
-from encoderq_worker.tasks.audio import windows as audio_windows
+from encoderq import RequestError
+from encoderq.audio import decode, sounds
+from encoderq.audio import windows as audio_windows
+from encoderq.file_slice import FileSlice
 from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
 
 TONE = np.float32(0.4 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE))
@@ -18,7 +19,8 @@ WINDOW = 30 * RATE
 
 
 def decoded(file, most_s=60):
-    windows = audio_windows.windows(decode.decode(file, RATE, most_s), WINDOW)
+    waves = decode.decode(FileSlice(io.BytesIO(file)), RATE, decode.Accepted(most_s))
+    windows = audio_windows.windows(waves, WINDOW)
     return np.concatenate([np.int16([]), *(each for each in windows if each is not None)])
 
 
@@ -104,7 +106,7 @@ def test_a_click_past_full_scale_does_not_drown_the_rest():
 
 def test_crackle_in_the_last_of_16_bits_stays_silence():
     crackle = np.concatenate([silence(3), hiss(0.5, 2e-5), silence(3)])
-    assert audio_windows.is_silent(decoded(file_of(crackle, rate=8000)))
+    assert sounds.is_silent(decoded(file_of(crackle, rate=8000)))
 
 
 def test_a_tag_that_is_not_utf_8_does_no_harm():
@@ -139,7 +141,7 @@ def test_every_part_of_joined_files_is_heard_and_counts_against_the_limit(kinds)
     cover = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(1 << 14)
     parts = [(cover if kind[0] == "mp3" else b"") + file_of(TONE, *kind) for kind in kinds]
     np.testing.assert_array_equal(decoded(b"".join(parts)), np.concatenate([*map(decoded, parts)]))
-    with pytest.raises(RequestFailure, match="longer than 3 s"):
+    with pytest.raises(RequestError, match="longer than 3 s"):
         decoded(b"".join(parts), most_s=3)
 
 
@@ -163,7 +165,7 @@ def test_segments_of_hls_are_one_part_however_many():
 
 
 def test_too_many_joined_files_are_refused():
-    with pytest.raises(RequestFailure, match="more than 1000 files"):
+    with pytest.raises(RequestError, match="more than 1000 files"):
         decoded(wav_of(TONE[:10]) * 1001)
 
 
@@ -184,16 +186,14 @@ def test_a_window_ends_in_a_pause():
 
 def test_steady_noise_is_silence_and_faint_speech_in_it_is_not():
     room = np.int16(hiss(10, 30))
-    assert audio_windows.is_silent(room)
-    assert audio_windows.is_silent(np.int16(silence(10) + 500))
-    assert audio_windows.is_silent(room * 100)
+    assert sounds.is_silent(room)
+    assert sounds.is_silent(np.int16(silence(10) + 500))
+    assert sounds.is_silent(room * 100)
     hum = np.int16(10_000 * np.sin(2 * np.pi * 50 * np.arange(len(room)) / RATE))
-    assert audio_windows.is_silent(room + hum)
+    assert sounds.is_silent(room + hum)
     speech = np.int16(np.resize(np.concatenate([spoken(RIVER), silence(10)]), len(room)) * 500)
-    assert not audio_windows.is_silent(room + hum + speech)
-    assert not audio_windows.is_silent(
-        np.int16(np.concatenate([10_000 * TONE[:6400], silence(10)]))
-    )
+    assert not sounds.is_silent(room + hum + speech)
+    assert not sounds.is_silent(np.int16(np.concatenate([10_000 * TONE[:6400], silence(10)])))
 
 
 def _video():
@@ -247,18 +247,19 @@ def _damaged():
     ],
 )
 def test_what_cannot_be_read_is_named(make, code, words):
-    with pytest.raises(RequestFailure, match=words) as raised:
+    with pytest.raises(RequestError, match=words) as raised:
         decoded(make())
     assert raised.value.code == code
 
 
 _PEAK_KB = """
-import re, sys
-from encoderq_worker.core import errors
-from encoderq_worker.tasks.audio import decode
+import io, re, sys
+from encoderq import errors
+from encoderq.audio import decode
+from encoderq.file_slice import FileSlice
 try:
-    list(decode.decode(sys.stdin.buffer.read(), 16000, 60))
-except errors.RequestFailure:
+    list(decode.decode(FileSlice(io.BytesIO(sys.stdin.buffer.read())), 16000, decode.Accepted(60)))
+except errors.RequestError:
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
@@ -271,7 +272,7 @@ def test_a_header_cannot_claim_much_memory():
 
 
 def test_high_rates_and_many_channels_count_against_the_limit():
-    with pytest.raises(RequestFailure, match="more samples than"):
+    with pytest.raises(RequestError, match="more samples than"):
         decoded(file_of(silence(1), "flac", "flac", 384000, "7.1"), most_s=2)
 
 
@@ -285,5 +286,5 @@ def test_high_rates_and_many_channels_count_against_the_limit():
 def test_a_file_that_the_bytes_name_is_not_read(tmp_path, monkeypatch, listing):
     (tmp_path / "own.wav").write_bytes(file_of(TONE))
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(RequestFailure, match="not a whole file"):
+    with pytest.raises(RequestError, match="not a whole file"):
         decoded(listing.encode())

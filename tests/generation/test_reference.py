@@ -10,7 +10,17 @@ from encoderq_worker.backends.seq2seq.cpu import CpuDecoder
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.loading import load_stacks
 from encoderq_worker.models.stacks import map_weights
-from tests.reference.generation import CLIPS, EVERY, FLAN, PROMPTS, T5, WHISPER, clips, recorded
+from tests.reference.generation import (
+    CLIPS,
+    EVERY,
+    FLAN,
+    PROMPTS,
+    T5,
+    TIMED,
+    WHISPER,
+    clips,
+    recorded,
+)
 from tests.support.generating import Rig, ids_of
 from tests.support.models import source
 from tests.support.speech import file_of
@@ -114,6 +124,31 @@ def test_speech_gets_the_references_tokens(together, backend):
     for request, expected, (_, language) in zip(requests, recorded(WHISPER), CLIPS, strict=False):
         assert_same(request, expected, backend)
         assert request.result()["language"] == (language or "en")
+
+
+@pytest.mark.parametrize("case", range(len(TIMED)))
+@pytest.mark.slow_variants
+def test_segments_are_the_references(case, backend):
+    (clip, language, translate), expected = TIMED[case], recorded("timed")[case]
+    fields = {"language": language, "translate": translate, "timestamps": True, "lookahead": True}
+    file = file_of(np.float32(clips()[clip] / 32768))
+    segments = (
+        Rig(source(WHISPER), backend).run("transcribe", audio=file, **fields).result()["segments"]
+    )
+    assert [each["text"] for each in segments] == [text for *_, text in expected]
+    times = [[each["start"], each["end"]] for each in segments]
+    np.testing.assert_allclose(times, [each[:2] for each in expected], atol=0.1)
+
+
+def test_lookahead_does_not_change_a_texts_probability(backend):
+    rig = Rig(source(T5), backend)
+    plain, guessed = (
+        rig.run(texts=[PROMPTS[1][0]], max_new_tokens=24, lookahead=x).output.parts[0]
+        for x in (False, True)
+    )
+    assert guessed.steps < plain.steps
+    assert guessed.log_probability == pytest.approx(plain.log_probability, abs=0.01)
+    assert plain.log_probability < -0.1
 
 
 def test_the_check_at_the_start_tells_a_wrong_weight():

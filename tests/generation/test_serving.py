@@ -3,14 +3,16 @@
 import io
 
 import numpy as np
+import pysubs2
 import pytest
 
-from encoderq import AsyncClient, Cancelled, Client, RequestError, TimedOut
+from encoderq import AsyncClient, Cancelled, Client, RequestError, Segment, TimedOut
 from tests.reference.generation import PROMPTS, T5, WHISPER, recorded
 from tests.support.celery_side import Theirs
+from tests.support.gateway import LocalGateway, form
 from tests.support.models import source
 from tests.support.site import Site, code_blocks, eventually
-from tests.support.speech import RIVER, TRAIN, file_of, hiss, silence, spoken
+from tests.support.speech import RATE, RIVER, TRAIN, file_of, hiss, silence, spoken
 
 GERMAN = PROMPTS[2][0], recorded(T5)[2]["text"]
 
@@ -43,12 +45,13 @@ def test_an_open_file_is_refused_with_the_way_out(site):
 
 
 def test_the_celery_protocol_generates_and_transcribes(site):
+    seconds = round(len(spoken(RIVER)) / RATE, 3)
     with Theirs(site) as theirs:
         send = theirs.app.send_task
         written = send("encoderq.generate", [[GERMAN[0]]], queue="encoderq.t5-small")
         heard = send("encoderq.transcribe", [file_of(spoken(RIVER))], queue="encoderq.whisper-tiny")
         assert written.get(timeout=60)["texts"] == [GERMAN[1]]
-        assert heard.get(timeout=60) == {"text": RIVER, "language": "en"}
+        assert heard.get(timeout=60) == {"text": RIVER, "language": "en", "duration": seconds}
 
 
 async def test_the_async_client_sends_a_path_and_features(site, tmp_path):
@@ -71,6 +74,21 @@ def test_long_audio_is_heard_whole_and_noise_does_not_set_its_language(site):
 def test_speech_in_two_windows_is_joined(site):
     parts = [spoken(RIVER), silence(28), spoken(RIVER)]
     assert site.whisper.transcribe(file_of(np.concatenate(parts))).text == f"{RIVER} {RIVER}"
+
+
+@pytest.mark.slow
+def test_times_rise_across_windows_and_the_gateway_writes_them_as_subtitles(site):
+    file = file_of(np.concatenate([spoken(RIVER), silence(28), spoken(RIVER)]))
+    first, second = segments = site.whisper.transcribe(file, timestamps=True).segments
+    assert first.start < first.end <= second.start < 31 < second.end
+    with LocalGateway(site) as gateway:
+        answer = gateway.post("/v1/audio/transcriptions", **form(file, response_format="vtt"))
+        verbose = gateway.post(
+            "/v1/audio/translations", **form(file, response_format="verbose_json")
+        )
+    cues = pysubs2.SSAFile.from_string(answer.body.decode())
+    assert [Segment(x.start / 1000, x.end / 1000, x.text) for x in cues] == segments
+    assert (verbose.ok["task"], [x["id"] for x in verbose.ok["segments"]]) == ("translate", [0, 1])
 
 
 def test_very_faint_speech_is_heard(site):

@@ -112,10 +112,21 @@ def test_attend_encoded(head_size):
 
 
 @pytest.mark.parametrize(("words", "watched"), [(50, None), (5001, 7)])
-def test_choose(words, watched):
+@pytest.mark.parametrize("times", [0, 20])
+def test_choose(words, watched, times):
     rows, logits = fed_rows()[:12], np.float32(rng.integers(-9, 9, (12, words)))
     logits[:, 7], allowed = 12, rng.random((2, words)) < 0.5
     allowed[:, 7] = False
+    if times:
+        # No sum of these ties with a text's probability.
+        logits[:, -times:] += np.float32(rng.normal(0, 1, (12, times)))
+        rows["earliest"][::2] = words - times + np.arange(6)
     if watched is None:
         logits[3, 5], logits[4, 9] = np.nan, np.inf
-    agree("argmax", rows, logits, allowed, watched, np.zeros(12, CHOICE), within=1e-5)
+    arguments = rows, logits, allowed, watched, words - times
+    ours, theirs = on_gpu("argmax", *arguments, np.zeros(12, CHOICE))[-1], np.zeros(12, CHOICE)
+    with np.errstate(invalid="ignore"):
+        decoder_reference.argmax(*arguments, theirs)
+    assert ours["id"].tolist() == theirs["id"].tolist()
+    for name in ("log_probability", "watched"):
+        np.testing.assert_allclose(*(x[name][x["id"] >= 0] for x in (ours, theirs)), atol=1e-4)

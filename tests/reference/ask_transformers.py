@@ -49,10 +49,31 @@ def of_clips(name, cases, clips, every):
         yield {"features": rounded(features[0, ::7, :600:every]), **found}
 
 
+def timed(name, cases, clips):
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    for clip, language, translate in cases:
+        samples = np.float32(clips[clip] / 32768)
+        given = processor(
+            samples, sampling_rate=16000, return_tensors="pt", return_attention_mask=True
+        )
+        options = {"language": language, "task": "translate" if translate else "transcribe"}
+        out = model.generate(**given, **options, return_timestamps=True, return_segments=True)
+        yield [
+            [
+                float(x["start"]),
+                float(x["end"]),
+                processor.decode(x["tokens"], skip_special_tokens=True).strip(),
+            ]
+            for x in out["segments"][0]
+        ]
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     cases, clips, every = ast.literal_eval(sys.argv[1]), np.load(sys.argv[2]), int(sys.argv[3])
     answers = {name: list(of_texts(name, cases["prompts"], every)) for name in cases["texts"]}
     answers[cases["audio"]] = list(of_clips(cases["audio"], cases["clips"], clips, every))
+    answers["timed"] = list(timed(cases["audio"], cases["timed"], clips))
     packed = gzip.compress(json.dumps(answers).encode(), mtime=0)
     Path(sys.argv[4], "generation.json.gz").write_bytes(packed)

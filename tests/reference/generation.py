@@ -40,15 +40,20 @@ PROMPTS = [
 ]
 #: Each clip, and the language that is given for it.
 CLIPS = [("train", None), ("river", "en"), ("both", None), ("train", "de")]
+#: Each clip that is heard with timestamps, its language, and whether it is translated.
+TIMED = [("both", None, False), ("train", "de", True), ("full", None, False)]
 #: Of the encoder's states, every so many rows and columns are recorded.
 EVERY = 37
 
 
 def clips():
-    from tests.support.speech import RIVER, TRAIN, silence, spoken
+    from tests.support.speech import COAT, RIVER, TRAIN, silence, spoken
 
     made = {"train": spoken(TRAIN), "river": spoken(RIVER)}
     made["both"] = np.concatenate([made["river"], silence(1), made["train"]])
+    # It ends within a sentence, which Whisper leaves open, to hear it again from its start.
+    three = [part for each in (TRAIN, COAT, RIVER) for part in (spoken(each), silence(0.6))]
+    made["full"] = np.concatenate(4 * three)[: 30 * 16_000]
     return {name: np.int16(np.rint(samples * 32768)) for name, samples in made.items()}
 
 
@@ -59,7 +64,8 @@ def recorded(model):
 def main(python):
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "clips.npz"), **clips())
-        cases = repr({"texts": [T5, FLAN], "audio": WHISPER, "prompts": PROMPTS, "clips": CLIPS})
+        cases = {"texts": [T5, FLAN], "audio": WHISPER, "prompts": PROMPTS, "clips": CLIPS}
+        cases = repr(cases | {"timed": TIMED})
         script = Path(__file__).with_name("ask_transformers.py")
         command = [python, "-I", script, cases, path, str(EVERY), reference.HERE]
         subprocess.run(command, check=True)

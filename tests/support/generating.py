@@ -69,7 +69,7 @@ class Rig(Driver):
 
 
 def ids_of(request):
-    return [ids for ids, _ in request.output.in_order()]
+    return [each.ids for each in request.output.in_order()]
 
 
 def write_tiny_t5(folder, gain=1.0):

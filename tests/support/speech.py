@@ -2,6 +2,7 @@
 
 import io
 import json
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
@@ -54,6 +55,40 @@ def silence(seconds):
 
 def hiss(seconds, level):
     return np.float32(np.random.RandomState(0).normal(0, level, round(seconds * RATE)))
+
+
+def ringing(seconds):
+    """As a telephone rings: 425 Hz for a second in every five."""
+    times = np.arange(round(seconds * RATE)) / RATE
+    return np.float32(0.3 * np.sin(2 * np.pi * 425 * times) * (times % 5 < 1))
+
+
+def music(seconds):
+    """Plucked notes of a pentatonic scale, three a second."""
+    rng, times = np.random.RandomState(0), np.arange(RATE) / RATE
+    samples = silence(seconds + 1)
+    for start in range(0, round(seconds * RATE), RATE // 3):
+        pitch = 220 * 2 ** (rng.choice([0, 2, 4, 7, 9, 12]) / 12)
+        note = sum(np.sin(2 * np.pi * pitch * n * times) / n**1.5 for n in range(1, 6))
+        samples[start : start + RATE] += 0.15 * note * np.exp(-4 * times)
+    return samples[: round(seconds * RATE)]
+
+
+def by_telephone(samples):
+    return file_of(samples + hiss(len(samples) / RATE, 0.002), "wav", "pcm_mulaw", 8000)
+
+
+def video_of(samples, container, codec, delay_s=0):
+    """The bytes of a small black film, whose sound starts `delay_s` after its picture."""
+    sound = av.AudioFrame.from_ndarray(resampled(samples, RATE, 48_000)[None], "flt", "mono")
+    sound.sample_rate, sound.time_base, sound.pts = 48_000, Fraction(1, 48_000), delay_s * 48_000
+    with av.open(file := io.BytesIO(), "w", container) as output:
+        pictures = output.add_stream("mpeg4", 5, width=32, height=32)
+        track = output.add_stream(codec, 48_000, layout="mono")
+        for _ in range(5 * (delay_s + len(samples) // RATE + 1)):
+            output.mux(pictures.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
+        output.mux([*pictures.encode(None), *track.encode(sound), *track.encode(None)])
+    return file.getvalue()
 
 
 def file_of(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mono"):

@@ -6,37 +6,70 @@
 
 struct Choice {
     int id;
-    float watched;
+    float log_probability, watched;
+};
+
+// The highest logit that a thread has seen, and after `merge`, that any has.
+struct Best {
+    float logit = negative_infinity();
+    int word = 0;
+
+    __device__ __forceinline__ void offer(bool is_allowed, float other, int its_word) {
+        if (is_allowed & (other > logit)) logit = other, word = its_word;
+    }
+
+    __device__ __forceinline__ void merge() {
+        const float highest = block_max(logit);
+        // FP32 holds any token's id exactly.
+        word = -block_max(logit == highest ? -float(word) : negative_infinity());
+        logit = highest;
+    }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-argmax(const FedRow* rows, const float* logits, int words, const bool* allowed, int watched, Choice* out) {
+argmax(const FedRow* rows, const float* logits, int words, const bool* allowed, int watched, int first_time,
+       Choice* out) {
     if (rows[blockIdx.x].is_padding()) return;
     logits += size_t(blockIdx.x) * words;
     allowed += size_t(rows[blockIdx.x].rule) * words;
+    const int earliest = rows[blockIdx.x].earliest, least_time = max(first_time, earliest);
 
     // `flaw` stays zero as long as every logit is finite.
-    float best = negative_infinity(), highest = best, flaw = 0;
-    int chosen = 0;
+    Best text, time;
+    float highest = negative_infinity(), flaw = 0;
 #pragma unroll 8
     for (int word = threadIdx.x; word < words; word += THREADS) {
         const float logit = logits[word];
         flaw += 0 * logit;
         highest = fmaxf(highest, logit);
-        if (allowed[word] & (logit > best)) best = logit, chosen = word;
+        text.offer(allowed[word] & (word < first_time), logit, word);
+        time.offer(allowed[word] & (word >= least_time), logit, word);
     }
-    // FP32 holds any token's id exactly.
-    const bool is_best = best == block_max(best);
-    chosen = -block_max(is_best ? -float(chosen) : negative_infinity());
-    if (block_sum(flaw) != 0) chosen = -1;
+    text.merge();
+    time.merge();
+    highest = block_max(highest);
 
-    float chance = 0;
-    if (watched >= 0) {
-        highest = block_max(highest);
-        float total = 0;
+    // Sums of probabilities: of the allowed tokens as shares of the best one's, and of all.
+    const float top = fmaxf(text.logit, time.logit);
+    float texts = 0, times = 0, total = 0;
 #pragma unroll 8
-        for (int word = threadIdx.x; word < words; word += THREADS) total += __expf(logits[word] - highest);
-        chance = __expf(logits[watched] - highest) / block_sum(total);
+    for (int word = threadIdx.x; word < words; word += THREADS) {
+        const float share = allowed[word] ? __expf(logits[word] - top) : 0;
+        texts += word < first_time ? share : 0;
+        times += word >= least_time ? share : 0;
+        total += __expf(logits[word] - highest);
     }
-    if (threadIdx.x == 0) out[blockIdx.x] = Choice{chosen, chance};
+    texts = block_sum(texts);
+    times = block_sum(times);
+    total = block_sum(total);
+    flaw = block_sum(flaw);
+    if (threadIdx.x != 0) return;
+
+    const bool is_due = earliest > 0 && times > __expf(text.logit - top);
+    const Best best = is_due || time.logit > text.logit ? time : text;
+    out[blockIdx.x] = Choice{
+        flaw == 0 ? best.word : -1,
+        best.logit - top - __logf(is_due ? times : texts + times),
+        watched < 0 ? 0 : __expf(logits[watched] - highest) / total,
+    };
 }

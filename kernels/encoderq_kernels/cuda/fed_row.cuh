@@ -3,7 +3,7 @@
 constexpr int MASK_WORDS = 4;
 
 struct FedRow {
-    int id, position, rule, number, slot, past, encoded, moved, moved_from;
+    int id, position, rule, earliest, number, slot, past, encoded, moved, moved_from;
     unsigned mask[MASK_WORDS];
 
     __device__ __forceinline__ bool is_padding() const { return slot < 0; }

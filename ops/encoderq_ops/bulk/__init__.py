@@ -1,4 +1,4 @@
-"""`encoderq embed`: a vector or a named failure for each row of a file, however often it is killed.
+"""The bulk commands. They share the readers, `sending`, `columns`, `formats` and `progress`.
 
-Reader -> batches -> Window -> Spool (OUT.partial/, with its checkpoint) -> outputs -> OUT
+`folder` is `encoderq run`, which resumes by the input; `single` is `encoderq embed`, by the row.
 """

@@ -1,5 +1,6 @@
 """Watches a run: shows how far it is, and notices a cancel of its job."""
 
+import shutil
 import sys
 import time
 from collections import deque
@@ -14,30 +15,43 @@ from encoderq import Cancelled, keys
 from encoderq.retries import OUTAGES
 
 _TERMINAL_EVERY_S = 0.25
-_LOG_EVERY_S = 10.0
+# In a log, the first lines come sooner: each wait is twice the last, up to the longest.
+_FIRST_LOG_S, _LONGEST_LOG_S = 2.0, 10.0
 # The rate is that since so many reports ago, so that it forgets a stall.
 _REPORTS_KEPT = 40
+_BAR_CHARS = 20
 
 
 class Progress:
-    def __init__(self, rows: int, *, is_quiet: bool) -> None:
-        self._is_quiet = is_quiet
+    def __init__(self, done: float, *, is_quiet: bool, unit: str = "rows") -> None:
+        self._is_quiet, self._unit = is_quiet, unit
         self._is_terminal = sys.stderr.isatty()
-        self._marks = deque([(monotonic(), rows)], _REPORTS_KEPT)
+        self._every_s = _TERMINAL_EVERY_S if self._is_terminal else _FIRST_LOG_S
+        self._marks = deque([(monotonic(), done)], _REPORTS_KEPT)
         self._is_line_open = False
 
-    def update(self, rows: int, failed: int, fraction: float | None) -> None:
+    def update(self, done: float, failed: int, fraction: float | None) -> None:
         now = monotonic()
-        if now - self._marks[-1][0] < (_TERMINAL_EVERY_S if self._is_terminal else _LOG_EVERY_S):
+        if now - self._marks[-1][0] < self._every_s:
             return
-        since, rows_then = self._marks[0]
-        self._marks.append((now, rows))
-        rate = (rows - rows_then) / (now - since)
-        parts = [f"{rows:,} rows", f"{rate:,.0f} rows/s"]
+        if not self._is_terminal:
+            self._every_s = min(2 * self._every_s, _LONGEST_LOG_S)
+        since, done_then = self._marks[0]
+        self._marks.append((now, done))
+        rate = (done - done_then) / (now - since)
+        parts = [f"{done:,.0f} {self._unit}", f"{rate:,.0f} {self._unit}/s"]
         if fraction and rate:
-            left = timedelta(seconds=round(rows * (1 / fraction - 1) / rate))
+            left = timedelta(seconds=round(max(done * (1 / fraction - 1) / rate, 0)))
             parts += [f"{fraction:.0%}", f"{left} left"]
+            if self._is_terminal:
+                parts.insert(0, f"[{'#' * int(fraction * _BAR_CHARS):-<{_BAR_CHARS}}]")
         self._show("   ".join([*parts, f"{failed:,} failed"] if failed else parts))
+
+    def say(self, line: str, *, even_if_quiet: bool = False) -> None:
+        """Show a line that stays."""
+        if even_if_quiet or not self._is_quiet:
+            self.close()
+            click.echo(line, err=True)
 
     def waiting(self, why: str) -> None:
         self._show(f"Waiting: {why}")
@@ -50,6 +64,8 @@ class Progress:
     def _show(self, line: str) -> None:
         if not self._is_quiet:
             self.close()
+            if self._is_terminal:  # a line that wrapped could not be wiped
+                line = line[: shutil.get_terminal_size().columns - 1]
             click.echo(line, err=True, nl=not self._is_terminal)
             self._is_line_open = self._is_terminal
 

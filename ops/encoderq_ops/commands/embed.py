@@ -1,51 +1,28 @@
 """`encoderq embed`."""
 
-import gc
-import signal
 import time
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from encoderq import Cancelled
-from encoderq._malloc import keep_freed_buffers
-from encoderq.window import BATCH_SIZE, WINDOW
-from encoderq_ops.bulk.checkpoint import Checkpoint
-from encoderq_ops.bulk.outputs import beside
-from encoderq_ops.bulk.run import RunPlan, embed_file
-from encoderq_ops.bulk.spool import FAILED
-from encoderq_ops.bulk.writers import WRITERS
-from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag, switch
+from encoderq.window import WINDOW
+from encoderq_ops.bulk import command_line
+from encoderq_ops.bulk.single.checkpoint import Checkpoint
+from encoderq_ops.bulk.single.outputs import FORMATS, beside
+from encoderq_ops.bulk.single.run import RunPlan, embed_file
+from encoderq_ops.bulk.single.spool import FAILED
+from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import Reader
-from encoderq_ops.reading.rows import Format, InputLayout
 
-_SOME_ROWS_FAILED = 3
-_INTERRUPTED = 130
 _TASK_FIELDS = ("prompt", "prompt_name", "normalize", "dimensions", "dtype", "overflow")
-
-
-def _check_encoding(_context: click.Context, _flag: click.Parameter, name: str | None) -> Any:
-    try:
-        "a".encode(name or "ascii")
-    except (LookupError, UnicodeError):
-        raise click.BadParameter("try a name such as utf-8, cp1251 or shift_jis") from None
-    return name
 
 
 def _check_id_column(_context: click.Context, _flag: click.Parameter, name: str | None) -> Any:
     if name == "":
         raise click.BadParameter("the name is empty")
     return name
-
-
-def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
-    delimiter = "\t" if given in ("tab", r"\t") else given
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n '):
-        raise click.BadParameter("it must be one character other than a quote or a space, or `tab`")
-    return delimiter
 
 
 @click.command("embed")
@@ -60,9 +37,7 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
 )
 @redis_flag
 @served_name_flag
-@flag(
-    "--column", once=True, metavar="NAME", help="The column or field of the texts.  [default: text]"
-)
+@command_line.reading_flags
 @flag(
     "--id-column",
     once=True,
@@ -70,61 +45,38 @@ def _check_delimiter(_context: click.Context, _flag: click.Parameter, given: str
     callback=_check_id_column,
     help="A column to carry over to the output.",
 )
-@flag("--input-format", type=click.Choice(get_args(Format)), help="[default: by name and content]")
-@flag("--encoding", metavar="NAME", callback=_check_encoding, help="[default: by content]")
-@flag("--delimiter", metavar="CHARACTER", callback=_check_delimiter, help="[default: by content]")
-@switch("header", default=True, help="With none, columns are named 1, 2, 3 and so on.")
-@switch("quotes", default=None, help="Whether quotes enclose cells.  [default: by content]")
-@flag("--keep-blank-rows", is_flag=True, help="As failed rows, so that no row changes its place.")
-@flag("--prompt", once=True, metavar="TEXT", help="Put before each text.")
-@flag("--prompt-name", once=True, metavar="NAME", help="One of the model's own prompts.")
-@switch("normalize", default=None, help="To unit length.  [default: as the model does]")
-@flag("--dimensions", type=COUNT, help="Keep only the first so many.")
-@flag("--dtype", type=click.Choice(["float32", "float16", "int8", "ubinary"]), default="float32")
+@command_line.embedding_flags
+@flag("--dtype", type=command_line.DTYPES, default="float32")
 @flag(
     "--overflow",
-    type=click.Choice(["truncate", "error", "chunk"]),
+    type=command_line.OVERFLOWS,
     default="truncate",
     help="For a text over the model's token limit.",
 )
-@flag("--batch-size", type=COUNT, default=BATCH_SIZE, help="The most rows in one request.")
+@command_line.batch_size_flag
 @flag("--window", type=COUNT, default=WINDOW, help="The most requests that are open at once.")
 @flag("--overwrite", is_flag=True, help="Replace the output if it exists.")
 @flag("--restart", is_flag=True, help="Discard an unfinished run instead of resuming it.")
-@flag("--quiet", is_flag=True, help="Show no progress.")
+@command_line.quiet_flag
 def command(*, file: Path, overwrite: bool, **given: Any) -> None:
     """Embed every row of FILE, in order. The same command resumes a run that was stopped.
 
     FILE is text with one to a line, CSV, TSV, JSON Lines or Parquet, gzipped or not, or - for
     standard input. The exit status is 3 if some rows failed; they are listed in OUT.failed.jsonl.
     """
-    layout = InputLayout(**{field.name: given.pop(field.name) for field in fields(InputLayout)})
+    layout = command_line.take_layout(given)
     plan = RunPlan(fields={name: given.pop(name) for name in _TASK_FIELDS}, **given)
     _check_out(file, plan.out, overwrite)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    keep_freed_buffers()
-    # Or the collector goes through all that was imported, for a tenth of a second at the exit.
-    gc.freeze()
     start = time.monotonic()
-    try:
-        with Reader(file, layout) as reader:
-            end, done_before = embed_file(reader, plan)
-    except KeyboardInterrupt:
-        click.echo("Stopped, and cancelled what was queued. The same command resumes.", err=True)
-        raise SystemExit(_INTERRUPTED) from None
-    except Cancelled:
-        raise click.ClickException("the job was cancelled; the same command resumes it") from None
-    except OSError as error:
-        if isinstance(error, TimeoutError):
-            raise
-        raise click.ClickException(f"cannot write {plan.out}: {error}") from None
+    with command_line.resumable(plan.out), Reader(file, layout) as reader:
+        end, done_before = embed_file(reader, plan)
     for sentence in reader.notes.sentences():
         click.echo(f"{reader.name}: {sentence}", err=True)
     _sum_up(end, (end.rows - done_before) / (time.monotonic() - start), plan.out)
 
 
 def _check_out(file: Path, out: Path, overwrite: bool) -> None:
-    if out.suffix.lower() not in WRITERS:
+    if out.suffix.lower() not in FORMATS:
         raise click.UsageError("the name after --out must end in .npy, .parquet or .jsonl")
     if not out.parent.is_dir():
         raise click.UsageError(f"there is no folder {out.parent} for --out")
@@ -144,4 +96,4 @@ def _sum_up(end: Checkpoint, rate: float, out: Path) -> None:
         )
     if end.failed:
         click.echo(f"{end.failed:,} row(s) failed: see {beside(out, FAILED)}", err=True)
-        raise SystemExit(_SOME_ROWS_FAILED)
+        raise SystemExit(command_line.SOME_ROWS_FAILED)

@@ -49,6 +49,16 @@ def _whole_characters(chunk: bytes) -> bytes:
     return chunk[: next((end for end in ends if chunk[end - 2 : end].isascii()), None)]
 
 
+def whole_text(texts: Iterator[str]) -> str:
+    """A file as one text, with its line ends as they are."""
+    parts, chars = [], 0
+    for text in texts:
+        parts.append(text)
+        if (chars := chars + len(text)) > _LONGEST_LINE_CHARS:
+            raise UnreadableFile(f"it is over {_LONGEST_LINE_CHARS:,} characters long")
+    return "".join(parts).removeprefix(_MARK)
+
+
 def split_lines(
     texts: Iterator[str], notes: Notes, on_split: Callable[[int], None] = lambda _lines: None
 ) -> Iterator[str]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from encoderq import EncoderqError
 
-Format = Literal["text", "csv", "tsv", "jsonl", "parquet"]
+Format = Literal["text", "csv", "tsv", "jsonl", "parquet", "document"]
 DEFAULT_COLUMN = "text"
+KEPT_FLAGS = "--keep and --query-column"
 _MOST_EXACT_FLOAT = 1 << 53
 
 
@@ -16,7 +17,7 @@ class UnreadableFile(EncoderqError):
 
 
 class Failure(NamedTuple):
-    """Why a row has no vector. The message never quotes the row."""
+    """Why a row has no result. The message never quotes the row."""
 
     code: str
     message: str
@@ -25,8 +26,16 @@ class Failure(NamedTuple):
 BLANK = Failure("no_text", "the row is blank")
 
 Id = str | int | None
-# The line on which the row starts, its id, and its text. A plain tuple is the quickest to make.
-Row = tuple[int, Id, str | Failure]
+# The line on which the row starts; its id, or else what is kept of it; and its text. What is kept
+# is a tuple of values, or `ArrowRows`, or None if it cannot be told. A plain tuple is the quickest.
+Row = tuple[int, Any, str | Failure]
+
+
+class ArrowRows(NamedTuple):
+    """The kept columns of some rows of Parquet, from the row on `line` on."""
+
+    line: int
+    columns: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +50,19 @@ class InputLayout:
     header: bool = True
     quotes: bool | None = None
     keep_blank_rows: bool = False
+    #: Further columns to read, in place of `id_column`.
+    keep: tuple[str, ...] = ()
+    #: Whether the white space around a text stays, as it must if results point into the text.
+    keeps_space: bool = False
+    may_be_empty: bool = False
 
     @property
     def text_column(self) -> str:
         return self.column or DEFAULT_COLUMN
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.column or self.id_column or self.keep)
 
 
 class Notes:
@@ -84,6 +102,14 @@ def matches(names: Iterable[str], wanted: str) -> list[int]:
     exact = [place for place, name in enumerate(bare) if name == wanted.strip()]
     folded = wanted.strip().casefold()
     return exact or [place for place, name in enumerate(bare) if name.casefold() == folded]
+
+
+def first_step(names: Iterable[str], wanted: str) -> tuple[str, str]:
+    """Split a path such as `meta.title` into a name and the rest, unless it is a name itself."""
+    if matches(names, wanted):
+        return wanted, ""
+    name, _, rest = wanted.partition(".")
+    return (name, rest) if rest and matches(names, name) else (wanted, "")
 
 
 def place_of(names: list[str], wanted: str, flag: str) -> int:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from encoderq.file_slice import FileSlice
 from encoderq_ops.reading.rows import UnreadableFile
 
 STANDARD_INPUT = Path("-")
@@ -26,14 +27,14 @@ _OTHER_KINDS = {
 class InputFile(ExitStack):
     """An open input. `head` is its first chunk, unpacked, and `size` a regular file's on disk."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: BinaryIO | None = None) -> None:
+        """Open `path`, unless it is given as `file`, which must then be seekable."""
         super().__init__()
         with ExitStack() as opened:
-            is_piped = path == STANDARD_INPUT
-            self.file = sys.stdin.buffer if is_piped else opened.enter_context(path.open("rb"))
-            status = os.fstat(self.file.fileno())
-            self.size = status.st_size if stat.S_ISREG(status.st_mode) else None
-            self._version = status.st_size, status.st_mtime_ns
+            given = file or (sys.stdin.buffer if path == STANDARD_INPUT else None)
+            self.file = given or opened.enter_context(path.open("rb"))
+            self._version = self._look()
+            self.size = self._version and self._version[0]
             self.head = self.file.read(CHUNK_BYTES)
             self.is_packed = self.head.startswith(b"\x1f\x8b")
             self._unpacked = self._stored = self.file
@@ -55,8 +56,7 @@ class InputFile(ExitStack):
 
     def check_unchanged(self) -> None:
         """What was read from a file that is being written may be cut short, or of two versions."""
-        status = os.fstat(self.file.fileno())
-        if self.size is not None and (status.st_size, status.st_mtime_ns) != self._version:
+        if self._look() != self._version:
             raise UnreadableFile("it was changed during the run; run the command again")
 
     def chunks(self) -> Iterator[bytes]:
@@ -67,6 +67,13 @@ class InputFile(ExitStack):
             yield chunk
             chunk = self._unpacked.read(CHUNK_BYTES)
         self.check_unchanged()
+
+    def _look(self) -> tuple[int, int] | None:
+        """The size and the time of change, unless it is a pipe."""
+        if isinstance(raw := getattr(self.file, "raw", None), FileSlice):  # of an object store
+            return raw.size, 0
+        status = os.fstat(self.file.fileno())
+        return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 class _Rewound:

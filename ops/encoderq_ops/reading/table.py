@@ -9,6 +9,7 @@ from encoderq_ops.reading import header as headers
 from encoderq_ops.reading.header import Header
 from encoderq_ops.reading.rows import (
     BLANK,
+    KEPT_FLAGS,
     Failure,
     InputLayout,
     Notes,
@@ -40,7 +41,8 @@ def read(head: list[str], rest: Iterator[str], layout: InputLayout, notes: Notes
     is_obvious = not layout.header and len(names) == 1 and not layout.column
     at = 0 if is_obvious else place_of(names, layout.text_column, "--column")
     id_at = place_of(names, layout.id_column, "--id-column") if layout.id_column else None
-    width, needed = _usual_width(header), max(at, id_at or 0) + 1
+    kept_at = [place_of(names, name, KEPT_FLAGS) for name in layout.keep]
+    width, needed = _usual_width(header), max(at, id_at or 0, *kept_at) + 1
 
     for line, cells in _records(head, rest, header, layout):
         if isinstance(cells, Failure):
@@ -58,7 +60,8 @@ def read(head: list[str], rest: Iterator[str], layout: InputLayout, notes: Notes
         else:
             if len(cells) < len(names):
                 notes.add("rows with fewer cells than the header", line)
-            yield line, None if id_at is None else cells[id_at].strip(), cells[at]
+            kept = tuple([cells[n] for n in kept_at]) if kept_at else None
+            yield line, kept if id_at is None else cells[id_at].strip(), cells[at]
 
 
 def _usual_width(header: Header) -> int:

@@ -113,10 +113,14 @@ class PretendModel:
         }
 
     def _transcribe(self, audio: object, request: dict[str, Any]) -> dict[str, Any]:
-        """Read the bytes as UTF-8, so that a test can choose what is said."""
+        """Read the bytes as UTF-8, so that a test can choose what is said. A line takes 1 s."""
         if not isinstance(audio, bytes):
             raise RequestError("audio must be the bytes of a file", "invalid_request")
-        return {"text": audio.decode(errors="ignore"), "language": request.get("language", "en")}
+        text, language = audio.decode(errors="ignore"), request.get("language", "en")
+        lines = text.splitlines()
+        result = {"text": text, "language": language, "duration": float(len(lines))}
+        segments = [{"start": n + 0.0, "end": n + 1.0, "text": x} for n, x in enumerate(lines)]
+        return {**result, "segments": segments} if request.get("timestamps") else result
 
     def _ranked(
         self, query: str, texts: Sequence[str], request: dict[str, Any]

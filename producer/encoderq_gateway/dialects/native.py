@@ -66,7 +66,7 @@ _TYPES: dict[str, Any] = {
     "overlap": Annotated[int, Meta(ge=0, lt=1 << 31)],
     "texts": str | list[str | list[str]],
     "scores": str,
-    "normalize": bool,
+    **dict.fromkeys(("normalize", "timestamps", "translate"), bool),
     "lookahead": bool | list[int],
     "input_ids": list[list[int]],
     "input_features": Tensor,

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from starlette.responses import PlainTextResponse, Response
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
-from encoderq import wire
+from encoderq import Segment, subtitles, wire
 from encoderq_gateway.call import Call, check_token_limit
 from encoderq_gateway.catalog import Model
 from encoderq_gateway.dialects import Count, VectorOrBase64, base64_rows, prompt_for
@@ -120,32 +120,81 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> Embeddings:
     }
 
 
-class TranscriptionRequest(Struct):
+class TranslationRequest(Struct):
     file: Annotated[bytes, Meta(extra_json_schema={"format": "binary"})]
     model: str | None = None
+    #: OpenAI's translations have no such field, and detect it.
     language: str | None = None
-    response_format: str = "json"
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
     prompt: str = ""
     temperature: float = 0
+
+
+class TranscriptionRequest(TranslationRequest):
     stream: bool = False
+    granularity: str = field(default="segment", name="timestamp_granularities[]")
+
+
+class TimedText(TypedDict):
+    id: int
+    start: float
+    end: float
+    text: str
 
 
 class Transcription(TypedDict):
+    """All but `text` are for `verbose_json`."""
+
     text: str
+    task: NotRequired[str]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[TimedText]]
 
 
 @dialect.route("POST", "/v1/audio/transcriptions", is_form=True, answer=Transcription)
 async def transcriptions(call: Call, body: TranscriptionRequest) -> Transcription | Response:
     """The speech in an audio file."""
-    if body.response_format not in ("json", "text"):
-        raise unsupported("response_format must be json or text, since there are no timestamps")
-    for name in ("prompt", "temperature", "stream"):
+    if body.stream:
+        raise unsupported("stream is not supported: the answer comes whole")
+    if body.granularity != "segment":
+        raise unsupported("timestamp_granularities must be segment, since words have no times")
+    return await _transcribe(call, body, "transcribe")
+
+
+@dialect.route("POST", "/v1/audio/translations", is_form=True, answer=Transcription)
+async def translations(call: Call, body: TranslationRequest) -> Transcription | Response:
+    """The speech in an audio file, in English."""
+    return await _transcribe(call, body, "translate")
+
+
+async def _transcribe(call: Call, body: TranslationRequest, task: str) -> Transcription | Response:
+    for name in ("prompt", "temperature"):
         if getattr(body, name):
             raise unsupported(f"{name} is not supported: the whole file is decoded greedily")
-    model = await call.model(body.model, "transcribe")
-    reply = await call.run("transcribe", model, audio=body.file, language=body.language or None)
-    text = reply["result"]["text"]
-    return PlainTextResponse(text + "\n") if body.response_format == "text" else {"text": text}
+    kind, model = body.response_format, await call.model(body.model, "transcribe")
+    # Only those that are set, since workers of 0.1 know neither.
+    wishes = {"timestamps": kind not in ("json", "text"), "translate": task == "translate"}
+    options: dict[str, Any] = {name: True for name in wishes if wishes[name]}
+    options["language"] = body.language or None
+    result = (await call.run("transcribe", model, audio=body.file, **options))["result"]
+    text, segments = result["text"], result.get("segments", [])
+    match kind:
+        case "json":
+            return {"text": text}
+        case "text":
+            return PlainTextResponse(text + "\n")
+        case "srt":
+            return PlainTextResponse(subtitles.srt(Segment(**each) for each in segments))
+        case "vtt":
+            return Response(subtitles.vtt(Segment(**x) for x in segments), media_type="text/vtt")
+    return {
+        "task": task,
+        "language": "en" if task == "translate" else result["language"] or "",
+        "duration": result["duration"],
+        "text": text,
+        "segments": [each | {"id": number} for number, each in enumerate(segments)],
+    }
 
 
 class ModelCard(TypedDict):

@@ -45,10 +45,24 @@ class Decoding(NamedTuple):
     lookahead: Lookahead | bool | None = None
     #: For speech: the tokens that follow the start token, in place of the first step's choice.
     prompt: Sequence[int] = ()
-    #: Whether a language token goes before the prompt, which the first sequence with speech picks.
+    #: Whether a language token goes before the prompt, which each sequence picks for itself.
     detects_language: bool = False
     #: A sequence ends at once if the probability of "no speech" is above this.
     no_speech_above: float = math.inf
+    #: Whether Whisper's rules for timestamps hold after the prompt.
+    has_timestamps: bool = False
+
+
+class Generated(NamedTuple):
+    """What a decoder has written for one sequence."""
+
+    #: Those after the start token, with the prompt.
+    ids: list[int]
+    steps: int
+    #: The sum over the tokens that it chose, apart from that of the language.
+    log_probability: float
+    #: Of the first step's choice, taken or not. For speech, that is the likeliest language.
+    first_probability: float
 
 
 class EngineRequest(Struct, frozen=True, gc=False):
@@ -82,8 +96,7 @@ class EngineOutput(Struct, frozen=True, gc=False):
     failure: RequestFailure | None
     #: Each sequence's number of tokens.
     lengths: list[int]
-    #: By the index of a sequence: the rows of the slice that starts there, or for a decoder the
-    #: ids that it generated and its number of steps.
+    #: By the index of a sequence: the rows of the slice that starts there, or `Generated`.
     parts: dict[int, Any]
     # When it came, was first launched and ended, on the monotonic clock, or 0.
     submitted_at: float = 0.0
@@ -105,7 +118,7 @@ class RequestState:
 
     __slots__ = (
         *("request", "lane", "lengths", "offsets", "stage", "scheduled", "finished", "parts"),
-        *("submitted_at", "started_at", "prompted", "language_id"),
+        *("submitted_at", "started_at"),
     )
 
     def __init__(self, request: EngineRequest, now: float = 0.0) -> None:
@@ -118,9 +131,6 @@ class RequestState:
         self.scheduled = self.finished = 0
         self.parts: dict[int, Any] = {}
         self.submitted_at, self.started_at = now, 0.0
-        #: For speech: how many sequences have had their first step, and the language once known.
-        self.prompted = 0
-        self.language_id: int | None = None
 
     def mark_running(self, now: float) -> None:
         if self.stage is not Stage.RUNNING:

@@ -79,14 +79,18 @@ class EngineClient:
                 group, failure = self._submitted.pop(output.key), output.failure
                 is_final = len(group) == 1 or not failure or failure.code == "timed_out"
                 for member, its_output in zip(group, split(group, output), strict=True):
-                    request = member[0]
+                    request, earlier = member[0], member[0].output
                     reason = self._aborted.pop(request, None) if self._aborted else None
-                    if is_final or reason:
-                        request.output = its_output
-                        request.end(failure if is_final else reason)
-                        ended.append(request)
+                    # What the engine must still do for it, if anything.
+                    following, request.output = None if is_final else member[1], its_output
+                    if member[1].audio_features and request.params and not failure:
+                        following = request.params.next_round(member[1], its_output)
+                        request.output = _after(earlier, its_output)
+                    if following and not reason:
+                        again.append([(request, following)])
                     else:
-                        again.append([member])
+                        request.end(reason if following else failure)
+                        ended.append(request)
             self._submit(again)
         self._put(ended)
 
@@ -111,6 +115,14 @@ class EngineClient:
         for lane, inbox in self.ended.items():
             if its := [request for request in ended if request.lane == lane]:
                 inbox.put(its)
+
+
+def _after(earlier: EngineOutput, output: EngineOutput) -> EngineOutput:
+    """A round's output, with the tokens and the times of all rounds so far."""
+    if not earlier.lengths:
+        return output
+    lengths, times = earlier.lengths + output.lengths, (earlier.submitted_at, earlier.started_at)
+    return EngineOutput(output.key, None, lengths, output.parts, *times, output.ended_at)
 
 
 def progress_of(request: Request, in_engine: Progress) -> tuple[Stage, float]:

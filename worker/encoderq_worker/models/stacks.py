@@ -107,6 +107,17 @@ def map_weights(part: Any, change: Callable[[Matrix], Any]) -> Any:
     return part
 
 
+class TimeRules(NamedTuple):
+    """For a text with timestamps: the first of their tokens, and the numbers of four rules."""
+
+    first_id: int
+    #: They allow the first timestamp; no timestamp; no text; and both.
+    opening: int
+    text: int
+    time: int
+    either: int
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GenerationConfig:
     """What greedy search starts from, may choose, and ends at."""
@@ -119,6 +130,7 @@ class GenerationConfig:
     rules: NDArray[np.int32]
     #: The token whose probability is reported.
     watched_id: int | None = None
+    time_rules: TimeRules | None = None
 
     @property
     def positions(self) -> int:

@@ -23,6 +23,7 @@ class TaskParams(ABC):
     """One request's checked fields. Each task has a subclass, which reads them from `Fields`.
 
     The worker calls `tokenize`, then `engine_request`, and when the engine has ended, `result`.
+    In between, `next_round` may send the request through the engine again.
     """
 
     #: If set, every model that can do the task of this name can do this one too.
@@ -77,6 +78,10 @@ class TaskParams(ABC):
             self.audio_features,
             self.decoding,
         )
+
+    def next_round(self, _last: EngineRequest, _output: EngineOutput) -> EngineRequest | None:
+        """For a task on audio: more for the engine to do, now that it has given `output`."""
+        return None
 
     @abstractmethod
     def result(self, output: EngineOutput) -> dict[str, Any]:

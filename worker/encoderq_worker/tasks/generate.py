@@ -23,11 +23,11 @@ class Generate(TaskParams):
     def result(self, output: EngineOutput) -> dict[str, Any]:
         generated = output.in_order()
         return {
-            "texts": [self.tokenizer.decode(ids) for ids, _ in generated],
+            "texts": [self.tokenizer.decode(each.ids) for each in generated],
             "finish_reasons": [
-                "end_id" if ids[-1] == self._end_id else "length" for ids, _ in generated
+                "end_id" if each.ids[-1] == self._end_id else "length" for each in generated
             ],
-            "tokens": [len(ids) for ids, _ in generated],
-            "steps": [steps for _, steps in generated],
+            "tokens": [len(each.ids) for each in generated],
+            "steps": [each.steps for each in generated],
             "truncated": self.truncated,
         }

@@ -1,19 +1,29 @@
 """`transcribe`: the speech in an audio file, as text. Each window is a sequence."""
 
+import io
+import math
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
+from msgspec.structs import replace
 
-from encoderq_worker.core.errors import invalid
-from encoderq_worker.engine.request import Decoding, EngineOutput
-from encoderq_worker.models.architectures.whisper import SAMPLE_RATE, Whisper
+from encoderq import RequestError, Segment
+from encoderq.audio import SAMPLE_RATE, Samples, sounds, windows
+from encoderq.file_slice import FileSlice
+from encoderq.subtitles import without_overlaps
+from encoderq_worker.core.errors import RequestFailure, invalid
+from encoderq_worker.engine.request import Decoding, EngineOutput, EngineRequest
+from encoderq_worker.models.architectures.whisper import Whisper
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.base import TaskParams
 from encoderq_worker.tasks.fields import Fields, kind_of, quoted, read_lookahead
 from encoderq_worker.tasks.sequences import Sequences
+from encoderq_worker.tasks.speech.clip import Clip
+from encoderq_worker.tasks.speech.transcript import Transcript
 
 # Whisper makes words up for noise, but its first step tells how likely those are.
 _NO_SPEECH = 0.6
@@ -43,20 +53,26 @@ class Transcribe(TaskParams):
             message = f"language is {quoted(self._language)}, but must be one of {', '.join(known)}"
             raise invalid(message)
         self.bytes_per_text = 4 * model.search.positions
-        # With no language, the first window that holds speech decides it for all.
-        prompt = model.prompt(self._language) if self._language else model.prompt(known[0])[1:]
+        self._timestamps = bool(fields.flag("timestamps"))
+        self._prompt = model.prompt(
+            timestamps=self._timestamps, translate=bool(fields.flag("translate"))
+        )
+        # What may follow a guess would depend on the timestamps in it.
         lookahead = read_lookahead(fields)
-        self.decoding = Decoding(None, lookahead, prompt, not self._language, _NO_SPEECH)
+        self._lookahead = False if self._timestamps else lookahead
+        self._transcript = Transcript(model, model.languages.get(self._language or ""))
+        self._samples = 0
+        self.decoding = self._decoding()
 
     def tokenize(self, _tokenizer: Tokenizer) -> Iterator[Sequences]:
-        from encoderq_worker.tasks.audio import decode, windows
-
         self.audio_features = kept = list[Any]()
-        file, self._file = self._file, b""
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
-        parts = decode.decode(file, SAMPLE_RATE, self._most_s)
-        for window in windows.windows(parts, self._model.window_samples):
-            if window is None or windows.is_silent(window):
+        for window in self._windows():
+            start, self._samples = (
+                self._samples,
+                self._samples + len(() if window is None else window),
+            )
+            if window is None or sounds.is_silent(window):
                 yield nothing
                 continue
             while len(kept) == 1 and len(_windows_held) >= self._most_windows:
@@ -65,12 +81,54 @@ class Transcribe(TaskParams):
             if kept:
                 _windows_held[id(window)] = window
             kept.append(window)
+            self._transcript.to_hear.append(Clip(start, window))
             yield Sequences([positions], [False], items=[0])
 
-    def result(self, output: EngineOutput) -> dict[str, Any]:
-        tokens = [token for ids, _ in output.in_order() for token in ids]
-        # The tokens after the end token are all special, and not all tokenizers say so.
-        text = self.tokenizer.decode([x for x in tokens if x < self._model.search.end_id])
+    def next_round(self, last: EngineRequest, output: EngineOutput) -> EngineRequest | None:
+        self._transcript.take(output.in_order())
+        if not (clips := self._transcript.to_hear):
+            return None
+        positions = self._model.positions
+        return replace(
+            last,
+            ids=np.tile(last.ids[:positions], len(clips)),
+            lengths=[positions] * len(clips),
+            items=[0] * len(clips),
+            audio_features=[clip.input_of(self._model) for clip in clips],
+            decoding=self._decoding(),
+        )
+
+    def result(self, _output: EngineOutput) -> dict[str, Any]:
+        passages, decode = self._transcript.passages, self.tokenizer.decode
+        text = decode([token for each in passages for token in each.words]).strip()
         codes = {token: code for code, token in self._model.languages.items()}
-        detected = (codes[ids[0]] for ids, _ in output.in_order() if ids[0] in codes)
-        return {"text": text.strip(), "language": self._language or next(detected, None)}
+        detected = codes.get(self._transcript.language_id or 0) if text else None
+        duration = round(self._samples / SAMPLE_RATE, 3)
+        language = self._language or detected
+        result: dict[str, Any] = {"text": text, "language": language, "duration": duration}
+        if self._timestamps:
+            segments = [
+                Segment(start, end, decode(words).strip()) for start, end, words in passages
+            ]
+            result["segments"] = [asdict(x) for x in without_overlaps(segments) if x.text]
+        return result
+
+    def _windows(self) -> Iterator[Samples | None]:
+        from encoderq.audio import decode
+
+        file, self._file = FileSlice(io.BytesIO(self._file)), b""
+        waves = decode.decode(file, SAMPLE_RATE, decode.Accepted(self._most_s))
+        try:
+            yield from windows.windows(waves, self._model.window_samples)
+        except RequestError as error:
+            raise RequestFailure(error.code, error.message) from None
+
+    def _decoding(self) -> Decoding:
+        language_id = self._transcript.language_id
+        return Decoding(
+            lookahead=self._lookahead,
+            prompt=self._prompt if language_id is None else [language_id, *self._prompt],
+            detects_language=language_id is None and bool(self._model.languages),
+            no_speech_above=math.inf if self._transcript.expects_speech else _NO_SPEECH,
+            has_timestamps=self._timestamps,
+        )

@@ -115,7 +115,9 @@ class DecoderPass:
         head = model.token_embeddings if model.head is None else model.head
         ops.norm(total, normed, *stack.norm)
         ops.linear(normed, logits, head, None, few_rows=True)
-        ops.argmax(rows, logits, self._search.allowed, self._search.watched_id, choices)
+        search = self._search
+        first_time = search.time_rules.first_id if search.time_rules else len(head)
+        ops.argmax(rows, logits, search.allowed, search.watched_id, first_time, choices)
         return choices
 
     def _enter(self, part: Sublayer, out: Array, **options: Any) -> Array:

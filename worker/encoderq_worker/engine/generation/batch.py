@@ -4,6 +4,7 @@ A sequence is in its context until the cache has all its tokens but the last, an
 then on. Those that are fed one token cost no Python of their own.
 """
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -15,6 +16,7 @@ from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.core.types import Lookahead
 from encoderq_worker.engine.generation.lookahead import MaskLayout, NgramProposer
 from encoderq_worker.engine.generation.slots import Sequence
+from encoderq_worker.engine.generation.timestamps import next_rules
 
 CAUSAL = MaskLayout(np.arange(MAX_FED, dtype=np.int32), pack_masks(np.tri(MAX_FED, dtype=np.bool_)))
 
@@ -50,7 +52,7 @@ class DecodingBuffers:
         firsts = lengths.cumsum(dtype=np.int32) - lengths
         owners = slots.repeat(lengths)
         numbers = np.arange(len(owners)) - firsts.repeat(lengths)
-        rows = np.empty(len(owners), ROW)
+        rows = np.zeros(len(owners), ROW)
         rows["slot"], rows["number"] = owners, numbers
         rows["id"] = self.tokens[owners, numbers]
         rows["mask"] = self.packed_masks[owners, numbers]
@@ -73,6 +75,8 @@ class DecodeBatch:
         # By slot: its tokens from the start token on, how many there are and may be, and its steps.
         self._history = np.zeros((slots, self._search.positions), np.int32)
         self._known, self._limit, self._steps = np.zeros((3, slots), np.int32)
+        # By slot, too. `_timed_from` is the length with the prompt, if timestamps follow, else 0.
+        self._log_probability, self._timed_from = np.zeros(slots), np.zeros(slots, np.int32)
         self._sequences: dict[int, Sequence] = {}
         self._in_context: dict[int, Sequence] = {}
         self._asking_for_lookahead: dict[int, Sequence] = {}
@@ -88,12 +92,15 @@ class DecodeBatch:
     def join(self, sequence: Sequence) -> None:
         slot, buffers, search = sequence.slot, self._buffers, self._search
         self._sequences[slot] = self._in_context[slot] = sequence
-        if sequence.decoding.lookahead:
+        decoding = sequence.decoding
+        if decoding.lookahead:
             self._asking_for_lookahead[slot] = sequence
-        self._known[slot] = 0
+        self._known[slot] = self._history[slot] = 0
         self._append(slot, [search.start_id, *sequence.tokens])
-        self._limit[slot] = 1 + (sequence.decoding.max_new_tokens or search.positions - 1)
-        self._steps[slot] = sequence.steps
+        self._limit[slot] = 1 + (decoding.max_new_tokens or search.positions - 1)
+        self._steps[slot], self._log_probability[slot] = sequence.steps, sequence.log_probability
+        prompted = 1 + decoding.detects_language + len(decoding.prompt)
+        self._timed_from[slot] = prompted * decoding.has_timestamps
         buffers.past[slot] = buffers.moved[slot] = 0
         buffers.encoded[slot] = sequence.length
 
@@ -104,6 +111,7 @@ class DecodeBatch:
             self._asking_for_lookahead.pop(slot, None)
             sequence.tokens = self._history[slot, 1 : self._known[slot]].tolist()
             sequence.steps = int(self._steps[slot])
+            sequence.log_probability = float(self._log_probability[slot])
 
     def next_rows(self, only: Collection[Sequence] | None = None) -> Rows:
         """Make the step's rows: one for each sequence, and the rest for contexts, then lookahead.
@@ -131,6 +139,7 @@ class DecodeBatch:
             if wish is not False and slot not in self._in_context and shape.most_fed <= 1 + spare:
                 spare -= self._look_ahead(sequence, shape) - 1
         rows, self._first_rows[slots] = buffers.gather(slots)
+        self._apply_time_rules(rows)
         return rows
 
     def accept(self, choices: NDArray[np.void]) -> list[Sequence]:
@@ -140,12 +149,13 @@ class DecodeBatch:
         is_plain = np.ones(len(self._known), np.bool_)
         for slot, proposer in self._guessing:
             is_plain[slot] = False
-            self._verify(slot, proposer, chosen)
+            self._verify(slot, proposer, choices)
         for slot, sequence in self._reading.items():
             is_plain[slot] = False
             self._read_context(sequence, choices)
         if len(plain := slots[is_plain[slots]]):
             self._history[plain, self._known[plain]] = chosen[self._first_rows[plain]]
+            self._log_probability[plain] += choices["log_probability"][self._first_rows[plain]]
             self._known[plain] += 1
             buffers.past[plain] += 1
 
@@ -153,6 +163,16 @@ class DecodeBatch:
         last = self._history[slots, known - 1]
         is_over = (last == self._search.end_id) | (last < 0) | (known >= self._limit[slots])
         return [self._sequences[slot] for slot in slots[is_over].tolist()]
+
+    def _apply_time_rules(self, rows: Rows) -> None:
+        """Such a sequence has no lookahead, so only its last row's choice counts."""
+        slots, starts = self._slots, self._timed_from[self._slots]
+        timed = slots[(starts > 0) & (self._known[slots] >= starts)]
+        if len(timed) and (rules := self._search.time_rules):
+            known = self._known[timed]
+            last = self._first_rows[timed] + self._buffers.generation_lengths[timed] - 1
+            found = next_rules(rules, self._history[timed], known, known - self._timed_from[timed])
+            rows["rule"][last], rows["earliest"][last] = found
 
     def _look_ahead(self, sequence: Sequence, shape: Lookahead) -> int:
         if sequence.proposer is None:
@@ -165,15 +185,16 @@ class DecodeBatch:
         self._guessing.append((slot, proposer))
         return len(tokens)
 
-    def _verify(self, slot: int, proposer: NgramProposer, chosen: NDArray[np.int32]) -> None:
+    def _verify(self, slot: int, proposer: NgramProposer, choices: NDArray[np.void]) -> None:
         buffers, first = self._buffers, self._first_rows[slot]
-        tokens, row = proposer.accept(
-            chosen[first : first + buffers.generation_lengths[slot]].tolist()
-        )
+        own = choices[first : first + buffers.generation_lengths[slot]]
+        tokens, row = proposer.accept(own["id"].tolist())
         del tokens[self._limit[slot] - self._known[slot] :]
         if self._search.end_id in tokens:
             del tokens[tokens.index(self._search.end_id) + 1 :]
         self._append(slot, tokens)
+        for chooser in (0, *range(row, row + len(tokens) - 1)):
+            self._log_probability[slot] += own["log_probability"][chooser]
         buffers.moved[slot], buffers.moved_from[slot] = len(tokens) - 1, buffers.past[slot] + row
         buffers.past[slot] += len(tokens)
 
@@ -183,13 +204,19 @@ class DecodeBatch:
         buffers.past[slot] += fed
         if buffers.past[slot] < self._known[slot]:
             return
-        chosen, watched = choices[self._first_rows[slot] + fed - 1].item()
-        is_first = self._known[slot] == 1 and chosen >= 0
-        tokens = (
-            sequence.first_tokens(chosen, watched, self._search.end_id) if is_first else [chosen]
-        )
-        self._append(slot, tokens)
-        if len(tokens) == 1:
+        chosen, log_probability, no_speech = choices[self._first_rows[slot] + fed - 1].item()
+        decoding, is_first = sequence.decoding, self._known[slot] == 1 and chosen >= 0
+        if is_first:
+            sequence.first_probability = math.exp(log_probability)
+        if is_first and no_speech > decoding.no_speech_above:
+            self._append(slot, [self._search.end_id])
+        elif is_first and decoding.detects_language:
+            self._append(slot, [chosen, *decoding.prompt])
+        elif is_first and decoding.prompt:
+            self._append(slot, list(decoding.prompt))
+        else:
+            self._append(slot, [chosen])
+            self._log_probability[slot] += log_probability
             del self._in_context[slot]
 
     def _append(self, slot: int, tokens: list[int]) -> None:

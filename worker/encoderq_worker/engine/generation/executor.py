@@ -151,7 +151,7 @@ class GenerationExecutor(BaseExecutor[SlotScheduler]):
         if sequence.tokens[-1] < 0 if hidden is None else not np.isfinite(hidden).all():
             self.terminate_request_sync(state, not_finite(state.item_of(index)))
         else:
-            part = (sequence.tokens, sequence.steps) if hidden is None else hidden
+            part = sequence.generated if hidden is None else hidden
             self._finish_texts(state, index, 1, part)
 
     def _fail(self, error: Exception) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from encoderq.keys import LANES, Lane
 from encoderq_worker.engine.generation.lookahead import NgramProposer
 from encoderq_worker.engine.micro_batch import BULK_SHARE
-from encoderq_worker.engine.request import Decoding, RequestState, Stage
+from encoderq_worker.engine.request import Decoding, Generated, RequestState, Stage
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +19,8 @@ class Sequence:
     #: Those after the start token, as they were when it last left a slot.
     tokens: list[int] = field(default_factory=list)
     steps: int = 0
+    log_probability: float = 0.0
+    first_probability: float = 0.0
     slot: int = -1
     proposer: NgramProposer | None = None
     #: It was in a step that failed.
@@ -33,22 +35,9 @@ class Sequence:
         """Its number of tokens in the encoder."""
         return self.state.lengths[self.index]
 
-    def first_tokens(self, chosen: int, no_speech: float, end_id: int) -> list[int]:
-        """The tokens to follow the start token, given the first step's choice."""
-        state, decoding = self.state, self.decoding
-        state.prompted = self.index + 1
-        if no_speech > decoding.no_speech_above:
-            return [end_id]
-        if not decoding.detects_language:
-            return list(decoding.prompt or [chosen])
-        state.language_id = chosen if state.language_id is None else state.language_id
-        return [state.language_id, *decoding.prompt]
-
-
-def may_start_next(state: RequestState) -> bool:
-    """Whether its next sequence may start. Each waits for the last until the language is known."""
-    is_known = not state.request.decoding.detects_language or state.language_id is not None
-    return is_known or state.scheduled <= state.prompted
+    @property
+    def generated(self) -> Generated:
+        return Generated(self.tokens, self.steps, self.log_probability, self.first_probability)
 
 
 class SlotScheduler:
@@ -145,19 +134,16 @@ class SlotScheduler:
         bulk = self._running["bulk"]
         beyond_share = len(bulk) - self._kept_for_bulk
         if lane == "bulk":
-            return bool(self.free) and (beyond_share < 0 or not self._could_start("live"))
+            return bool(self.free) and (beyond_share < 0 or not self._waiting["live"])
         if self.free:
             has_bulk = self._paused or self._waiting["bulk"]
             return not has_bulk or len(self.free) + beyond_share > 0
         return beyond_share > 0 and next(reversed(bulk)) not in started
 
-    def _could_start(self, lane: Lane) -> RequestState | None:
-        return next(filter(may_start_next, self._waiting[lane]), None)
-
     def _next(self, lane: Lane, tokens: int) -> Sequence | None:
         if lane == "bulk" and (paused := _first_alive(self._paused)):
             return self._paused.popleft() if paused.length <= tokens else None
-        state = self._could_start(lane)
+        state = next(iter(self._waiting[lane]), None)
         if state is None or state.lengths[state.scheduled] > tokens:
             return None
         state.scheduled += 1

@@ -1,10 +1,12 @@
-"""Whisper, with no timestamps. Its encoder takes windows of 30 seconds."""
+"""Whisper. Its encoder takes windows of 30 seconds."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES
+from encoderq.audio import SAMPLE_RATE, Samples
+from encoderq_kernels.decoder_reference import FFT_SAMPLES, HOP_SAMPLES, log_mel
 from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.architectures.base import EncoderDecoder
 from encoderq_worker.models.stacks import (
@@ -16,12 +18,14 @@ from encoderq_worker.models.stacks import (
     Stack,
     Stacks,
     Sublayer,
+    TimeRules,
 )
 from encoderq_worker.models.weights import Weight
 
-SAMPLE_RATE = 16_000
+TIME_STEP_S = 0.02
 _EPS = 1e-5
 _TEXT, _FIRST_TEXT, _LANGUAGE = range(3)
+_TIMED = range(3, 7)
 
 
 class Whisper(EncoderDecoder):
@@ -44,6 +48,13 @@ class Whisper(EncoderDecoder):
     def window_samples(self) -> int:
         return self.feature_shape[1] * HOP_SAMPLES
 
+    def features_from(self, samples: Samples, start: int) -> NDArray[np.float32]:
+        """A window's features from a sample on. Whisper's own code fills them up with zeros."""
+        mels, frames = self.feature_shape
+        features = np.zeros((2 * frames, mels), np.float32)
+        log_mel(samples, _mel_filters(mels), features[:frames])
+        return features[start // HOP_SAMPLES :][:frames].copy()
+
     @cached_property
     def languages(self) -> dict[str, int]:
         """The token of each language's code. Empty for a model that knows only English."""
@@ -56,32 +67,45 @@ class Whisper(EncoderDecoder):
             return {}
         return {name.strip("<|>"): token for name, token in self.generation["lang_to_id"].items()}
 
-    def prompt(self, language: str) -> list[int]:
-        """What follows the start token."""
-        last = self.generation["no_timestamps_token_id"]
+    def prompt(self, *, timestamps: bool = False, translate: bool = False) -> list[int]:
+        """What follows the start token, and the language's if the model has one."""
+        settings = self.generation
+        ending = [] if timestamps else [settings["no_timestamps_token_id"]]
         if not self.languages:
-            return [last]
-        return [self.languages[language], self.generation["task_to_id"]["transcribe"], last]
+            return ending
+        return [settings["task_to_id"]["translate" if translate else "transcribe"], *ending]
+
+    @property
+    def first_time_id(self) -> int:
+        """The token of the time 0. Each one after it is `TIME_STEP_S` later."""
+        return int(self.generation["no_timestamps_token_id"]) + 1
 
     @cached_property
     def search(self) -> GenerationConfig:
-        settings = self.generation
-        allowed = np.ones((3, self.config["vocab_size"]), np.bool_)
+        settings, first_text = self.generation, bool(self.languages) + len(self.prompt())
+        end, times = int(settings["eos_token_id"]), TimeRules(self.first_time_id, *_TIMED)
+        allowed = np.ones((_TIMED.stop, self.config["vocab_size"]), np.bool_)
         allowed[:, settings.get("suppress_tokens") or []] = False
         allowed[_FIRST_TEXT, settings.get("begin_suppress_tokens") or []] = False
+        allowed[_TIMED, settings["no_timestamps_token_id"]] = False
+        allowed[times.opening, : times.first_id] = False
+        if (latest := settings.get("max_initial_timestamp_index")) is not None:
+            allowed[times.opening, times.first_id + latest + 1 :] = False
+        allowed[times.text, times.first_id :] = allowed[times.time, :end] = False
         rules = np.full(self.config["max_target_positions"], _TEXT, np.int32)
-        rules[len(self.prompt("en"))] = _FIRST_TEXT
+        rules[first_text] = _FIRST_TEXT
         if self.languages:
             allowed[_LANGUAGE] = False
             allowed[_LANGUAGE, list(self.languages.values())] = True
             rules[0] = _LANGUAGE
         return GenerationConfig(
             start_id=int(settings["decoder_start_token_id"]),
-            end_id=int(settings["eos_token_id"]),
+            end_id=end,
             allowed=allowed,
             rules=rules,
             # The token that says that there is no speech.
             watched_id=settings["no_timestamps_token_id"] - 1,
+            time_rules=times,
         )
 
     def stacks(self) -> Stacks:
@@ -141,6 +165,7 @@ class Whisper(EncoderDecoder):
         return LinearWeights(weight.transpose(0, 2, 1).reshape(self.width, -1), bias)
 
 
+@cache
 def _mel_filters(mels: int) -> Weight:
     """Mel filters, `[frequencies, mels]`: triangles of equal area on Slaney's scale."""
     bend, step = 15, np.log(6.4) / 27

@@ -1,16 +1,16 @@
 """Cuts rows into batches, and keeps a digest of all the rows so far."""
 
-import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import orjson
 
-from encoderq.window import BATCH_CHARS
-from encoderq_ops.bulk.checkpoint import CannotResume, Checkpoint
+from encoderq.items import BATCH_CHARS
+from encoderq_ops.bulk.json_text import json_line
+from encoderq_ops.bulk.sending import LEAST_CHARS, Pace
+from encoderq_ops.bulk.single.checkpoint import CannotResume, Checkpoint
 from encoderq_ops.reading.rows import Failure, Id, Row
 
 
@@ -26,23 +26,18 @@ class Batch:
     digest: tuple[int, int]
 
 
-def json_line(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
-    except TypeError:  # a lone surrogate, or a huge integer
-        return json.dumps(value).encode() + b"\n"
-
-
 def skip_done(rows: Iterator[Row], done: Checkpoint, size: int, has_ids: bool) -> None:
     digest, count = (0, 0), 0
-    for batch in cut(islice(rows, done.rows), size, has_ids, digest):
+    for batch in cut(islice(rows, done.rows), size, has_ids, digest, Pace()):
         digest, count = batch.digest, count + len(batch.texts)
     if (count, digest) != (done.rows, done.digest):
         raise CannotResume(f"the input's first {done.rows:,} rows are not those that were embedded")
 
 
-def cut(rows: Iterable[Row], size: int, has_ids: bool, digest: tuple[int, int]) -> Iterator[Batch]:
-    for group in _groups(rows, size):
+def cut(
+    rows: Iterable[Row], size: int, has_ids: bool, digest: tuple[int, int], pace: Pace
+) -> Iterator[Batch]:
+    for group in _groups(rows, size, pace):
         lines, ids, given = zip(*group, strict=True)
         texts, failures = list(given), {}
         if Failure in set(map(type, texts)):
@@ -69,13 +64,13 @@ def _joined(texts: list[str]) -> bytes:
     return b"\xff".join([*encoded, b""])
 
 
-def _groups(rows: Iterable[Row], size: int) -> Iterator[list[Row]]:
-    group, chars = [], 0
+def _groups(rows: Iterable[Row], size: int, pace: Pace) -> Iterator[list[Row]]:
+    group, chars, most = [], 0, LEAST_CHARS
     for row in rows:
         group.append(row)
         chars += len(row[2])
-        if len(group) == size or chars >= BATCH_CHARS:
+        if len(group) == size or chars >= most:
             yield group
-            group, chars = [], 0
+            group, chars, most = [], 0, pace.size(LEAST_CHARS, BATCH_CHARS)
     if group:
         yield group

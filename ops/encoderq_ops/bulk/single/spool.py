@@ -1,7 +1,6 @@
 """`OUT.partial/`: the rows that are done, in files that only grow, and their checkpoint."""
 
 import os
-import struct
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from encoderq import EncoderqError, RequestError
-from encoderq.window import BatchResult
-from encoderq_ops.bulk.batches import Batch, json_line
-from encoderq_ops.bulk.checkpoint import CannotResume, Checkpoint
+from encoderq.window import Piece
+from encoderq_ops.bulk.formats import blank_like, npy_header
+from encoderq_ops.bulk.json_text import json_line
+from encoderq_ops.bulk.single.batches import Batch
+from encoderq_ops.bulk.single.checkpoint import CannotResume, Checkpoint
 from encoderq_ops.reading.rows import Failure
 
 VECTORS, IDS, FAILED, CONVERTED = "vectors.npy", "ids.jsonl", "failed.jsonl", "converted"
-NPY_HEADER_BYTES = 128
 _CHECKPOINT = "checkpoint.json"
 _SAVE_EVERY_S = 0.5
 
@@ -30,13 +30,13 @@ class Spool(ExitStack):
 
     Args:
         fresh: Of a run that has done nothing yet.
-        sample: A vector such as the model gives.
+        sample: Vectors such as the model gives.
     """
 
     def __init__(self, out: Path, fresh: Checkpoint, sample: NDArray[Any], restart: bool) -> None:
         super().__init__()
         self.folder = out.with_name(f"{out.name}.partial")
-        self.no_vector = np.full_like(sample, np.nan if sample.dtype.kind == "f" else 0)
+        self.no_vector = blank_like(sample)
         #: The label of requests that an earlier run may have left in the queue.
         self.earlier_job: str | None = None
         self.folder.mkdir(exist_ok=True)
@@ -59,11 +59,11 @@ class Spool(ExitStack):
         self._saver = self.enter_context(ThreadPoolExecutor(1)).submit(self._keep_saving)
         self.callback(self._stop.set)
 
-    def append(self, batch: Batch, pieces: list[BatchResult]) -> None:
+    def append(self, batch: Batch, pieces: list[Piece]) -> None:
         if self._saver.done():
             self._saver.result()
         state, failures, place, truncated = self.state, batch.failures, 0, 0
-        for piece in pieces:
+        for _, piece in pieces:
             if isinstance(piece, RequestError):
                 failures.setdefault(place, Failure(piece.code, piece.message))
                 vectors = self.no_vector[np.newaxis]
@@ -142,11 +142,7 @@ class Spool(ExitStack):
             state.save(self.folder / _CHECKPOINT)
 
     def _npy_header(self) -> bytes:
-        """A .npy header of fixed length, so that the number of rows can be filled in at the end."""
-        shape = (self.state.rows, len(self.no_vector))
-        fields = {"descr": self.no_vector.dtype.str, "fortran_order": False, "shape": shape}
-        start = np.lib.format.magic(1, 0) + struct.pack("<H", NPY_HEADER_BYTES - 10)
-        return (start + repr(fields).encode()).ljust(NPY_HEADER_BYTES - 1) + b"\n"
+        return npy_header(self.state.rows, self.no_vector)
 
 
 def _failure_lines(batch: Batch, first_row: int) -> bytes:

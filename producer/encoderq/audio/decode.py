@@ -1,37 +1,53 @@
-"""From an audio file's bytes to mono samples, with bounded work and no other input."""
+"""From an audio file to mono samples, with bounded work and no other input."""
 
 import ctypes
-import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, groupby
 from typing import Any, cast
 
 import av
 import numpy as np
 from av.container import InputContainer
-from numpy.typing import NDArray
+from av.stream import Disposition
 
-from encoderq_worker.core.errors import RequestFailure, invalid
-from encoderq_worker.tasks.audio.parts import after_id3, split
+from encoderq.audio import Wave, rounded
+from encoderq.audio.parts import after_id3, split
+from encoderq.errors import RequestError
+from encoderq.file_slice import FileSlice
 
-#: Full scale is 1, which a file of floats may pass.
-Wave = NDArray[np.float32]
-
-_FORMATS = "WAV, FLAC, MP3, M4A, AAC, Ogg, WebM or AIFF"
 _CODECS = ["flac", "mp3float", "mp3", "aac", "alac", "opus", "libopus", "vorbis", "libvorbis"]
 # Those of telephones, voice mail and radio, which come in the same containers.
 _CODECS += ["gsm_ms", "g722", "g726", "amrnb", "amrwb", "speex", "mp2", "mp2float"]
 _CODECS += [name for name in sorted(av.codecs_available) if name.startswith(("pcm_", "adpcm_"))]
-# FFmpeg also knows playlists and scripts, which name files and URLs. Only these containers are
-# read, no protocol may be opened, and no picture or video is decoded while it probes.
-_OPTIONS = {
-    "format_whitelist": "wav,w64,flac,mp3,mov,aac,ogg,matroska,aiff",
-    "protocol_whitelist": "none",
-    "codec_whitelist": ",".join(_CODECS),
-    "max_streams": "16",
-}
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The files that are read.
+
+    FFmpeg also knows playlists and scripts, which name files and URLs. So only these containers
+    are read, no protocol may be opened, and no picture or video is decoded while it probes.
+    """
+
+    most_s: float = math.inf
+    #: For messages, and by FFmpeg's names.
+    formats: str = "WAV, FLAC, MP3, M4A, AAC, Ogg, WebM or AIFF"
+    containers: str = "wav,w64,flac,mp3,mov,aac,ogg,matroska,aiff"
+    codecs: tuple[str, ...] = tuple(_CODECS)
+    most_streams: int = 16
+
+
+#: What a user's own command reads: more than a worker takes from anyone who can reach it.
+OWN_FILES = Accepted(
+    formats="WAV, FLAC, MP3, MP4, AAC, Ogg, Matroska, AIFF, AVI, ASF, FLV or MPEG",
+    containers=f"{Accepted.containers},avi,asf,flv,mpeg,mpegts",
+    codecs=(*_CODECS, "ac3", "eac3", "dca", "truehd", "aac_latm", "wmav1", "wmav2", "wmapro"),
+    most_streams=1000,
+)
 # Tags that are not UTF-8 would fail the file in PyAV 18, which is the last for Python 3.11.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__[:3] == "18." else {}
 # FFmpeg builds an index as long as a header claims: gigabytes, for a small M4A that is damaged.
@@ -50,79 +66,114 @@ _MOST_VALUES_A_SECOND = 8 * 96_000
 _MOST_BAD_PACKETS = 2
 # A channel is of opposite phase if the sum has less than this share of the difference's power.
 _CANCELLED = 0.1
-FULL_SCALE = 32768
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.1, 600.0
 
 
-def decode(file: bytes, rate: int, most_s: float) -> Iterator[Wave]:
-    """The first audio stream, a little at a time. Its channels are mixed to one."""
-    limit = _Limit(most_s)
+def decode(file: FileSlice, rate: int, accepted: Accepted) -> Iterator[Wave]:
+    """The first audio stream, a little at a time. Its channels are mixed to one.
+
+    Raises:
+        RequestError: It cannot be decoded, or is too long.
+    """
+    limit = _Limit(accepted.most_s)
     *parts, last = split(file)
     for part in parts:
-        yield from _decode_part(part, rate, limit)
+        yield from _decode_part(part, rate, accepted, limit)
     try:
-        yield from _decode_part(last, rate, limit)
-    except RequestFailure as failure:
+        yield from _decode_part(last, rate, accepted, limit)
+    except RequestError as error:
         # A recording of a stream can stop within the next track's headers.
-        is_headers = parts and len(last) - after_id3(last) < _MOST_HEADER_BYTES
-        if not is_headers or failure.code != "invalid_request":
+        is_headers = parts and last.size - after_id3(last) < _MOST_HEADER_BYTES
+        if not is_headers or error.code != "invalid_request":
             raise
 
 
-def _decode_part(file: bytes, rate: int, limit: "_Limit") -> Iterator[Wave]:
-    with _open(file) as container:
+def _undecodable(cause: str, code: str = "invalid_request") -> RequestError:
+    return RequestError(f"audio cannot be decoded: {cause}", code)
+
+
+def _decode_part(file: FileSlice, rate: int, accepted: Accepted, limit: "_Limit") -> Iterator[Wave]:
+    with _open(file, accepted) as container:
         if not container.streams.audio:
-            raise invalid(f"audio cannot be decoded: this {container.format.name} file has none")
+            raise _undecodable(f"this {container.format.name} file has none")
         context = container.streams.audio[0].codec_context
-        if context is None or context.name not in _CODECS:
+        if context is None or context.name not in accepted.codecs:
             codec = "unknown" if context is None else context.name
-            raise RequestFailure("unsupported", f"audio cannot be decoded: its codec is {codec}")
+            raise _undecodable(f"its codec is {codec}", "unsupported")
         # FFmpeg takes its bytes in the wrong order, which gives noise.
-        if file.startswith(b"RIFX") and context.name.endswith("le"):
-            raise RequestFailure(
-                "unsupported", "audio cannot be decoded: it is a big-endian WAV (RIFX)"
-            )
+        if file.at(0, 4) == b"RIFX" and context.name.endswith("le"):
+            raise _undecodable("it is a big-endian WAV (RIFX)", "unsupported")
+        is_deep, frames = _is_deep(context), _frames(container)
+        if any(not x.disposition & Disposition.attached_pic for x in container.streams.video):
+            frames = _in_step(frames, (container.start_time or 0) / av.time_base)
         try:
-            for frame in _resampled(map(limit.count, _frames(container)), rate):
-                yield _mono(frame) if _is_deep(context) else rounded(_mono(frame))
+            for frame in _resampled(map(limit.count, frames), rate):
+                yield _mono(frame) if is_deep else rounded(_mono(frame))
         except (av.FFmpegError, OSError, ValueError):
-            message = f"audio cannot be decoded: its {context.codec.canonical_name} is damaged"
-            raise invalid(message) from None
+            raise _undecodable(f"its {context.codec.canonical_name} is damaged") from None
 
 
-def _open(file: bytes) -> InputContainer:
+def _open(file: FileSlice, accepted: Accepted) -> InputContainer:
     # Some taggers put ID3 before any file, and FFmpeg does not expect it before a WAV.
-    if file.startswith((b"RIFF", b"FORM"), end := after_id3(file)):
-        file = file[end:]
-    options = {**_OPTIONS, "ignore_length": "1"} if _outruns_its_header(file) else _OPTIONS
+    if file.at(end := after_id3(file), 4) in (b"RIFF", b"FORM"):
+        file = file.part(end, file.size)
+    options = {
+        "format_whitelist": accepted.containers,
+        "protocol_whitelist": "none",
+        "codec_whitelist": ",".join(accepted.codecs),
+        "max_streams": str(accepted.most_streams),
+        **({"ignore_length": "1"} if _outruns_its_header(file) else {}),
+    }
     try:
-        return cast(InputContainer, av.open(io.BytesIO(file), options=options, **_LENIENT_TAGS))
+        return cast(InputContainer, av.open(file, "r", options=options, **_LENIENT_TAGS))
     except (av.FFmpegError, OSError, ValueError):
-        raise invalid(f"audio cannot be decoded: it is not a whole file of {_FORMATS}") from None
+        raise _undecodable(f"it is not a whole file of {accepted.formats}") from None
 
 
-def _outruns_its_header(file: bytes) -> bool:
+def _outruns_its_header(file: FileSlice) -> bool:
     """Whether it is a WAV whose samples go on, as when its writer crashed or could not seek."""
 
     def end_of_chunk(start: int) -> int:
-        return start + 8 + int.from_bytes(file[start + 4 : start + 8], "little")
+        return start + 8 + int.from_bytes(file.at(start + 4, 4), "little")
 
     def is_chunk(start: int) -> bool:
-        has_name = re.match(rb"[ -~]{4}", file[start : start + 4]) is not None
-        return has_name and end_of_chunk(start) <= len(file)
+        has_name = re.match(rb"[ -~]{4}", file.at(start, 4)) is not None
+        return has_name and end_of_chunk(start) <= file.size
 
-    if not file.startswith(b"RIFF"):
+    if file.at(0, 4) != b"RIFF":
         return False
     start = 12
     while is_chunk(start):
         end = end_of_chunk(start)
         padded = end + end % 2
-        if file.startswith(b"data", start):
+        if file.at(start, 4) == b"data":
             # Not every writer pads a chunk.
-            return padded < len(file) and not any(
-                is_chunk(at) or file.startswith(_APPENDED_TAGS, at) for at in (end, padded)
+            return padded < file.size and not any(
+                is_chunk(at) or file.at(at, 8).startswith(_APPENDED_TAGS) for at in (end, padded)
             )
         start = padded
     return False
+
+
+def _in_step(frames: Iterator[av.AudioFrame], start_s: float) -> Iterator[av.AudioFrame]:
+    """Fill with silence where a video's sound starts late or has a gap, so that times fit it."""
+    due_s = start_s
+    for frame in frames:
+        rate, gap_s = frame.sample_rate, 0.0 if frame.time is None else frame.time - due_s
+        if not rate or abs(gap_s) > _LONGEST_GAP_S:  # its clock was set anew
+            due_s += gap_s
+        elif gap_s > _SHORTEST_GAP_S:
+            due_s += gap_s
+            for first in range(0, count := round(gap_s * rate), rate):
+                silence = np.zeros((1, min(rate, count - first)), np.float32)
+                yield _with_rate(av.AudioFrame.from_ndarray(silence, "flt", "mono"), rate)
+        yield frame
+        due_s += frame.samples / (rate or 1)
+
+
+def _with_rate(frame: av.AudioFrame, rate: int) -> av.AudioFrame:
+    frame.sample_rate = rate
+    return frame
 
 
 def _is_deep(context: av.AudioCodecContext) -> bool:
@@ -157,17 +208,17 @@ class _Limit:
         most_s = self._most_s
         if frame.sample_rate not in _RATES:
             message = f"audio has {frame.sample_rate} samples a second; 1,000 to 768,000 are read"
-            raise RequestFailure("unsupported", message)
+            raise RequestError(message, "unsupported")
         if (channels := frame.layout.nb_channels) > _MOST_CHANNELS:
             message = f"audio has {channels} channels; up to {_MOST_CHANNELS} are read"
-            raise RequestFailure("unsupported", message)
+            raise RequestError(message, "unsupported")
         self._seconds += frame.samples / frame.sample_rate
         self._values += frame.samples * channels
         if round(self._seconds, 6) > most_s:
-            raise RequestFailure("too_large", f"audio is longer than {most_s:g} s (--max-audio-s)")
+            raise RequestError(f"audio is longer than {most_s:g} s (--max-audio-s)", "too_large")
         if self._values > most_s * _MOST_VALUES_A_SECOND:
             message = f"audio has more samples than 8 channels at 96 kHz have in {most_s:g} s"
-            raise RequestFailure("too_large", f"{message} (--max-audio-s)")
+            raise RequestError(f"{message} (--max-audio-s)", "too_large")
         return frame
 
 
@@ -184,14 +235,9 @@ def _mono(frame: av.AudioFrame) -> Wave:
     """The mean of the channels, with any turned over that would cancel those before it."""
     channels = frame.to_ndarray().reshape(frame.samples, -1).T.astype(np.float64)
     if not np.isfinite(channels).all():
-        raise invalid("audio holds NaN or infinity")
+        raise RequestError("audio holds NaN or infinity", "invalid_request")
     total = channels[0]
     for channel in channels[1:]:
         added, subtracted = total + channel, total - channel
         total = subtracted if added.var() < _CANCELLED * subtracted.var() else added
     return np.asarray(total / len(channels), np.float32)
-
-
-def rounded(wave: Wave) -> Wave:
-    """Round samples to what 16 bits hold."""
-    return np.asarray(np.rint(wave * FULL_SCALE) / FULL_SCALE, np.float32)

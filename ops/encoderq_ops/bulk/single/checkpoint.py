@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from encoderq import EncoderqError
+from encoderq_ops.bulk.settings import first_difference
 
 VERSION = 1
 
@@ -32,13 +33,8 @@ class Checkpoint:
     sizes: dict[str, int] = field(default_factory=dict)
 
     def check_same_work(self, new: "Checkpoint") -> None:
-        for name in sorted(self.settings.keys() | new.settings.keys(), key="revision".__eq__):
-            before, now = self.settings.get(name), new.settings.get(name)
-            if before != now:
-                what = (
-                    "the model's revision" if name == "revision" else "--" + name.replace("_", "-")
-                )
-                raise CannotResume(f"{what} was {_shown(before)}, and is now {_shown(now)}")
+        if difference := first_difference(self.settings, new.settings):
+            raise CannotResume(difference)
         if self.input_bytes and new.input_bytes and self.input_bytes != new.input_bytes:
             raise CannotResume(
                 f"the input had {self.input_bytes:,} bytes, and has {new.input_bytes:,}"
@@ -63,7 +59,3 @@ class Checkpoint:
             return cls(**saved | {"digest": tuple(saved["digest"])})
         except (ValueError, LookupError, TypeError, AttributeError):
             raise CannotResume(f"{path} is damaged") from None
-
-
-def _shown(value: object) -> str:
-    return "not given" if value is None else repr(value)

@@ -5,18 +5,21 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from encoderq_ops.bulk.spool import CONVERTED, FAILED, IDS, NPY_HEADER_BYTES, VECTORS, Spool
-from encoderq_ops.bulk.writers import WRITERS, Blocks, RowBlock
+from encoderq_ops.bulk.columns import Columns, Values, Vectors
+from encoderq_ops.bulk.formats import NPY_HEADER_BYTES, WRITERS
+from encoderq_ops.bulk.single.spool import CONVERTED, FAILED, IDS, VECTORS, Spool
 
+#: By the output's suffix.
+FORMATS = {".npy": "npy", ".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 _ROWS_A_BLOCK = 16_384
 _POLL_S = 0.02
 
@@ -28,16 +31,18 @@ def beside(out: Path, name: str) -> Path:
 class Output(ExitStack):
     """Writes the output file, which appears whole, and last, or not at all."""
 
-    def __init__(self, out: Path, spool: Spool) -> None:
+    def __init__(self, out: Path, spool: Spool, about: dict[str, Any]) -> None:
         super().__init__()
         self._out = out
         self._spool = spool
+        self._about = about
         self._is_complete = False
         self._is_closed = threading.Event()
         self._converting = None
-        if write := WRITERS[out.suffix.lower()]:
+        # The spool is a .npy file already.
+        if (kind := FORMATS[out.suffix.lower()]) != "npy":
             thread = self.enter_context(ThreadPoolExecutor(1))
-            self._converting = thread.submit(self._convert, write)
+            self._converting = thread.submit(self._convert, kind)
             self.callback(self._is_closed.set)
 
     def check(self) -> None:
@@ -67,12 +72,15 @@ class Output(ExitStack):
         (spool.folder / (CONVERTED if self._converting else VECTORS)).replace(self._out)
         spool.remove()
 
-    def _convert(self, write: Callable[[BinaryIO, Blocks], None]) -> None:
-        with (self._spool.folder / CONVERTED).open("wb") as file:
-            write(file, self._blocks)
+    def _convert(self, kind: str) -> None:
+        with (self._spool.folder / CONVERTED).open("w+b") as file:
+            with closing(WRITERS[kind](file)) as writer:
+                writer.about = self._about
+                for columns in self._blocks():
+                    writer.write(columns)
             _sync(file)
 
-    def _blocks(self) -> Iterator[RowBlock]:
+    def _blocks(self) -> Iterator[Columns]:
         spool, sample = self._spool, self._spool.no_vector
         with ExitStack() as stack:
             vectors, ids, failures = (
@@ -89,13 +97,12 @@ class Output(ExitStack):
                 ]
                 failures_read += len(more)
                 failed = np.append(failed[failed >= first], np.array(more, np.int64))
-                yield RowBlock(
-                    np.frombuffer(vectors.read(rows * sample.nbytes), sample.dtype).reshape(
-                        rows, -1
-                    ),
-                    np.isin(np.arange(first, first + rows), failed),
-                    list(islice(ids, rows)),
-                )
+                block = np.frombuffer(vectors.read(rows * sample.nbytes), sample.dtype)
+                is_failed = np.isin(np.arange(first, first + rows), failed)
+                yield {
+                    **_ids(list(islice(ids, rows))),
+                    "vector": Vectors(block.reshape(rows, -1)[~is_failed], is_failed),
+                }
                 first += rows
 
     def _wait_for_rows(self, first: int) -> int:
@@ -105,6 +112,12 @@ class Output(ExitStack):
                 return min(self._spool.state.rows - first, _ROWS_A_BLOCK)
             self._is_closed.wait(_POLL_S)
         raise CancelledError
+
+
+def _ids(lines: list[bytes]) -> Columns:
+    """In Parquet they are 64-bit integers if all of them are, and else strings."""
+    ids = json.loads(b"[%b]" % b",".join(lines))
+    return {"id": Values(ids, int if ids.count(None) == len(ids) else None)} if ids else {}
 
 
 def _sync(file: BinaryIO) -> None:

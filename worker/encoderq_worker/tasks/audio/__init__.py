@@ -1,1 +1,0 @@
-"""Turns audio files into windows of samples. Importing its modules needs PyAV."""

@@ -1,0 +1,1 @@
+"""From what Whisper writes for each window to a transcript that can be trusted."""
