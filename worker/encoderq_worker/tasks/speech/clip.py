@@ -10,8 +10,9 @@ from encoderq.audio import SAMPLE_RATE, Samples, sounds
 from encoderq_worker.engine.request import Generated
 from encoderq_worker.models.architectures.whisper import Whisper
 
-# Whisper names a language for anything. For tones and music it gave none more than 0.4.
-_SURE_LANGUAGE, _SURE_BESIDE_TONES = 0.5, 0.8
+# Whisper names a language for anything. For tones and music, the small models give it up to about
+# 0.5, and large-v3-turbo up to 0.9. Clean English gets 0.99.
+_SURE_LANGUAGE, _SURE_BESIDE_TONES = 0.5, 0.95
 # Of the mean logarithm of a token's probability.
 _SURE_WORDS = -0.8
 # More different tokens than it makes up for noise.
