@@ -17,6 +17,10 @@ from encoderq.tasks import TASKS
 BATCH_CHARS = 1 << 18
 
 
+class BadItem(Exception):
+    """An item that is alone in its batch cannot even be sent."""
+
+
 class Items:
     """The items of a task that takes a list of texts."""
 
@@ -63,8 +67,10 @@ class _Pairs(Items):
     errors_name_the_item = False
 
     def fields(self, items: Sequence[Any]) -> dict[str, Any]:
-        if not all(map(_is_pair, items)):
+        if isinstance(items[0], str):
             raise TypeError("each item must be a pair of a query and a text; or pass query=")
+        if not _is_pair(items[0]):
+            raise BadItem("the item must be a pair of a query and a text")
         return {"query": items[0][0], self.field: [text for _, text in items]}
 
     def may_share(self, first: Any, other: Any) -> bool:
@@ -82,7 +88,10 @@ class _Recordings(Items):
 
     def fields(self, items: Sequence[Any]) -> dict[str, Any]:
         (audio,) = items
-        return {self.field: audio.read_bytes() if isinstance(audio, Path) else audio}
+        try:
+            return {self.field: audio.read_bytes() if isinstance(audio, Path) else audio}
+        except OSError as error:
+            raise BadItem(f"the file cannot be read: {error}") from None
 
     def may_share(self, _first: Any, _other: Any) -> bool:
         return False

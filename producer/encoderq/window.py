@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from encoderq import wire
 from encoderq.dispatcher import CHECK_S, OnWait, RequestDispatcher
 from encoderq.errors import ModelChanged, RequestError, RequestLost
-from encoderq.items import BATCH_CHARS, Items
+from encoderq.items import BATCH_CHARS, BadItem, Items
 from encoderq.pending import PendingRequest
 from encoderq.retries import moment
 
@@ -117,8 +117,14 @@ class Window:
         self._open.clear()
 
     async def _send(self, items: Sequence[Any]) -> PendingRequest:
-        fields = {**self._fields, **self.items.fields(items)}
         task, give_up = self.items.task, moment(self._timeout)
+        try:
+            fields = {**self._fields, **self.items.fields(items)}
+        except BadItem as bad:  # it fails in its turn, as if a worker had refused it
+            error = {"code": "invalid_request", "message": str(bad), "index": 0}
+            refused = PendingRequest("", task, "", "")
+            refused.reply = {"status": "error", "error": error}
+            return refused
         return await self._dispatcher.send(task, fields, give_up, self._on_wait)
 
     async def _receive(self, batch: _Batch, items: Sequence[Any]) -> Any:
@@ -148,7 +154,7 @@ class Window:
 
     async def _send_lost_ones_again(self) -> None:
         for batch in list(self._open)[1:]:
-            if await self._dispatcher.is_lost(batch.pending):
+            if batch.pending.reply is None and await self._dispatcher.is_lost(batch.pending):
                 batch.pending = await self._send(batch.items)
 
     async def _narrow(

@@ -12,7 +12,7 @@ from encoderq import RequestError
 from encoderq.audio import decode, sounds
 from encoderq.audio import windows as audio_windows
 from encoderq.file_slice import FileSlice
-from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken
+from tests.support.speech import RATE, RIVER, file_of, hiss, silence, spoken, video_of
 
 TONE = np.float32(0.4 * np.sin(2 * np.pi * 440 * np.arange(2 * RATE) / RATE))
 WINDOW = 30 * RATE
@@ -269,6 +269,12 @@ except errors.RequestError:
 def test_a_header_cannot_claim_much_memory():
     peak_kb = subprocess.check_output([sys.executable, "-c", _PEAK_KB], input=_claiming(20_000_000))
     assert int(peak_kb) < 400_000
+
+
+def test_a_videos_sound_keeps_its_place_however_late_it_starts():
+    file = FileSlice(io.BytesIO(video_of(TONE, "matroska", "ac3", delay_s=700)))
+    samples = np.concatenate(list(decode.decode(file, RATE, decode.OWN_FILES)))
+    assert (abs(samples) > 0.1).argmax() / RATE == pytest.approx(700, abs=0.05)
 
 
 def test_high_rates_and_many_channels_count_against_the_limit():

@@ -31,7 +31,7 @@ def test_a_video_gets_subtitles_beside_it(site, tmp_path, kind):
     assert [x for x in names_in(tmp_path) if x.endswith(kind)] == [f"empty.{kind}", f"film.{kind}"]
     (cue,) = pysubs2.load(tmp_path / f"film.{kind}")
     assert cue.text == RIVER
-    assert 45_000 < cue.end < 49_000
+    assert 44_000 < cue.start < 45_500 < cue.end < 49_000
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_speech_in_two_windows_is_joined(site):
 def test_times_rise_across_windows_and_the_gateway_writes_them_as_subtitles(site):
     file = file_of(np.concatenate([spoken(RIVER), silence(28), spoken(RIVER)]))
     first, second = segments = site.whisper.transcribe(file, timestamps=True).segments
-    assert first.start < first.end <= second.start < 31 < second.end
+    assert first.start < first.end < 29.5 < second.start < 31 < second.end
     with LocalGateway(site) as gateway:
         answer = gateway.post("/v1/audio/transcriptions", **form(file, response_format="vtt"))
         verbose = gateway.post(

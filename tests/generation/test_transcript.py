@@ -97,4 +97,4 @@ def test_a_segment_that_is_left_open_is_heard_again_from_its_start(model):
     transcript.take([wrote(model, "en", [time(0), *range(60), time(20), time(20)])])
     assert [(x.start, x.seconds) for x in transcript.to_hear] == [(20 * RATE, 4)]
     transcript.take([wrote(model, "en", [time(1), 60, time(3)])])
-    assert transcript.passages == [(0, 20, [*range(60)]), (21, 23, [60])]
+    assert [each[:3] for each in transcript.passages] == [(0, 20, [*range(60)]), (21, 23, [60])]

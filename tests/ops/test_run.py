@@ -41,6 +41,7 @@ def test_each_input_gets_an_output_or_is_named(served, tiny, tmp_path):
     assert [row["vector"] for row in rows[1:3]] == [None, None]
     assert_vectors_of(tiny, "acb", [rows[n]["vector"] for n in (0, 3, 4)])
     assert pq.read_schema(out / "none.parquet").types == [pa.int8(), pa.list_(pa.float32())]
+    assert pq.read_schema(out / "header.parquet").field("id").type == pa.string()
     failures = rows_of(out / "_failed" / "a.parquet.jsonl")
     assert [(x["row"], x["line"], x["code"]) for x in failures] == [
         (1, 3, "no_text"),
@@ -116,6 +117,8 @@ def test_a_pattern_names_outputs_from_its_fixed_part(served, tiny, tmp_path):
         ("in --out out", 1, "would both be written to"),
         ("in/a.csv --out in --format jsonl", 1, "was not made by this command"),
         ("in/a.jsonl --out in --format jsonl", 1, "is an input"),
+        ("in/a.jsonl --out in/../in --format jsonl --overwrite", 1, "is an input"),
+        ("in/a.csv --out=", 2, "--out is empty"),
         ("in/a.csv in/b.csv --out out", 1, "there is no file or folder"),
         ("in/*.tsv --out out", 1, "nothing matches"),
         ("in/a.csv --out out --keep vector", 1, "writes a column 'vector'"),
@@ -154,6 +157,32 @@ def test_a_folder_never_mixes_revisions_settings_or_sources(site, tmp_path):
     assert "the model's revision was" in run(site, "embed", second, "--out", out, status=1)
     run(site, "embed", second, "--out", out, "--restart")
     assert names_in(out) == ["b.parquet"]
+
+
+@pytest.mark.slow
+def test_outputs_may_lie_beside_their_inputs_which_are_read_again_by_new_flags(served, tmp_path):
+    file, flags = save(tmp_path / "a.txt", "a\nb\n"), ["--out", tmp_path]
+    run(served, "embed", tmp_path, *flags)
+    assert "on 0 of 1 input(s)" in run(served, "embed", tmp_path, *flags)
+    run(served, "embed", file, *flags, "--input-format", "document")
+    assert len(rows_of(tmp_path / "a.parquet")) == 1
+    assert "also holds 1 output" in run(served, "embed", file.rename(tmp_path / "b.txt"), *flags)
+    said = run(
+        served, "embed", tmp_path / "a.parquet", *flags, "--format=npy", "--restart", status=1
+    )
+    assert "would delete the input" in said
+
+
+@pytest.mark.slow
+def test_a_write_that_fails_publishes_nothing(served, tmp_path):
+    file, out = save(tmp_path / "a.txt", "a\n" * 500), tmp_path / "out"
+    command = [*COMMAND, "embed", file, "--out", out, "--format=npy", "--redis", served.url]
+    limited = ["sh", "-c", 'ulimit -f 50; exec "$@"', "sh", *command]
+    finished = subprocess.run(
+        limited, env=environment(), capture_output=True, text=True, check=False
+    )
+    assert (finished.returncode, names_in(out)) == (1, [])
+    assert "cannot write" in finished.stderr
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -64,7 +65,7 @@ def test_a_row_has_what_map_gives(zoo, tmp_path, task, model, column, options, k
 
 
 def test_a_chunk_is_a_row_that_points_into_its_text(zoo, tmp_path):
-    file = save(tmp_path / "a.parquet", id=["x", "y", "z"], text=TEXTS)
+    file = save(tmp_path / "a.parquet", id=pa.array("xyz", pa.string_view()), text=TEXTS)
     flags = ["--model", "tiny", "--max-tokens", 16, "--keep", "id"]
     run(zoo, "embed_chunks", file, "--out", tmp_path / "out", *flags, status=3)
     rows = rows_of(tmp_path / "out" / "a.parquet")
@@ -85,7 +86,7 @@ def test_a_file_can_be_one_document(zoo, tmp_path):
 
 
 def test_a_bad_query_fails_only_its_own_pairs(zoo):
-    pairs = [("a", "b"), ("\ud800", "b"), ("\ud800", "c"), (None, "d"), ("a", "e")]
+    pairs = [("a", "b"), ("\ud800", "b"), ("\ud800", "c"), None, ("a", "e")]
     scores = zoo.client.map("rerank", pairs, model="cross-encoder", return_errors=True)
     assert [isinstance(x, RequestError) for x in scores] == [False, True, True, True, False]
 

@@ -66,11 +66,12 @@ async def test_recordings_come_from_an_async_source_and_a_bad_one_fails_alone(tm
     (path := tmp_path / "a.wav").write_bytes(b"hello")
 
     async def files():
-        for each in (path, "no bytes", b"again"):
+        for each in (path, "no bytes", b"again", tmp_path / "gone.wav"):
             yield each
 
     results = FakeAsyncClient().map("transcribe", files(), timestamps=True, return_errors=True)
-    first, second, third = [each async for each in results]
+    first, second, third, fourth = [each async for each in results]
     assert (first.segments, third.text) == ([Segment(0, 1, "hello")], "again")
     assert isinstance(second, RequestError)
-    assert second.index == 1
+    assert (second.index, fourth.index) == (1, 3)
+    assert "gone.wav" in fourth.message

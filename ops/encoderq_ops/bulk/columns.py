@@ -79,6 +79,8 @@ def as_strings(values: Sequence[Any]) -> Any:
 
 def _inferred(values: Sequence[Any]) -> Any:
     pa = arrow()
+    if {bool, float} <= set(map(type, values)):  # Arrow would make 1.0 of true
+        return as_strings(values)
     try:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):

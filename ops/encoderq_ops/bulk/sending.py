@@ -1,5 +1,6 @@
 """How the bulk commands keep the workers fed."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -66,20 +67,28 @@ class Pace:
 
 
 def answered(
-    window: Window, batches: Iterable[tuple[Tag, Sequence[Any]]]
+    window: Window, batches: Iterable[tuple[Tag, Sequence[Any]]], first_open: float = math.inf
 ) -> Iterator[tuple[Tag, list[Piece]]]:
-    """Keep the window full, and give each batch's pieces in turn. An empty one keeps its place."""
+    """Keep the window full, and give each batch's pieces in turn. An empty one keeps its place.
+
+    At the start only `first_open` requests are open, and with each answer one more.
+    """
     sent: deque[tuple[Tag, bool]] = deque()
 
+    def is_full() -> bool:
+        return window.is_full or len(window) >= first_open or len(sent) - len(window) > _MOST_UNSENT
+
     def oldest() -> tuple[Tag, list[Piece]]:
+        nonlocal first_open
         tag, was_sent = sent.popleft()
+        first_open += was_sent
         return tag, finish(window.take()) if was_sent else []
 
     for tag, items in batches:
         if items:
             finish(window.put(items))
         sent.append((tag, bool(items)))
-        while sent and (window.is_full or not sent[0][1] or len(sent) - len(window) > _MOST_UNSENT):
+        while sent and (is_full() or not sent[0][1]):
             yield oldest()
     while sent:
         yield oldest()
@@ -87,8 +96,16 @@ def answered(
 
 @contextmanager
 def in_background(depth: int = 1) -> Iterator[Callable[[Callable[[], None]], None]]:
-    """Run calls in turn in another thread, so that results are written while more are fetched."""
+    """Run calls in turn in another thread, so that results are written while more are fetched.
+
+    After one that raises, no other runs: it might publish what that one has left incomplete.
+    """
     running: deque[Future[None]] = deque()
+
+    def after(before: Future[None] | None, call: Callable[[], None]) -> None:
+        if before:
+            before.result()
+        call()
 
     def wait(most: int) -> None:
         while len(running) > most or (running and running[0].done()):
@@ -96,7 +113,7 @@ def in_background(depth: int = 1) -> Iterator[Callable[[Callable[[], None]], Non
 
     def start(call: Callable[[], None]) -> None:
         wait(depth - 1)
-        running.append(thread.submit(call))
+        running.append(thread.submit(after, running[-1] if running else None, call))
 
     with ThreadPoolExecutor(1) as thread:
         yield start

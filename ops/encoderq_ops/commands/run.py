@@ -45,6 +45,7 @@ class _Command(click.Command):
             is_word = not word.startswith("-")
             spread += ["--keep", word] if is_listing and is_word else [word]
             is_listing = has_inputs and is_word and (is_listing or before == "--keep")
+            is_listing |= has_inputs and word.startswith("--keep=")
         return super().parse_args(ctx, spread)
 
 
@@ -92,12 +93,16 @@ def command(*, task: str, inputs: tuple[str, ...], **given: Any) -> None:
     The exit status is 1 if an input could not be read, and else 3 if some rows failed.
     """
     # Only now, so that the other commands need not load fsspec.
-    from encoderq_ops.bulk.folder.inputs import find_inputs, refuse_collisions
+    from encoderq_ops.bulk.folder.inputs import InputFinder, refuse_collisions
+    from encoderq_ops.bulk.folder.manifest import Manifest
     from encoderq_ops.bulk.folder.plan import Plan
     from encoderq_ops.bulk.folder.run import Choices, run_all
     from encoderq_ops.bulk.folder.stores import Location
 
     start = time.monotonic()
+    for name in ("out", "query"):
+        if given[name] is not None and not given[name].strip():
+            raise click.UsageError(f"--{name} is empty")
     _drop_what_does_not_apply(task, given)
     _check_format(task, given)
     choices = Choices(**{field.name: given.pop(field.name) for field in fields(Choices)})
@@ -126,15 +131,18 @@ def command(*, task: str, inputs: tuple[str, ...], **given: Any) -> None:
         **given,
     )
     with command_line.resumable(out):
-        suffixes = _suffixes(task, layout.input_format)
-        found, left_out = find_inputs(inputs, suffixes, out, f".{plan.format}")
-        if left_out:
-            kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out.most_common(5))
-            click.echo(f"Left out for their suffix: {kinds}. A pattern takes any file.", err=True)
+        finder = InputFinder(_suffixes(task, layout.input_format), out, f".{plan.format}")
+        found = finder.find(inputs, {(out / name).real for name in Manifest.load(out).inputs})
+        if left_out := (+finder.left_out).most_common(5):
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in left_out)
+            click.echo(f"Left out: {kinds}. A pattern can take those too.", err=True)
+        for error in finder.errors:
+            click.echo(f"Error: {error}", err=True)
         if not found:
-            raise click.ClickException(f"found no input for {task}")
+            raise click.ClickException(f"found no input for {task}, apart from any earlier outputs")
         refuse_collisions(found, out)
         totals = run_all(found, plan, choices)
+    totals.unreadable += len(finder.errors)
     _sum_up(totals, "s of audio" if task == "transcribe" else "row(s)", str(out), start)
 
 
@@ -184,6 +192,8 @@ def _sum_up(totals: "Totals", unit: str, out: str, start: float) -> None:
     skipped = f" {totals.skipped:,} had been finished before." if totals.skipped else ""
     done = f"{totals.done:,.0f} {unit} in {seconds:,.1f} s"
     say(f"Wrote {totals.written:,} output(s) to {out}: {done}.{skipped}")
+    if totals.others:
+        say(f"It also holds {totals.others:,} output(s) of inputs that are not in this run.")
     if totals.truncated:
         say(f"{totals.truncated:,} text(s) were cut at the token limit (see --overflow).")
     if failed := totals.failed + totals.failed_before:

@@ -12,6 +12,8 @@ class Block(NamedTuple):
     texts: Sequence[str | Failure]
     #: By name: a list, or from Parquet an Arrow array.
     kept: dict[str, Any]
+    #: Whether those are from a table, and so strings even if no row shows it.
+    has_only_strings: bool = False
 
     def values_of(self, name: str) -> Any:
         column = self.kept[name]
@@ -33,11 +35,12 @@ def blocks(reader: Reader, most_rows: int, most_chars: int) -> Iterator[Block]:
 
 
 def _block(rows: list[Row], reader: Reader) -> Block:
-    names = reader.layout.keep
+    names, is_table = reader.layout.keep, reader.layout.input_format in ("csv", "tsv")
     if not rows:
-        return Block([], [], reader.no_kept or {name: [] for name in names})
+        return Block([], [], reader.no_kept or {name: [] for name in names}, is_table)
     lines, kept, texts = zip(*rows, strict=True)
     if isinstance(first := kept[0], ArrowRows):
         start = lines[0] - first.line
         return Block(lines, texts, {x: first.columns[x].slice(start, len(lines)) for x in names})
-    return Block(lines, texts, {x: [row and row[n] for row in kept] for n, x in enumerate(names)})
+    columns = {name: [row and row[n] for row in kept] for n, name in enumerate(names)}
+    return Block(lines, texts, columns, is_table)

@@ -66,7 +66,7 @@ _MOST_VALUES_A_SECOND = 8 * 96_000
 _MOST_BAD_PACKETS = 2
 # A channel is of opposite phase if the sum has less than this share of the difference's power.
 _CANCELLED = 0.1
-_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.1, 600.0
+_SHORTEST_GAP_S, _LONGEST_GAP_S, _LATEST_START_S = 0.1, 600.0, 4 * 3600.0
 
 
 def decode(file: FileSlice, rate: int, accepted: Accepted) -> Iterator[Wave]:
@@ -95,7 +95,7 @@ def _undecodable(cause: str, code: str = "invalid_request") -> RequestError:
 def _decode_part(file: FileSlice, rate: int, accepted: Accepted, limit: "_Limit") -> Iterator[Wave]:
     with _open(file, accepted) as container:
         if not container.streams.audio:
-            raise _undecodable(f"this {container.format.name} file has none")
+            raise _undecodable("the file has none")
         context = container.streams.audio[0].codec_context
         if context is None or context.name not in accepted.codecs:
             codec = "unknown" if context is None else context.name
@@ -158,9 +158,10 @@ def _outruns_its_header(file: FileSlice) -> bool:
 def _in_step(frames: Iterator[av.AudioFrame], start_s: float) -> Iterator[av.AudioFrame]:
     """Fill with silence where a video's sound starts late or has a gap, so that times fit it."""
     due_s = start_s
-    for frame in frames:
+    for number, frame in enumerate(frames):
         rate, gap_s = frame.sample_rate, 0.0 if frame.time is None else frame.time - due_s
-        if not rate or abs(gap_s) > _LONGEST_GAP_S:  # its clock was set anew
+        is_reset = abs(gap_s) > (_LONGEST_GAP_S if number else _LATEST_START_S)
+        if not rate or is_reset:  # its clock was set anew
             due_s += gap_s
         elif gap_s > _SHORTEST_GAP_S:
             due_s += gap_s

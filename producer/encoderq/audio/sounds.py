@@ -18,6 +18,7 @@ _STEADY = 2.0
 _LEAST_STEADY_MOMENTS = 10
 # A moment sounds if it has this share of the loudest one's level.
 _SOUNDING = 0.05
+_LONG_SILENCE_S = 2.0
 # A telephone's signals have one or two tones. Those that start or stop spread over 100 Hz.
 _TONES, _TONE_STEPS, _TONE_SHARE = 2, 10, 0.99
 
@@ -36,6 +37,14 @@ def is_silent(samples: Samples) -> bool:
 def sounding_s(samples: Samples) -> float:
     """For how long there is more than the background."""
     return len(_sounding(samples)) * _MOMENT / SAMPLE_RATE
+
+
+def start_of_sound(samples: Samples, start_s: float, end_s: float) -> float:
+    """A segment's start, moved past any long silence in which Whisper has put it."""
+    span = samples[round(start_s * SAMPLE_RATE) : round(end_s * SAMPLE_RATE)]
+    levels = _moments(span).std(axis=1) if len(span) else np.zeros(1)
+    silent_s = (int((levels > _SOUNDING * levels.max()).argmax()) - 1) * _MOMENT / SAMPLE_RATE
+    return start_s + silent_s if silent_s > _LONG_SILENCE_S else start_s
 
 
 def is_tones(samples: Samples) -> bool:

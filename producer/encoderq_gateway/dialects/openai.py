@@ -120,12 +120,15 @@ async def embeddings(call: Call, body: EmbeddingsRequest) -> Embeddings:
     }
 
 
+_RESPONSE_FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
+
+
 class TranslationRequest(Struct):
     file: Annotated[bytes, Meta(extra_json_schema={"format": "binary"})]
     model: str | None = None
     #: OpenAI's translations have no such field, and detect it.
     language: str | None = None
-    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    response_format: str = "json"
     prompt: str = ""
     temperature: float = 0
 
@@ -169,6 +172,8 @@ async def translations(call: Call, body: TranslationRequest) -> Transcription | 
 
 
 async def _transcribe(call: Call, body: TranslationRequest, task: str) -> Transcription | Response:
+    if body.response_format not in _RESPONSE_FORMATS:
+        raise unsupported(f"response_format must be one of {', '.join(_RESPONSE_FORMATS)}")
     for name in ("prompt", "temperature"):
         if getattr(body, name):
             raise unsupported(f"{name} is not supported: the whole file is decoded greedily")

@@ -107,8 +107,11 @@ class Transcribe(TaskParams):
         language = self._language or detected
         result: dict[str, Any] = {"text": text, "language": language, "duration": duration}
         if self._timestamps:
+            # A clip of one window keeps Whisper's own times.
+            is_long = self._samples > self._model.window_samples
             segments = [
-                Segment(start, end, decode(words).strip()) for start, end, words in passages
+                Segment(x.audible_from if is_long else x.start, x.end, decode(x.words).strip())
+                for x in passages
             ]
             result["segments"] = [asdict(x) for x in without_overlaps(segments) if x.text]
         return result

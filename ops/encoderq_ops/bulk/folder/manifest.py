@@ -29,7 +29,7 @@ class Manifest:
     job: str = ""
     #: All that decides the results, apart from the inputs.
     settings: dict[str, Any] = field(default_factory=dict)
-    #: By the name of its output: an input's place, size and time of change.
+    #: By the name of its output: an input's place, size and time of change, and how it was read.
     inputs: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
@@ -61,17 +61,27 @@ class Resumption:
     changed: int
     #: How many rows failed in the inputs that are finished.
     failed_rows: int
+    #: How many of the folder's outputs are from other inputs.
+    others: int
 
 
 def resume(
-    out: Location, old: Manifest, new: Manifest, inputs: Sequence[Input], overwrite: bool
+    out: Location,
+    old: Manifest,
+    new: Manifest,
+    inputs: Sequence[Input],
+    *,
+    reading: dict[str, Any],
+    overwrite: bool,
 ) -> Resumption:
     """Remove the outputs that are out of date, and save `new` with all the folder's inputs.
+
+    `reading` has the flags that say how bytes are read. An input is done again if those change.
 
     Raises:
         EncoderqError: Before anything is changed, if the folder holds other results.
     """
-    present = out.files().keys()
+    present = out.files()
     known = {name: source for name, source in old.inputs.items() if name in present}
     if known and (difference := first_difference(old.settings, new.settings)):
         raise EncoderqError(
@@ -80,7 +90,8 @@ def resume(
         )
     to_do, changed, failed_rows = [], 0, 0
     for each in inputs:
-        source, before = [str(each.location), each.size, each.changed_at], known.get(each.name)
+        source = [str(each.location), each.size, each.changed_at, reading]
+        before = known.get(each.name)
         # A folder of inputs may have been moved.
         if before and before[1:] == source[1:] and _is_moved_or_same(before[0], each):
             if failures_of(each.name) in present:
@@ -95,11 +106,11 @@ def resume(
         known[each.name] = source
     remove_outputs(out, [each.name for each in to_do])
     Manifest(job=new.job, settings=new.settings, inputs=known).save(out)
-    return Resumption(to_do, changed, failed_rows)
+    return Resumption(to_do, changed, failed_rows, len(known) - len(inputs))
 
 
 def remove_outputs(out: Location, names: Sequence[str]) -> None:
-    present = out.files().keys()
+    present = out.files()
     for name in [*names, *map(failures_of, names)]:
         if name in present:
             (out / name).remove()

@@ -33,6 +33,13 @@ class Plan:
         return items_of(self.task, self.options)
 
     @property
+    def reading(self) -> dict[str, Any]:
+        """The flags that have been given about how bytes are read."""
+        names, usual = ("input_format", "encoding", "delimiter", "header", "quotes"), InputLayout()
+        given = {name: getattr(self.layout, name) for name in names}
+        return {name: value for name, value in given.items() if value != getattr(usual, name)}
+
+    @property
     def settings(self) -> dict[str, Any]:
         """All that decides the outputs, apart from the inputs and how their bytes are read."""
         return {

@@ -2,10 +2,12 @@
 keep up with a GPU. The command's own process hands the inputs out, and hears how they go."""
 
 import gc
+import math
 import multiprocessing
 import os
 import signal
 import threading
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -95,6 +97,9 @@ def _serve(pipe: Connection) -> None:
             sender.run(first)
         except (EncoderqError, redis.RedisError, OSError) as error:
             sender.tell(error)
+        except Exception as error:  # noqa: BLE001 (or the command would blame a want of memory)
+            traceback.print_tb(error.__traceback__)  # not the message, which could quote a text
+            sender.tell(EncoderqError(f"the run has failed with a {type(error).__name__}"))
         pipe.recv()  # until it is ended, since its exit would be taken for a crash
 
 
@@ -122,8 +127,10 @@ class _Sender:
             on_wait=lambda why: self.tell(Waiting(why)),
             revision=plan.sample.revision,
         )
+        # A worker decodes its requests side by side, so with many open, the first would end late.
+        first_open = 2 if plan.task in ("transcribe", "generate") else math.inf
         with closing(window), in_background(_UNWRITTEN) as background:
-            for (job, accept), pieces in answered(window, self._batches(first)):
+            for (job, accept), pieces in answered(window, self._batches(first), first_open):
                 background(partial(self._accept, job, accept, pieces))
 
     def tell(self, message: object) -> None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from encoderq import RequestError, Segment, TranscribeResult
-from encoderq.audio import SAMPLE_RATE, windows
+from encoderq.audio import SAMPLE_RATE, sounds, windows
 from encoderq.file_slice import FileSlice
 from encoderq.items import wav_of
 from encoderq.subtitles import without_overlaps
@@ -27,6 +30,7 @@ _MOST_SAMPLES = 4 * _WINDOW
 # The first part with more text than Whisper makes up for music gives the language. Those before it
 # are held, to be heard again in that language.
 _SURE_CHARS, _MOST_HELD = 80, 32
+_WAV_HEADER_BYTES = len(wav_of(b"", SAMPLE_RATE))
 _UNSPACED = ("zh", "yue", "ja", "th", "lo", "my")
 
 
@@ -42,7 +46,8 @@ class RecordingJob(InputJob):
         self._language: str | None = self._plan.options.get("language")
         self._held: list[_Part] = []
         self._texts: list[str] = []
-        self._segments: list[Segment] = []
+        # Each with the time from which it can be heard.
+        self._segments: list[tuple[Segment, float]] = []
 
     def _batches(self) -> Iterator[Batch]:
         try:
@@ -93,10 +98,11 @@ class RecordingJob(InputJob):
         for start_s, file, heard in self._held:
             if result := heard if heard.language == self._language else self._hear_again(file):
                 self._texts.append(result.text)
-                self._segments += [
-                    Segment(start_s + x.start, start_s + x.end, x.text)
-                    for x in result.segments or ()
-                ]
+                samples = np.frombuffer(file, np.int16, offset=_WAV_HEADER_BYTES)
+                for each in result.segments or ():
+                    audible_from = start_s + sounds.start_of_sound(samples, each.start, each.end)
+                    moved = Segment(start_s + each.start, start_s + each.end, each.text)
+                    self._segments.append((moved, audible_from))
         self._held.clear()
 
     def _hear_again(self, file: bytes) -> TranscribeResult | None:
@@ -129,5 +135,8 @@ class RecordingJob(InputJob):
             "duration": Values([self.report.done], float),
         }
         if self._plan.options.get("timestamps"):
-            columns["segments"] = Values([without_overlaps(self._segments)], list[Segment])
+            # As the worker does it, which cannot tell that a short part is from a long recording.
+            is_long = self.report.done > _WINDOW / SAMPLE_RATE
+            segments = [replace(x, start=at) if is_long else x for x, at in self._segments]
+            columns["segments"] = Values([without_overlaps(segments)], list[Segment])
         self._write(columns)

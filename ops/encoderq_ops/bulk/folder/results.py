@@ -14,6 +14,7 @@ from encoderq.window import Piece
 from encoderq_ops.bulk.columns import ArrowValues, Column, Columns, Values, Vectors
 from encoderq_ops.bulk.folder.plan import Plan
 from encoderq_ops.reading.blocks import Block
+from encoderq_ops.reading.parquet import arrow
 
 
 @dataclass
@@ -46,13 +47,17 @@ class Answered:
 
     def kept(self, places: Sequence[int] | None = None) -> Columns:
         """The columns that are carried over: of all rows, or of those at `places`."""
-        return {name: _kept(self.block.kept[name], places) for name in self.plan.keep}
+        hint = str if self.block.has_only_strings else None
+        return {name: _kept(self.block.kept[name], places, hint) for name in self.plan.keep}
 
 
-def _kept(column: Any, places: Sequence[int] | None) -> Column:
+def _kept(column: Any, places: Sequence[int] | None, hint: Any) -> Column:
     if isinstance(column, list):
-        return Values(column if places is None else [column[n] for n in places])
-    return ArrowValues(column if places is None else column.take(np.array(places, np.int64)))
+        return Values(column if places is None else [column[n] for n in places], hint)
+    if places is None:
+        return ArrowValues(column)
+    # Not by `take`, which some types lack.
+    return ArrowValues(arrow().concat_arrays([column[:0], *(column.slice(n, 1) for n in places)]))
 
 
 def _chunks(rows: Answered) -> Columns:

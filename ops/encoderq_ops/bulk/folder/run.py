@@ -38,6 +38,7 @@ class Totals:
 
     skipped: int = 0
     failed_before: int = 0
+    others: int = 0
     written: int = 0
     unreadable: int = 0
     done: float = 0
@@ -68,11 +69,13 @@ def run_all(inputs: Sequence[Input], plan: Plan, choices: Choices) -> Totals:
         with drafts_in(plan.out, DRAFTS):
             old, new = Manifest.load(plan.out), Manifest(job=plan.job, settings=plan.settings)
             if choices.restart:
-                remove_outputs(plan.out, [*old.inputs])
-            left = resume(plan.out, old, new, inputs, choices.overwrite)
+                _restart(plan, old, inputs)
+            left = resume(
+                plan.out, old, new, inputs, reading=plan.reading, overwrite=choices.overwrite
+            )
             if old.job:
                 finish(patient_dispatcher(plan.redis, plan.sample.model).cancel_job(old.job))
-            totals = Totals(len(inputs) - len(left.to_do), left.failed_rows)
+            totals = Totals(len(inputs) - len(left.to_do), left.failed_rows, left.others)
             unit = "s" if plan.task == "transcribe" else "rows"
             with closing(Progress(0, is_quiet=choices.quiet, unit=unit)) as progress:
                 changed = f", {left.changed:,} of which have changed" if left.changed else ""
@@ -109,6 +112,12 @@ def _follow(
             progress.update(totals.done, totals.failed, totals.bytes_done / (size or 1))
         else:
             watch.check()
+
+
+def _restart(plan: Plan, old: Manifest, inputs: Sequence[Input]) -> None:
+    if both := {(plan.out / x).real for x in old.inputs} & {x.location.real for x in inputs}:
+        raise EncoderqError(f"--restart would delete the input {both.pop()}; choose another --out")
+    remove_outputs(plan.out, [*old.inputs])
 
 
 def _refuse_taken_names(plan: Plan) -> None:

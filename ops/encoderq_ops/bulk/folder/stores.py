@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
@@ -57,16 +58,35 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")
 
-    def files(self) -> dict[str, dict[str, Any]]:
-        """What is known of each file at any depth below it, by its relative path."""
-        found = self.system.find(self.path, detail=True, on_error="raise") if self.exists() else {}
+    @property
+    def real(self) -> str:
+        """As `str`, but the same whichever links or dots lead to it."""
+        return str(self) if self.scheme else os.path.realpath(self.path)
+
+    def info(self) -> dict[str, Any]:
+        """Its `type` and `size`, and more. For a link, those of what it leads to."""
+        return dict(self.system.info(self.path if self.scheme else self.real))
+
+    def children(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The name and the `info` of all that is in a folder, in order."""
+        for info in sorted(self.system.ls(self.path, detail=True), key=itemgetter("name")):
+            if (path := info["name"].rstrip("/")) != self.path:
+                name = path.rpartition("/")[2]
+                # One that leads nowhere fails when it is read.
+                with suppress(FileNotFoundError):
+                    info |= (self / name).info() if info.get("islink") else {}  # noqa: PLW2901
+                yield name, info
+
+    def files(self) -> set[str]:
+        """The relative path of each file at any depth below it."""
+        found = self.system.find(self.path) if self.exists() else []
         start = len(self.path.rstrip("/")) + 1
-        return {path[start:]: info for path, info in found.items() if path[start:]}
+        return {path[start:] for path in found if path[start:]}
 
     def exists(self) -> bool:
         """Unlike fsspec's own, it raises if the store refuses to say."""
         with suppress(FileNotFoundError):
-            return bool(self.system.info(self.path))
+            return bool(self.info())
         return False
 
     def remove(self) -> None:

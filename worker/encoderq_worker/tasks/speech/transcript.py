@@ -24,6 +24,8 @@ class Passage(NamedTuple):
     start: float
     end: float
     words: list[int]
+    #: Its start, or if a long silence follows that, the end of the silence.
+    audible_from: float = 0.0
 
 
 class Transcript:
@@ -93,7 +95,13 @@ class Transcript:
             passages.append(unfinished)
         offset_s = clip.start / SAMPLE_RATE
         self._passages[clip.start] = [
-            Passage(offset_s + start, offset_s + end, words) for start, end, words in passages
+            Passage(
+                offset_s + start,
+                offset_s + end,
+                words,
+                offset_s + sounds.start_of_sound(clip.samples, start, end),
+            )
+            for start, end, words, _ in passages
         ]
 
 
