@@ -91,7 +91,7 @@ def test_kept_columns_keep_their_types_and_the_text_may_be_nested(served, tiny, 
 def test_a_json_field_may_show_its_type_late(served, tmp_path):
     early = {"m": {"t": ""}, "n": 1, "tag": None, "id": 1, "huge": 2**70}
     late = {"m": {"t": "a"}, "n": 0.5, "tag": ["x"], "id": "b", "huge": 1}
-    file = save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, [early] * 8192 + [late])))
+    file = save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, [early] * 2048 + [late])))
     flags = ["--column", "m.t", "--keep", "n", "tag", "id", "huge"]
     run(served, "embed", file, "--out", tmp_path / "out", *flags, status=3)
     first, *_, last = ([*row.values()] for row in rows_of(tmp_path / "out" / "a.parquet"))

@@ -23,7 +23,7 @@ from encoderq_ops.reading.rows import (
 from encoderq_ops.reading.source import InputFile
 
 MAGIC = b"PAR1"
-_ROWS_A_READ, _BYTES_A_READ = 8192, 1 << 23
+_ROWS_A_READ, _BYTES_A_READ = 2048, 1 << 23
 
 #: Is given the kept columns with no rows.
 OnTypes = Callable[[dict[str, Any]], None]

@@ -17,7 +17,7 @@ from encoderq_ops.reading.reader import Reader
 from encoderq_ops.reading.rows import Failure
 
 # A block is written at once, as a row group. These bound its memory.
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS = 2048
 _BLOCK_CHARS = 1 << 22
 _BLOCK_CHARS_FOR_TOKENS = 1 << 18
 
