@@ -122,8 +122,8 @@ def argmax(
     scores = np.where(allowed[rows["rule"]] & ~(is_time & (words < earliest)), logits, -np.inf)
     shares = np.exp(scores - scores.max(axis=1, keepdims=True))
     is_due = shares[:, first_time:].sum(axis=1) > shares[:, :first_time].max(axis=1)
-    shares[is_due & (rows["earliest"] > 0), :first_time] = 0
-    scores[is_due & (rows["earliest"] > 0), :first_time] = -np.inf
+    is_due &= rows["earliest"] > 0
+    shares[is_due, :first_time], scores[is_due, :first_time] = 0, -np.inf
     out["id"] = np.where(np.isfinite(logits).all(axis=1), scores.argmax(axis=1), -1)
     out["log_probability"] = np.log(shares.max(axis=1) / shares.sum(axis=1))
     out["watched"] = 0

@@ -124,14 +124,14 @@ class _Npy(Writer):
 
     def write(self, columns: Columns) -> None:
         column = cast(Vectors, columns["vector"])
-        self._blank = blank_like(column.vectors)
-        rows = np.tile(self._blank, (len(column.is_failed), 1))
+        blank = blank_like(column.vectors)
+        rows = np.tile(blank, (len(column.is_failed), 1))
         rows[~column.is_failed] = column.vectors
-        self._file.seek(NPY_HEADER_BYTES + self._rows * self._blank.nbytes)
+        self._file.seek(NPY_HEADER_BYTES + self._rows * blank.nbytes)
         self._file.write(rows.tobytes())
         self._rows += len(rows)
         self._file.seek(0)
-        self._file.write(npy_header(self._rows, self._blank))
+        self._file.write(npy_header(self._rows, blank))
 
 
 def blank_like(vectors: NDArray[Any]) -> NDArray[Any]:

@@ -5,6 +5,8 @@ from numpy.typing import NDArray
 
 SAMPLE_RATE = 16_000
 FULL_SCALE = 32768
+#: The stretch over which a level is measured, in samples: 0.2 s.
+MOMENT = 3200
 
 #: Full scale is 1, which a file of floats may pass.
 Wave = NDArray[np.float32]

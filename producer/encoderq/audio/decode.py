@@ -103,12 +103,12 @@ def _decode_part(file: FileSlice, rate: int, accepted: Accepted, limit: "_Limit"
         # FFmpeg takes its bytes in the wrong order, which gives noise.
         if file.at(0, 4) == b"RIFX" and context.name.endswith("le"):
             raise _undecodable("it is a big-endian WAV (RIFX)", "unsupported")
-        is_deep, frames = _is_deep(context), _frames(container)
+        frames = _frames(container)
         if any(not x.disposition & Disposition.attached_pic for x in container.streams.video):
             frames = _in_step(frames, (container.start_time or 0) / av.time_base)
         try:
             for frame in _resampled(map(limit.count, frames), rate):
-                yield _mono(frame) if is_deep else rounded(_mono(frame))
+                yield _mono(frame) if _is_deep(context) else rounded(_mono(frame))
         except (av.FFmpegError, OSError, ValueError):
             raise _undecodable(f"its {context.codec.canonical_name} is damaged") from None
 
@@ -167,14 +167,11 @@ def _in_step(frames: Iterator[av.AudioFrame], start_s: float) -> Iterator[av.Aud
             due_s += gap_s
             for first in range(0, count := round(gap_s * rate), rate):
                 silence = np.zeros((1, min(rate, count - first)), np.float32)
-                yield _with_rate(av.AudioFrame.from_ndarray(silence, "flt", "mono"), rate)
+                filler = av.AudioFrame.from_ndarray(silence, "flt", "mono")
+                filler.sample_rate = rate
+                yield filler
         yield frame
         due_s += frame.samples / (rate or 1)
-
-
-def _with_rate(frame: av.AudioFrame, rate: int) -> av.AudioFrame:
-    frame.sample_rate = rate
-    return frame
 
 
 def _is_deep(context: av.AudioCodecContext) -> bool:

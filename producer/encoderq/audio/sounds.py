@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq.audio import SAMPLE_RATE, Samples
+from encoderq.audio import MOMENT, SAMPLE_RATE, Samples
 
-# In samples: 0.2 s.
-_MOMENT = 3200
 _DITHER = 1
 # In steps of 5 Hz, from 100 Hz to 4 kHz.
 _BAND_EDGES = (20, 100, 200, 400, 800)
@@ -29,21 +27,21 @@ def is_silent(samples: Samples) -> bool:
     moments = moments[moments.std(axis=1) > _DITHER]
     if len(moments) < _LEAST_STEADY_MOMENTS:
         return not len(moments)
-    power = _power(moments) + _MOMENT * _DITHER
+    power = _power(moments) + MOMENT * _DITHER
     bands = np.add.reduceat(power, _BAND_EDGES, axis=1)[:, :-1]
     return bool((bands.max(axis=0) < _STEADY * np.median(bands, axis=0)).all())
 
 
 def sounding_s(samples: Samples) -> float:
     """For how long there is more than the background."""
-    return len(_sounding(samples)) * _MOMENT / SAMPLE_RATE
+    return len(_sounding(samples)) * MOMENT / SAMPLE_RATE
 
 
 def start_of_sound(samples: Samples, start_s: float, end_s: float) -> float:
     """A segment's start, moved past any long silence in which Whisper has put it."""
     span = samples[round(start_s * SAMPLE_RATE) : round(end_s * SAMPLE_RATE)]
     levels = _moments(span).std(axis=1) if len(span) else np.zeros(1)
-    silent_s = (int((levels > _SOUNDING * levels.max()).argmax()) - 1) * _MOMENT / SAMPLE_RATE
+    silent_s = (int((levels > _SOUNDING * levels.max()).argmax()) - 1) * MOMENT / SAMPLE_RATE
     return start_s + silent_s if silent_s > _LONG_SILENCE_S else start_s
 
 
@@ -57,7 +55,7 @@ def is_tones(samples: Samples) -> bool:
 
 
 def _moments(samples: Samples) -> Samples:
-    return np.pad(samples, (0, -len(samples) % _MOMENT), "edge").reshape(-1, _MOMENT)
+    return np.pad(samples, (0, -len(samples) % MOMENT), "edge").reshape(-1, MOMENT)
 
 
 def _sounding(samples: Samples) -> Samples:
@@ -66,4 +64,4 @@ def _sounding(samples: Samples) -> Samples:
 
 
 def _power(moments: Samples) -> NDArray[Any]:
-    return np.asarray(abs(np.fft.rfft(moments * np.hanning(_MOMENT))) ** 2)
+    return np.asarray(abs(np.fft.rfft(moments * np.hanning(MOMENT))) ** 2)

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from encoderq.audio import FULL_SCALE, Samples, Wave, rounded
+from encoderq.audio import FULL_SCALE, MOMENT, Samples, Wave, rounded
 
 # Speech that is fainter than this suffers from being rounded to 16 bits.
 _LEAST_LEVEL = 1 / 1024
 _MOST_GAIN = 256
 # A window ends at the quietest moment in the last part of it, so that no word is cut in two.
 _SEARCHED_SHARE = 1 / 4
-# In samples: 0.2 s at 16 kHz.
-_MOMENT = 3200
 
 
 def windows(parts: Iterator[Wave], most: int) -> Iterator[Samples | None]:
@@ -53,4 +51,4 @@ def _levelled(wave: Wave) -> Samples:
 def _quietest(wave: Wave | Samples) -> int:
     start = len(wave) - int(_SEARCHED_SHARE * len(wave))
     energy = np.square(wave[start:], dtype=np.float64).cumsum()
-    return start + int((energy[_MOMENT:] - energy[:-_MOMENT]).argmin()) + _MOMENT // 2
+    return start + int((energy[MOMENT:] - energy[:-MOMENT]).argmin()) + MOMENT // 2

@@ -68,10 +68,8 @@ class Transcribe(TaskParams):
         self.audio_features = kept = list[Any]()
         positions, nothing = np.arange(self._model.positions), Sequences([], [])
         for window in self._windows():
-            start, self._samples = (
-                self._samples,
-                self._samples + len(() if window is None else window),
-            )
+            start = self._samples
+            self._samples += 0 if window is None else len(window)
             if window is None or sounds.is_silent(window):
                 yield nothing
                 continue

@@ -104,13 +104,12 @@ def resume(
             to_do.append(each)
             changed += bool(before)
         known[each.name] = source
-    remove_outputs(out, [each.name for each in to_do])
+    remove_outputs(out, [each.name for each in to_do], present)
     Manifest(job=new.job, settings=new.settings, inputs=known).save(out)
     return Resumption(to_do, changed, failed_rows, len(known) - len(inputs))
 
 
-def remove_outputs(out: Location, names: Sequence[str]) -> None:
-    present = out.files()
+def remove_outputs(out: Location, names: Sequence[str], present: set[str]) -> None:
     for name in [*names, *map(failures_of, names)]:
         if name in present:
             (out / name).remove()

@@ -1,7 +1,7 @@
 """The columns that each task on text writes for a block of rows."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -93,7 +93,6 @@ _COLUMNS: dict[str, Callable[[Answered], Columns]] = {
         "finish_reason": rows.values(str, rows.joined("finish_reasons")),
     },
 }
-TEXT_TASKS = tuple(_COLUMNS)
 
 
 def columns_of(rows: Answered) -> Columns:
@@ -102,5 +101,5 @@ def columns_of(rows: Answered) -> Columns:
 
 def own_columns(plan: Plan) -> list[str]:
     """The names of the columns that the task itself writes."""
-    nothing = Answered(Block([], [], {name: [] for name in plan.keep}), 0, (), [], plan)
+    nothing = Answered(Block([], [], {}), 0, (), [], replace(plan, keep=()))
     return [*_COLUMNS[plan.task](nothing)]

@@ -117,9 +117,9 @@ def _follow(
 def _restart(plan: Plan, old: Manifest, inputs: Sequence[Input]) -> None:
     if both := {(plan.out / x).real for x in old.inputs} & {x.location.real for x in inputs}:
         raise EncoderqError(f"--restart would delete the input {both.pop()}; choose another --out")
-    remove_outputs(plan.out, [*old.inputs])
+    remove_outputs(plan.out, [*old.inputs], plan.out.files())
 
 
 def _refuse_taken_names(plan: Plan) -> None:
-    if plan.keep and (taken := set(plan.keep) & set(own_columns(replace(plan, keep=())))):
+    if plan.keep and (taken := set(plan.keep) & set(own_columns(plan))):
         raise EncoderqError(f"{plan.task} writes a column {taken.pop()!r}, so that cannot be kept")

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from pathlib import Path
@@ -18,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from encoderq import EncoderqError
 from encoderq.file_slice import FileSlice
+from encoderq_ops.bulk.locking import locked
 from encoderq_ops.reading.parquet import arrow
 
 # pyarrow reaches these by itself. An object appears in them whole, or not at all.
@@ -139,34 +140,16 @@ class Draft:
 
 
 @contextmanager
-def drafts_in(folder: Location, name: str) -> Iterator[Location]:
+def drafts_in(folder: Location, name: str) -> Iterator[None]:
     """Make `folder`, and in it one for drafts. On this machine, it keeps other runs out."""
     drafts, system = folder / name, folder.system
     if folder.scheme in _OBJECT_STORES:
-        yield drafts
+        yield
         return
     system.makedirs(drafts.path, exist_ok=True)
-    with _locked(folder):
+    with nullcontext() if folder.scheme else locked(Path(folder.path), Path(folder.path)):
         try:
-            yield drafts
+            yield
         finally:
             with suppress(OSError):
                 system.rm(drafts.path, recursive=True)
-
-
-@contextmanager
-def _locked(folder: Location) -> Iterator[None]:
-    if folder.scheme or os.name == "nt":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise EncoderqError(f"another run is writing to {folder}") from None
-        yield
-    finally:
-        os.close(descriptor)

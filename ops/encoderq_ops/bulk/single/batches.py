@@ -1,7 +1,7 @@
 """Cuts rows into batches, and keeps a digest of all the rows so far."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,7 +9,6 @@ import orjson
 
 from encoderq.items import BATCH_CHARS
 from encoderq_ops.bulk.json_text import json_line
-from encoderq_ops.bulk.sending import LEAST_CHARS, Pace
 from encoderq_ops.bulk.single.checkpoint import CannotResume, Checkpoint
 from encoderq_ops.reading.rows import Failure, Id, Row
 
@@ -28,16 +27,20 @@ class Batch:
 
 def skip_done(rows: Iterator[Row], done: Checkpoint, size: int, has_ids: bool) -> None:
     digest, count = (0, 0), 0
-    for batch in cut(islice(rows, done.rows), size, has_ids, digest, Pace()):
+    for batch in cut(islice(rows, done.rows), size, has_ids, digest, lambda: BATCH_CHARS):
         digest, count = batch.digest, count + len(batch.texts)
     if (count, digest) != (done.rows, done.digest):
         raise CannotResume(f"the input's first {done.rows:,} rows are not those that were embedded")
 
 
 def cut(
-    rows: Iterable[Row], size: int, has_ids: bool, digest: tuple[int, int], pace: Pace
+    rows: Iterable[Row],
+    size: int,
+    has_ids: bool,
+    digest: tuple[int, int],
+    most_chars: Callable[[], int],
 ) -> Iterator[Batch]:
-    for group in _groups(rows, size, pace):
+    for group in _groups(rows, size, most_chars):
         lines, ids, given = zip(*group, strict=True)
         texts, failures = list(given), {}
         if Failure in set(map(type, texts)):
@@ -64,13 +67,13 @@ def _joined(texts: list[str]) -> bytes:
     return b"\xff".join([*encoded, b""])
 
 
-def _groups(rows: Iterable[Row], size: int, pace: Pace) -> Iterator[list[Row]]:
-    group, chars, most = [], 0, LEAST_CHARS
+def _groups(rows: Iterable[Row], size: int, most_chars: Callable[[], int]) -> Iterator[list[Row]]:
+    group, chars, most = [], 0, most_chars()
     for row in rows:
         group.append(row)
         chars += len(row[2])
         if len(group) == size or chars >= most:
             yield group
-            group, chars, most = [], 0, pace.size(LEAST_CHARS, BATCH_CHARS)
+            group, chars, most = [], 0, most_chars()
     if group:
         yield group

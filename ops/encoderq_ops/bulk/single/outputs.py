@@ -98,10 +98,11 @@ class Output(ExitStack):
                 failures_read += len(more)
                 failed = np.append(failed[failed >= first], np.array(more, np.int64))
                 block = np.frombuffer(vectors.read(rows * sample.nbytes), sample.dtype)
+                block = block.reshape(rows, -1)
                 is_failed = np.isin(np.arange(first, first + rows), failed)
                 yield {
                     **_ids(list(islice(ids, rows))),
-                    "vector": Vectors(block.reshape(rows, -1)[~is_failed], is_failed),
+                    "vector": Vectors(block[~is_failed] if is_failed.any() else block, is_failed),
                 }
                 first += rows
 

@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from encoderq.connection import connect
-from encoderq.items import Items
+from encoderq.items import BATCH_CHARS, Items
 from encoderq.retries import retry_outages
 from encoderq.transport import finish
 from encoderq.window import Piece, Window
 from encoderq_ops.bulk.formats import provenance
 from encoderq_ops.bulk.progress import JobWatch, Progress
 from encoderq_ops.bulk.sending import (
+    LEAST_CHARS,
     PATIENCE_S,
     Pace,
     answered,
@@ -93,7 +94,8 @@ def embed_file(reader: Reader, plan: RunPlan) -> tuple[Checkpoint, int]:
                 on_wait=progress.waiting,
                 revision=sample.revision,
             )
-            to_do = batches.cut(rows, plan.batch_size, has_ids, start.digest, pace)
+            most_chars = partial(pace.size, LEAST_CHARS, BATCH_CHARS)
+            to_do = batches.cut(rows, plan.batch_size, has_ids, start.digest, most_chars)
             placed = (((x, reader.fraction_at(x.lines[-1])), x.texts) for x in to_do)
 
             def keep(batch: Batch, pieces: list[Piece], fraction: float | None) -> None:

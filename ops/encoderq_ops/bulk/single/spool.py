@@ -1,7 +1,6 @@
 """`OUT.partial/`: the rows that are done, in files that only grow, and their checkpoint."""
 
 import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from encoderq import EncoderqError, RequestError
+from encoderq import RequestError
 from encoderq.window import Piece
 from encoderq_ops.bulk.formats import blank_like, npy_header
 from encoderq_ops.bulk.json_text import json_line
+from encoderq_ops.bulk.locking import locked
 from encoderq_ops.bulk.single.batches import Batch
 from encoderq_ops.bulk.single.checkpoint import CannotResume, Checkpoint
 from encoderq_ops.reading.rows import Failure
@@ -45,7 +45,7 @@ class Spool(ExitStack):
                 name: opened.enter_context((self.folder / name).open("ab"))
                 for name in (VECTORS, IDS, FAILED)
             }
-            self._lock()
+            opened.enter_context(locked(self.folder / VECTORS, self.folder))
             self.state = fresh if restart else self._resumed(fresh)
             self.state.save(self.folder / _CHECKPOINT)
             for name, file in self._files.items():
@@ -107,15 +107,6 @@ class Spool(ExitStack):
     def _write(self, name: str, data: bytes | memoryview) -> None:
         self._files[name].write(data)
         self._files[name].flush()
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(self._files[VECTORS], fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise EncoderqError(f"another run is writing to {self.folder}") from None
 
     def _resumed(self, fresh: Checkpoint) -> Checkpoint:
         path = self.folder / _CHECKPOINT

@@ -24,8 +24,14 @@ class Passage(NamedTuple):
     start: float
     end: float
     words: list[int]
-    #: Its start, or if a long silence follows that, the end of the silence.
-    audible_from: float = 0.0
+    clip: Clip
+
+    @property
+    def audible_from(self) -> float:
+        """Its start, or if a long silence follows that, the end of the silence."""
+        offset_s = self.clip.start / SAMPLE_RATE
+        times = self.start - offset_s, self.end - offset_s
+        return offset_s + sounds.start_of_sound(self.clip.samples, *times)
 
 
 class Transcript:
@@ -87,7 +93,7 @@ class Transcript:
 
     def _keep(self, heard: Heard) -> None:
         clip = heard.clip
-        passages, unfinished = _cut(heard.without_loop(), self._model.first_time_id, clip.seconds)
+        passages, unfinished = _cut(heard.without_loop(), self._model.first_time_id, clip)
         # Whisper leaves its last segment open if it wants to hear on from the one before.
         if unfinished and passages and clip.moves < _MOST_MOVES and not heard.loops:
             self._rests += filter(_is_worth_hearing, [clip.moved_on(passages[-1].end)])
@@ -95,19 +101,12 @@ class Transcript:
             passages.append(unfinished)
         offset_s = clip.start / SAMPLE_RATE
         self._passages[clip.start] = [
-            Passage(
-                offset_s + start,
-                offset_s + end,
-                words,
-                offset_s + sounds.start_of_sound(clip.samples, start, end),
-            )
+            Passage(offset_s + start, offset_s + end, words, clip)
             for start, end, words, _ in passages
         ]
 
 
-def _cut(
-    tokens: list[int], first_time_id: int, seconds: float
-) -> tuple[list[Passage], Passage | None]:
+def _cut(tokens: list[int], first_time_id: int, clip: Clip) -> tuple[list[Passage], Passage | None]:
     """The passages that a timestamp ends, and what follows them, if anything."""
     passages: list[Passage] = []
     start, words = None, list[int]()
@@ -117,11 +116,11 @@ def _cut(
         elif start is None:
             start = (token - first_time_id) * TIME_STEP_S
         else:
-            passages.append(Passage(start, (token - first_time_id) * TIME_STEP_S, words))
+            passages.append(Passage(start, (token - first_time_id) * TIME_STEP_S, words, clip))
             start, words = None, []
     if start is None and not words:
         return passages, None
-    return passages, Passage(start or 0.0, max(start or 0.0, seconds), words)
+    return passages, Passage(start or 0.0, max(start or 0.0, clip.seconds), words, clip)
 
 
 def _needs_retry(heard: Heard) -> bool:
