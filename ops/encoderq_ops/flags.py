@@ -126,6 +126,21 @@ def served_name(context: click.Context, parameter: click.Parameter, given: str |
         raise click.BadParameter(str(error)) from None
 
 
+def tenant_name(_context: click.Context, _parameter: click.Parameter, given: str) -> str:
+    try:
+        return keys.check_tenant_name(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+tenant_flag = flag(
+    "--tenant",
+    metavar="NAME",
+    default=keys.DEFAULT_TENANT,
+    once=True,
+    callback=tenant_name,
+    help="Whose queue and share of the workers to use.",
+)
 served_name_flag = flag(
     "--model",
     metavar="NAME",

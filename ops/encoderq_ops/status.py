@@ -12,12 +12,20 @@ from encoderq.presence import live_workers
 
 Status = dict[str, Any]
 
+_MOST_TENANTS = 20
+
 
 def read(redis: Any) -> Status:
     workers = live_workers(redis)
     known = {name.decode(): msgpack.unpackb(d) for name, d in redis.hgetall(keys.MODELS).items()}
-    names = sorted(known.keys() | queues.queued_models(redis))
-    depths = queues.depths(redis, names)
+    found = queues.search(redis)
+    names = sorted(known.keys() | {queue.model for queue in found})
+    by_queue = queues.depths_of(redis, sorted({*found, *queues.active(redis, names)}))
+    depths = queues.summed(by_queue, "model", "lane")
+    tenants: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for (name, tenant, lane), depth in queues.summed(by_queue, "model", "tenant", "lane").items():
+        if any(depth):
+            tenants[name].setdefault(tenant, {})[lane] = depth._asdict()
     return {
         "models": {
             name: {
@@ -25,6 +33,7 @@ def read(redis: Any) -> Status:
                 "workers": sorted(w for w, beat in workers.items() if name in beat["models"]),
                 "paused": any(b["reports"].get(name, {}).get("paused") for b in workers.values()),
                 "queues": {lane: depths[name, lane]._asdict() for lane in keys.LANES},
+                "tenants": tenants[name],
             }
             for name in names
         },
@@ -74,6 +83,7 @@ def render(now: Status, earlier: Status | None = None) -> str:
     parts = [
         table(["model", "lane", "workers", "waiting", "held", "delayed", "oldest"], lanes)
         or "No model has been served or asked for.",
+        *_tenants(now),
         table(heads, workers) or "No worker is alive. Start one with: encoderq worker --model ID",
     ]
     if (memory := now["redis"]) and 0 < memory["maxmemory"] < memory["used_bytes"]:
@@ -91,6 +101,22 @@ def render(now: Status, earlier: Status | None = None) -> str:
             f"{now['dead']} entries are in the dead-letter stream. See: encoderq dead list"
         )
     return "\n\n".join(parts)
+
+
+def _tenants(now: Status) -> list[str]:
+    """The longest queues by tenant, unless only the default tenant has any."""
+    rows: list[list[Any]] = [
+        [name, lane, tenant, q["waiting"], q["held"], _age(q["age_s"])]
+        for name, model in now["models"].items()
+        for tenant, lanes in model["tenants"].items()
+        for lane, q in lanes.items()
+    ]
+    if all(row[2] == keys.DEFAULT_TENANT for row in rows):
+        return []
+    rows.sort(key=lambda row: -row[3])
+    shown = table(["model", "lane", "tenant", "waiting", "held", "oldest"], rows[:_MOST_TENANTS])
+    more = len(rows) - _MOST_TENANTS
+    return [f"{shown}\nand {more:,} more. See: encoderq tenants list" if more > 0 else shown]
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -95,7 +95,8 @@ class Client(BaseClient):
             task: Such as `"embed"`.
             model: Instead of the client's.
             lane: `"live"` work runs before `"bulk"` work.
-            **fields: The task's own, and `allotted_ms`, `job`, `revision` and `traceparent`.
+            **fields: The task's own, and `allotted_ms`, `job`, `revision`, `tenant` and
+                `traceparent`.
         """
         pending = finish(self._dispatcher.send(task, {"model": model, "lane": lane, **fields}))
         return Handle(self._dispatcher, pending)

@@ -50,6 +50,9 @@ OnWait = Callable[[str], None]
 class RequestDispatcher:
     """Sends requests and waits for replies. `give_up` is always on the monotonic clock."""
 
+    # Also for a client that an earlier release has pickled.
+    _tenant = keys.DEFAULT_TENANT
+
     def __init__(
         self,
         transport: Transport,
@@ -58,11 +61,15 @@ class RequestDispatcher:
         queue_timeout_s: float | None,
         reconnect_s: float,
         wait_replicas: int = 0,
+        *,
+        tenant: str | None = None,
     ) -> None:
         if not isinstance(wait_replicas, int) or wait_replicas < 0:
             raise ValueError("wait_replicas must be a whole number, 0 or more")
         self._transport = transport
         self._model = None if model is None else keys.served_name(model)
+        if tenant is not None:
+            self._tenant = keys.check_tenant_name(tenant)
         self._max_queued = max_queued
         self._queue_timeout_s = queue_timeout_s
         self._reconnect_s = reconnect_s
@@ -96,7 +103,7 @@ class RequestDispatcher:
         give_up: float = math.inf,
         on_wait: OnWait | None = None,
     ) -> PendingRequest:
-        """Enqueue a request. `fields` may also hold `model` and `lane`."""
+        """Enqueue a request. `fields` may also hold `model`, `lane` and `tenant`."""
         pending, packed = await self._prepare(task, fields, give_up)
         await self._post(pending, packed, fields, give_up, on_wait)
         self._held.add(pending)
@@ -179,7 +186,8 @@ class RequestDispatcher:
         request.update({name: value for name, value in fields.items() if value is not None})
         model = request.pop("model", None)
         model = await self._default_model(give_up) if model is None else keys.served_name(model)
-        stream = keys.requests(model, _check_lane(request.pop("lane", "live")))
+        tenant = keys.check_tenant_name(request.pop("tenant", self._tenant))
+        stream = keys.requests(model, _check_lane(request.pop("lane", "live")), tenant)
         return PendingRequest(request["id"], task, model, stream), wire.pack_request(request)
 
     async def _post(
@@ -226,9 +234,10 @@ class RequestDispatcher:
         until, tell_at = min(give_up, moment(self._queue_timeout_s)), moment(CHECK_S)
         while True:
             try:
-                if entry := await self._submit(pending, packed, give_up):
-                    return bytes(entry)
-                cause = f"{pending.stream} holds {self._max_queued} requests or more (max_queued)"
+                if not isinstance(found := await self._submit(pending, packed, give_up), int):
+                    return bytes(found)
+                limit = "max_queued" if found >= self._max_queued else "the tenant's --max-queued"
+                cause = f"{pending.stream} holds {found} requests or more ({limit})"
             except redis.OutOfMemoryError:
                 cause = _FULL
                 if await self._retry_outages(self._free_memory, give_up):
@@ -263,7 +272,7 @@ class RequestDispatcher:
             pending.was_repeated |= tries > 1 or self._transport.interruptions != before
 
     def _write(self, command: Callable[[], Command], give_up: float = math.inf) -> Awaitable[Any]:
-        """A script's answer, once `wait_replicas` replicas have what it wrote."""
+        """A script's answer, once `wait_replicas` replicas have what it wrote, if it wrote."""
         if self._replicas:
             return self._write_replicated(command, give_up)
         return self._retry_outages(lambda: self._transport.execute(*command()), give_up)
@@ -278,7 +287,7 @@ class RequestDispatcher:
 
         while True:
             answer, replicas = await self._retry_outages(attempt, give_up)
-            if answer is None or replicas >= self._replicas:
+            if isinstance(answer, int) or replicas >= self._replicas:
                 return answer
             if time.monotonic() >= until:
                 cause = (

@@ -14,17 +14,27 @@ MODELS = "encoderq:models"
 WORKERS = "encoderq:workers"
 WEIGHTS = "encoderq:weights"
 REPLIES = "encoderq:replies:"
+TENANT_WEIGHTS = "encoderq:tenant-weights"
+TENANT_LIMITS = "encoderq:tenant-limits"
+USAGE = "encoderq:usage"
 GROUP = "encoderq"
+DEFAULT_TENANT = "default"
 
-_MODEL_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
+NAME_RULE = "1 to 128 letters, digits, '.', '_' and '-'"
+_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 
 def check_model_name(name: str) -> str:
-    if not _MODEL_NAME.fullmatch(name):
-        raise ValueError(
-            f"{name!r} cannot be a model's name, which is 1 to 128 letters, digits, '.', '_' "
-            "and '-'"
-        )
+    return _check_name(name, "model")
+
+
+def check_tenant_name(name: str) -> str:
+    return _check_name(name, "tenant")
+
+
+def _check_name(name: str, whose: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} cannot be a {whose}'s name, which is {NAME_RULE}")
     return name
 
 
@@ -40,7 +50,7 @@ def split_model(given: str) -> tuple[str | None, str, str | None]:
 
 def served_name(given: str) -> str:
     """A model's name, from itself or from whatever a worker's `--model` takes."""
-    if _MODEL_NAME.fullmatch(given):
+    if _NAME.fullmatch(given):
         return given
     name, source, _ = split_model(given)
     return check_model_name(name or Path(os.path.normpath(source)).name or given)
@@ -50,8 +60,29 @@ def _is_folder(path: str) -> bool:
     return os.path.isdir(path)  # noqa: PTH112 (unlike Path's, it raises for no name)
 
 
-def requests(model: str, lane: Lane) -> str:
-    return f"encoderq:requests:{model}:{lane}"
+def requests(model: str, lane: Lane, tenant: str = DEFAULT_TENANT) -> str:
+    stream = f"encoderq:requests:{model}:{lane}"
+    return stream if tenant == DEFAULT_TENANT else f"{stream}:{tenant}"
+
+
+def suffix_of(stream: str) -> str:
+    """The tenant's name that a stream's key ends in. Empty for the default tenant's two streams."""
+    return "".join(stream.split(":")[4:])
+
+
+def tenants(model: str) -> str:
+    """The set to which producers add a tenant after each request. Workers empty it."""
+    return f"encoderq:tenants:{model}"
+
+
+def active_tenants(model: str, lane: Lane) -> str:
+    """Where workers move those of `tenants` that have requests in this lane."""
+    return f"encoderq:active:{model}:{lane}"
+
+
+def idle_tenants(model: str, lane: Lane) -> str:
+    """Those whose streams have emptied, and are to be deleted."""
+    return f"encoderq:idle:{model}:{lane}"
 
 
 def celery_queue(model: str) -> str:
@@ -70,7 +101,7 @@ def envelopes(model: str, lane: Lane) -> str:
 
 
 def streams(model: str, lane: Lane) -> list[str]:
-    """A lane's streams, one for each protocol."""
+    """The default tenant's streams in a lane, one for each protocol."""
     return [requests(model, lane), envelopes(model, lane)]
 
 

@@ -31,6 +31,7 @@ class BaseClient:
         queue_timeout_s: float | None = 60.0,
         reconnect_s: float = 15.0,
         wait_replicas: int = 0,
+        tenant: str | None = None,
     ) -> None:
         """Make a client, which connects at its first call. It can be pickled, by its settings.
 
@@ -39,16 +40,17 @@ class BaseClient:
             model: Where requests go unless they name a model: a served name, or what a worker's
                 `--model` was given. It may be left out while only one is served; the client then
                 keeps to that one, so that its vectors stay comparable.
-            max_queued: A request is not sent while its model's lane holds this many.
+            max_queued: A request is not sent while its tenant has this many in its model's lane.
             queue_timeout_s: How long to wait on a full queue before raising `QueueFull`. `None` is
                 forever.
             reconnect_s: How long Redis may be away before redis-py's `ConnectionError` is raised.
             wait_replicas: A request or cancel counts as sent only once this many replicas have it,
                 so that it survives a failover.
+            tenant: Whose queues and share of the workers its requests use. By default `default`.
         """
         transport = self._open(url or default_url())
         self._dispatcher = RequestDispatcher(
-            transport, model, max_queued, queue_timeout_s, reconnect_s, wait_replicas
+            transport, model, max_queued, queue_timeout_s, reconnect_s, wait_replicas, tenant=tenant
         )
 
     def _open(self, url: str) -> Transport:

@@ -8,7 +8,6 @@ from pathlib import Path
 from encoderq import keys
 from encoderq_gateway.errors import HttpError
 
-DEFAULT_TENANT = "default"
 _SHORTEST_RANDOM_KEY = 20
 
 
@@ -37,7 +36,7 @@ class ApiKeys:
 
     def tenant_of(self, authorization: bytes) -> str:
         if not self._tenants:
-            return DEFAULT_TENANT
+            return keys.DEFAULT_TENANT
         scheme, _, key = authorization.partition(b" ")
         tenant = self._tenants.get(hashlib.sha256(key.strip()).digest())
         if tenant is None or scheme.lower() != b"bearer":
@@ -50,10 +49,9 @@ class ApiKeys:
             raise ValueError(f"{where} must have two words, TENANT KEY, and has {len(words)}")
         tenant, key = words
         try:
-            keys.check_model_name(tenant)
+            keys.check_tenant_name(tenant)
         except ValueError:
-            rule = "1 to 128 letters, digits, '.', '_' and '-'"
-            raise ValueError(f"{where}: a tenant's name is {rule}") from None
+            raise ValueError(f"{where}: a tenant's name is {keys.NAME_RULE}") from None
         if len(key) < _SHORTEST_RANDOM_KEY <= len(tenant):
             raise ValueError(f"{where} has a long name and a short key; the tenant comes first")
         if not re.fullmatch(r"[!#-&(-~]+", key):

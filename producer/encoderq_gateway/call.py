@@ -41,7 +41,7 @@ class Call:
         self.gateway, self.scope = gateway, scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.started_at = time.monotonic()
-        self.tenant = ""
+        self.tenant = keys.DEFAULT_TENANT
         #: Those of its answer.
         self.answer_headers: dict[str, str] = {}
         self.lane: Lane | None = None
@@ -105,7 +105,7 @@ class Call:
     async def run(self, task: str, model: Model, priority: int | None = 0, **fields: Any) -> Reply:
         """Have a worker do a task. Without a header, a `priority` above 0 takes the bulk lane."""
         fields |= self.common_fields(fields.pop("job", None))
-        fields["model"] = model.name
+        fields["model"], fields["tenant"] = model.name, self.tenant
         fields["lane"] = self.lane or ("bulk" if priority and priority > 0 else "live")
         try:
             reply: Reply = await self.gateway.dispatcher.call(

@@ -101,17 +101,18 @@ class GatewayDispatcher(RequestDispatcher):
     async def _prepare(
         self, task: str, fields: dict[str, Any], _give_up: float
     ) -> tuple[PendingRequest, bytes]:
-        pending = pending_request(
-            os.urandom(16).hex(), task, fields.pop("model"), fields.pop("lane")
-        )
+        queue = map(fields.pop, ("model", "lane", "tenant"))
+        pending = pending_request(os.urandom(16).hex(), task, *queue)
         return pending, _pack(pending, fields)
 
     async def _hint(self, model: str) -> str:
         return unserved_hint(model, self.served)
 
 
-def pending_request(request_id: str, task: str, model: str, lane: Lane) -> PendingRequest:
-    return PendingRequest(request_id, task, model, keys.requests(model, lane))
+def pending_request(
+    request_id: str, task: str, model: str, lane: Lane, tenant: str
+) -> PendingRequest:
+    return PendingRequest(request_id, task, model, keys.requests(model, lane, tenant))
 
 
 def _pack(pending: PendingRequest, fields: dict[str, Any]) -> bytes:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import redis
 
 from encoderq import keys
-from encoderq.queues import depths
+from encoderq.queues import active, depths
 from tests.harness.ledger import answers_in, audit
 from tests.harness.traffic import Traffic
 from tests.support.site import Site, eventually, processes_of, survivors
@@ -98,8 +98,8 @@ def _waiting(site):
 
 def held(site):
     reads = site.redis.pipeline(transaction=False)
-    for lane in keys.LANES:
-        for stream in keys.streams(site.model, lane):
+    for queue in active(site.redis, [site.model]):
+        for stream in queue.streams:
             reads.xinfo_consumers(stream, keys.GROUP)
     counts = Counter()
     for consumers in reads.execute(raise_on_error=False):

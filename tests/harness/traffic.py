@@ -11,6 +11,7 @@ from tests.support.celery_side import Theirs, message
 
 _WORKFLOW_SHARE = 0.01
 _JOB_SHARE = 0.02
+_TENANTS = [None, None, "search", "ads", "crawl"]
 
 
 class Traffic:
@@ -31,7 +32,7 @@ class Traffic:
         chance, end = self._chance, len(self.sent) + size
         for _ in range(round(size * _WORKFLOW_SHARE)):
             self._workflow()
-        writes = self._site.redis.pipeline(transaction=False)
+        writes = self._site.redis.pipeline()
         job, in_job = f"job-{end}", []
         while len(self.sent) < end:
             is_in_job = chance.random() < _JOB_SHARE
@@ -65,18 +66,19 @@ class Traffic:
             # A cancel that comes first must always win.
             request.may = set()
             self._cancel(writes, request)
-        is_live = chance.random() < 0.5
+        is_live, tenant = chance.random() < 0.5, chance.choice(_TENANTS)
         if is_plain:
             packed = msgpack.packb({"id": request_id, "task": "embed", **fields})
-            writes.xadd(self._site.stream("live" if is_live else "bulk"), {"request": packed})
+            self._site.add(writes, packed, "live" if is_live else "bulk", tenant)
         else:
             queue = self._theirs.queue + ("" if is_live else "\x06\x169")
-            writes.lpush(queue, json.dumps(message(request_id, fields)))
+            writes.lpush(queue, json.dumps(message(request_id, {**fields, "tenant": tenant})))
 
     def _workflow(self):
         def step(after=()):
             request_id, request = self._note(RESULTS, after)
-            return self._theirs.embed(request.texts).set(task_id=request_id, immutable=True)
+            signature = self._theirs.embed(request.texts, tenant=self._chance.choice(_TENANTS))
+            return signature.set(task_id=request_id, immutable=True)
 
         self.workflows += 1
         if self._chance.random() < 0.5:

@@ -172,17 +172,26 @@ class Site(ExitStack):
     def send_bytes(self, payload, lane="live"):
         return self.redis.xadd(self.stream(lane), {"request": payload})
 
-    def send(self, lane="live", **fields):
-        request = {"id": uuid.uuid4().hex, "task": "embed", **fields}
-        self.send_bytes(msgpack.packb(request, unicode_errors="surrogatepass"), lane)
-        return request["id"]
+    def add(self, writes, payload, lane="live", tenant=None):
+        """Add a request to a transaction."""
+        writes.xadd(self.stream(lane) + (f":{tenant}" if tenant else ""), {"request": payload})
+        if tenant:
+            writes.sadd(f"encoderq:tenants:{self.model}", tenant)
 
-    def send_many(self, count, lane="live", **fields):
-        writes = self.redis.pipeline(transaction=False)
+    def send(self, lane="live", **fields):
+        return self.send_many(1, lane, **fields)[0]
+
+    def send_many(self, count, lane="live", tenant=None, within=None, **fields):
+        """They are sent at once, or with the transaction `within`."""
+        writes = self.redis.pipeline(bool(tenant)) if within is None else within
+        names = []
         for _ in range(count):
             request = {"id": uuid.uuid4().hex, "task": "embed", **fields}
-            writes.xadd(self.stream(lane), {"request": msgpack.packb(request)})
-        writes.execute()
+            self.add(writes, msgpack.packb(request, unicode_errors="surrogatepass"), lane, tenant)
+            names.append(request["id"])
+        if within is None:
+            writes.execute()
+        return names
 
     def reply(self, name):
         popped = eventually(lambda: self.redis.blpop(f"encoderq:replies:{name}", 1))

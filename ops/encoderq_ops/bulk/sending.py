@@ -28,9 +28,11 @@ _MOST_UNSENT = 64
 _REQUEST_S = 0.5
 
 
-def try_one(redis: str, model: str | None, items: Items, options: dict[str, Any]) -> Any:
+def try_one(
+    redis: str, tenant: str, model: str | None, items: Items, options: dict[str, Any]
+) -> Any:
     """Run one item, which checks the flags and shows the model, its revision and its shapes."""
-    with Client(redis, reconnect_s=RedisTarget(redis).patience_s) as client:
+    with Client(redis, reconnect_s=RedisTarget(redis).patience_s, tenant=tenant) as client:
         served = client.models()
         if not served:
             raise EncoderqError("no worker is alive; start one with `encoderq worker --model ID`")
@@ -42,8 +44,10 @@ def try_one(redis: str, model: str | None, items: Items, options: dict[str, Any]
         return finish(client._dispatcher.call(items.task, _FIRST_REPLY_S, fields))
 
 
-def patient_dispatcher(redis: str, model: str) -> RequestDispatcher:
-    return RequestDispatcher(BlockingTransport(redis), model, _MAX_QUEUED, PATIENCE_S, PATIENCE_S)
+def patient_dispatcher(redis: str, tenant: str, model: str) -> RequestDispatcher:
+    return RequestDispatcher(
+        BlockingTransport(redis), model, _MAX_QUEUED, PATIENCE_S, PATIENCE_S, tenant=tenant
+    )
 
 
 class Pace:

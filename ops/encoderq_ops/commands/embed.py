@@ -12,7 +12,7 @@ from encoderq_ops.bulk.single.checkpoint import Checkpoint
 from encoderq_ops.bulk.single.outputs import FORMATS, beside
 from encoderq_ops.bulk.single.run import RunPlan, embed_file
 from encoderq_ops.bulk.single.spool import FAILED
-from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag
+from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag, tenant_flag
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import Reader
 
@@ -37,6 +37,7 @@ def _check_id_column(_context: click.Context, _flag: click.Parameter, name: str 
 )
 @redis_flag
 @served_name_flag
+@tenant_flag
 @command_line.reading_flags
 @flag(
     "--id-column",

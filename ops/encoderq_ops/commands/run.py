@@ -13,7 +13,7 @@ from click.core import ParameterSource
 
 from encoderq.tasks import TASKS
 from encoderq_ops.bulk import command_line
-from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag
+from encoderq_ops.flags import COUNT, flag, redis_flag, served_name_flag, tenant_flag
 from encoderq_ops.reading.parquet import arrow
 from encoderq_ops.reading.reader import FORMATS
 
@@ -60,6 +60,7 @@ def _default_processes() -> int:
 @flag("--format", type=click.Choice([*_TABLES, "npy", "srt", "vtt", "txt"]), default="parquet")
 @redis_flag
 @served_name_flag
+@tenant_flag
 @flag("--keep", multiple=True, metavar="COLUMN...", help="Columns to carry over to the output.")
 @command_line.reading_flags
 @command_line.embedding_flags

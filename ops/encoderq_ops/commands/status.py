@@ -1,7 +1,10 @@
 """`encoderq status`."""
 
 import json
+import signal
 import time
+from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -17,9 +20,26 @@ _WATCH_EVERY_S = 2.0
 @redis_flag
 @flag("--watch", is_flag=True, help="Show it again every two seconds, with rates.")
 @flag("--json", "as_json", is_flag=True, help="Print JSON, one line each time.")
-def command(redis: str, watch: bool, as_json: bool) -> None:
+@flag(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    envvar="ENCODERQ_STATUS_METRICS_PORT",
+    help="Serve the queues' /metrics until stopped. No worker needs to be up.",
+)
+@flag(
+    "--metrics-host",
+    default="127.0.0.1",
+    envvar="ENCODERQ_STATUS_METRICS_HOST",
+    help="The address to serve them on.",
+)
+def command(
+    redis: str, watch: bool, as_json: bool, metrics_port: int | None, metrics_host: str
+) -> None:
     """Show the queues and the live workers."""
     with connect(redis, may_be_replica=True) as connection:
+        if metrics_port:
+            _serve_metrics(connection, metrics_host, metrics_port)
+            return
         earlier = None
         while True:
             try:
@@ -37,3 +57,18 @@ def command(redis: str, watch: bool, as_json: bool) -> None:
                 return
             earlier = now
             time.sleep(_WATCH_EVERY_S)
+
+
+def _serve_metrics(redis: Any, host: str, port: int) -> None:
+    from encoderq.metrics import http_server
+    from encoderq_ops.exporter import Exporter
+
+    try:
+        server = http_server(host, port, Exporter(redis), {"/live": lambda: None})
+    except OSError as error:
+        message = f"cannot listen on {host}:{port} (--metrics-port): {error}"
+        raise click.ClickException(message) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.echo(f"Serving /metrics on {host}:{port}.", err=True)
+    with server, suppress(KeyboardInterrupt):
+        server.serve_forever()

@@ -2,6 +2,7 @@
 --
 -- KEYS[1]  encoderq:dead  as commit.lua writes it
 -- ARGV[1]  the entry's id there
+-- include enqueue
 local entry = redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[1])[1]
 if not entry then return 0 end
 local about, fields = {}, {}
@@ -16,7 +17,7 @@ for i = 1, #entry[2], 2 do
 end
 if about.whole ~= '1' then return -1 end
 
-redis.call('XADD', about.stream, '*', unpack(fields))
+enqueue(about.stream, unpack(fields))
 redis.call('XDEL', KEYS[1], ARGV[1])
 -- Workers overwrite no final state, so Celery's record of the failure has to go.
 if about.result and about.result ~= '' then

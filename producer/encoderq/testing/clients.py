@@ -24,9 +24,10 @@ _REVISION = "fake"
 class _FakeDispatcher(RequestDispatcher):
     """Answers a request when it is first waited for, so that until then it can be cancelled."""
 
-    def __init__(self, name: str, model: PretendModel) -> None:
+    def __init__(self, name: str, model: PretendModel, tenant: str | None) -> None:
         # Every method that would send something by the transport is replaced.
-        super().__init__(cast("Transport", SimpleNamespace(interruptions=0)), name, 0, None, 0)
+        transport = cast("Transport", SimpleNamespace(interruptions=0))
+        super().__init__(transport, name, 0, None, 0, tenant=tenant)
         self._name = keys.served_name(name)
         self._pretend = model
         self.requests: list[dict[str, Any]] = []
@@ -54,8 +55,8 @@ class _FakeDispatcher(RequestDispatcher):
 
     async def _enqueue(self, pending: PendingRequest, packed: bytes, *_waiting: Any) -> bytes:
         request = msgpack.unpackb(packed, unicode_errors="surrogatepass")
-        lane = pending.stream.rpartition(":")[2]
-        self.requests.append({**request, "model": pending.model, "lane": lane})
+        place = zip(("model", "lane", "tenant"), pending.stream.split(":")[2:], strict=False)
+        self.requests.append(request | dict(place))
         failure = self.failures.popleft() if self.failures else None
         if failure and not isinstance(failure, Cancelled | TimedOut | RequestError):
             raise failure
@@ -84,13 +85,14 @@ class _Fake(BaseClient):
         model: str = "fake",
         dimensions: int = 384,
         labels: Sequence[str] = ("NEGATIVE", "POSITIVE"),
+        tenant: str | None = None,
     ) -> None:
         """Make a fake. `dimensions` is its vectors' width, and `labels` are those of `classify`."""
-        self._dispatcher = _FakeDispatcher(model, PretendModel(dimensions, labels))
+        self._dispatcher = _FakeDispatcher(model, PretendModel(dimensions, labels), tenant)
 
     @property
     def requests(self) -> list[dict[str, Any]]:
-        """The requests that were sent, each as its fields with `model` and `lane`."""
+        """The requests that were sent, each as its fields with `model`, `lane` and any `tenant`."""
         return self._dispatcher.requests
 
     def fail_next(self, error: Exception) -> None:

@@ -180,7 +180,8 @@ def _request_of(call: Call, ticket: str, task: str = "") -> PendingRequest:
     if not (match := _TICKET.fullmatch(ticket)):
         raise _not_found()
     request_id = hashlib.sha256(f"{call.tenant}:{ticket}".encode()).hexdigest()[:32]
-    return pending_request(request_id, task, match[2], "live" if match[1] == "live" else "bulk")
+    lane: Lane = "live" if match[1] == "live" else "bulk"
+    return pending_request(request_id, task, match[2], lane, call.tenant)
 
 
 def _not_found() -> HttpError:

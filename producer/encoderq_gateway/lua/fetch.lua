@@ -1,7 +1,7 @@
 -- Gives a submitted request's reply; or, if the request still waits, the ms for which its entry's
 -- id is kept; or nil if Redis holds neither.
 --
--- KEYS[1]  encoderq:requests:<model>:<lane>  stream of requests
+-- KEYS[1]  encoderq:requests:...             stream of requests
 -- KEYS[2]  encoderq:sent:<id>                the entry's id
 -- KEYS[3]  encoderq:replies:<id>
 -- ARGV[1]  for how many ms an attempt to send the request may still arrive

@@ -1,7 +1,7 @@
 -- Takes back a request whose answer nobody wants, and leaves nothing of it that could pile up, as
 -- a stored cancel would. Gives 1 if there was a request or a reply to delete.
 --
--- KEYS[1]  encoderq:requests:<model>:<lane>  stream of requests
+-- KEYS[1]  encoderq:requests:...             stream of requests
 -- KEYS[2]  encoderq:sent:<id>                the entry's id
 -- KEYS[3]  encoderq:replies:<id>
 -- KEYS[4]  encoderq:cancels                  tells a worker that holds the request to drop it

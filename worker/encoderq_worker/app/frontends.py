@@ -57,7 +57,7 @@ class Frontends:
         self._broker = broker
         self._forks = ForkServer(partial(run_frontend, models)) if may_fork else None
         self._selector = ChannelSelector()
-        self.totals = Totals()
+        self.totals = Totals(broker)
         #: Set by each report which says so.
         self.suspect_waits = threading.Event()
         # By number. It is replaced, and never changed.

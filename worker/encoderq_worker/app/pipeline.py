@@ -7,9 +7,9 @@ from encoderq_worker.broker.streams import Claim
 from encoderq_worker.core.threads import start_thread
 from encoderq_worker.frontend.consumer import Consumer
 from encoderq_worker.frontend.context import FrontendContext
-from encoderq_worker.frontend.in_flight import PrefetchLimiter
+from encoderq_worker.frontend.prefetch import PrefetchLimiter
 from encoderq_worker.frontend.preprocessor import Preprocessor
-from encoderq_worker.frontend.protocols.base import RequestProtocol
+from encoderq_worker.frontend.protocols.base import Protocols
 from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp
 from encoderq_worker.frontend.protocols.celery.protocol import CeleryProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
@@ -49,8 +49,7 @@ class Pipeline:
             tokens = max(tokens, texts * spec.max_tokens // 4)
         limiter = PrefetchLimiter(texts, tokens, spec.takes_audio, frontends)
         settings = spec, context.config, engine.info.precision
-        both: list[RequestProtocol] = [NativeProtocol(*settings), CeleryProtocol(*settings)]
-        protocols = {protocol.stream(lane): protocol for protocol in both}
+        protocols = Protocols(NativeProtocol(*settings), CeleryProtocol(*settings))
         self.consumer = Consumer(context, spec.name, lane, protocols, limiter, self.stopping)
         self._preprocessor = Preprocessor(tokenizer, context.config.max_reply_bytes)
         self._workflows = Workflows(canvas_app, context.broker, engine.ended[lane])

@@ -33,6 +33,7 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.monitoring.health import Health
 from encoderq_worker.monitoring.metrics import Metrics, serve_http
 from encoderq_worker.monitoring.reports import Report, model_report
+from encoderq_worker.monitoring.usage import SAVE_EVERY_S
 
 log = structlog.get_logger()
 
@@ -107,6 +108,7 @@ class Worker:
         self._health.phase = "serving"
         every_s = self._config.lease_s / RENEWALS_A_LEASE
         broker.repeat("watchdog", self._watch_engines, every_s)
+        broker.repeat("usage", self.totals.usage.save, SAVE_EVERY_S)
         beat = partial(self._beat, on_idle)
         self._beats = broker.repeat("beat", beat, min(every_s, 1), self._stopping)
         log.info("ready", worker=self.name, models=list(self.specs), redis=broker.shown_url)
@@ -133,6 +135,7 @@ class Worker:
         # If Redis is away, the heartbeat expires by itself.
         with suppress(redis.RedisError), deadline(last_words):
             self._heartbeat.leave()
+            self.totals.usage.save()
         for engine in self._engines.values():
             engine.wait_until_stopped()
         if self._flush_traces:

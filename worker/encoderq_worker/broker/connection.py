@@ -164,10 +164,12 @@ class DedicatedConnection:
     def run_after(
         self, commands: list[Command], script: Any, keys: Command, arguments: Command
     ) -> list[Any]:
-        """Gives the answers of `commands` and then the script's, in one round trip."""
+        """Gives the answers of `commands` and then the script's, in one round trip.
+
+        Only the script's error is raised. Another is given, since the script has run all the same.
+        """
         rest = (len(keys), *keys, *arguments)
         *answers, last = self._exchange([*commands, ("EVALSHA", script.sha, *rest)])
-        checked(answers)
         if isinstance(last, redis.exceptions.NoScriptError):
             (last,) = self._send([("EVAL", script.script, *rest)])
         return [*answers, *checked([last])]

@@ -1,25 +1,27 @@
 """Claims entries from one lane's streams."""
 
 import hashlib
-import threading
-from collections.abc import Sequence
-from functools import partial
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 import redis
+import structlog
 from msgspec import Struct
 
 from encoderq import keys
 from encoderq.keys import Lane
 from encoderq_worker.broker.connection import Broker, Command, DedicatedConnection
-from encoderq_worker.core.threads import start_thread
+from encoderq_worker.core.types import DEFAULT_SHARE, Share
+
+log = structlog.get_logger()
 
 # An entry delivered this often without an outcome may be what killed its workers.
 SUSPECT_DELIVERIES = 2
 # As in commit.lua.
 _END_BYTES = 512
-# As in claim.lua.
-_USUAL = b"request", b"envelope"
+# A wait costs Redis time for each stream, so it covers only so many tenants'. Others are polled.
+_MOST_WATCHED = 32
 
 Mode = Literal["new", "expired", "only expired", "suspect"]
 
@@ -51,6 +53,12 @@ class PrefetchBudget(NamedTuple):
     entries: int
     bytes: int
     most_per_entry: int
+    #: So much more goes to tenants that got none of that, and are not `well_supplied`.
+    reserve_entries: int = 0
+    reserve_bytes: int = 0
+    well_supplied: Mapping[str, bool] = {}
+    #: By tenant: how many tokens more its finished requests had than claims had taken them for.
+    corrections: Mapping[str, float] = {}
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -58,6 +66,8 @@ class Entry(Struct, frozen=True, gc=False):
     fields: dict[bytes, bytes]
     deliveries: int
     is_taken_over: bool
+    is_celery: bool
+    share: Share
 
 
 class Claim(NamedTuple):
@@ -70,19 +80,33 @@ class Claim(NamedTuple):
     suspect_waits: bool
 
 
+class _Stream(NamedTuple):
+    key: str
+    share: Share
+    is_celery: bool
+
+
 class Streams:
+    """One lane's streams: the default tenant's two, and one for each other tenant."""
+
     def __init__(
-        self, broker: Broker, model: str, lane: Lane, consumer: str, lease_s: float, block_ms: int
+        self,
+        broker: Broker,
+        model: str,
+        lane: Lane,
+        consumer: str,
+        lease_s: float,
+        block_ms: tuple[int, int],
     ) -> None:
+        """Set it up. `block_ms` is a claim's longest wait: before tenants are seen, and after."""
         self.connection = DedicatedConnection(broker.redis)
-        self.names = keys.streams(model, lane)
-        self._keys = [*self.names, *keys.celery_lists(model, lane)]
+        self._names = keys.streams(model, lane)
+        self._keys = [*self._names, *keys.celery_lists(model, lane)]
         self._consumer = consumer
         self._lease_ms = round(lease_s * 1000)
-        self._wait: Command = (
-            *("XREADGROUP", "GROUP", keys.GROUP, consumer, "COUNT", 1, "BLOCK", block_ms),
-            *("STREAMS", *self.names, *">" * len(self.names)),
-        )
+        self._block_ms = block_ms
+        # The tenants' streams that were last claimed from, the latest last.
+        self._watched: dict[str, None] = {}
         self._claim = broker.script("claim")
         self._groups = broker.script("groups")
         #: Whether the last claim left nothing behind.
@@ -96,101 +120,83 @@ class Streams:
         try:
             return self._claim_once(budget, mode, is_settled)
         except redis.ResponseError as error:
-            if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
+            if "NOGROUP" not in str(error):
                 raise
-            self._groups(self.names, [keys.GROUP])
+            self._groups(self._names, [keys.GROUP])
             return self._claim_once(budget, mode, is_settled)
 
     def _claim_once(self, budget: PrefetchBudget, mode: Mode, is_settled: bool) -> Claim:
+        budget = budget._replace(bytes=min(budget.bytes, self.connection.bytes_a_call))
         arguments = (
-            keys.GROUP,
-            self._consumer,
-            budget.entries,
-            min(budget.bytes, self.connection.bytes_a_call),
-            budget.most_per_entry,
-            mode,
-            self._lease_ms,
-            SUSPECT_DELIVERIES,
-            int(is_settled),
+            *(keys.GROUP, self._consumer, msgspec.msgpack.encode(budget), mode),
+            *(self._lease_ms, SUSPECT_DELIVERIES, int(is_settled)),
         )
         # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
-        before = [self._wait] if mode == "new" and self.is_drained else []
+        before = [self._wait()] if mode == "new" and self.is_drained and budget.entries else []
         *woken, answer = self.connection.run_after(before, self._claim, self._keys, arguments)
 
-        now_ms, last_cancel, suspect_waits, more_may_wait, claimed = answer
+        now_ms, last_cancel, suspect_waits, more_may_wait, invalid_names, flat, claimed = answer
         self.is_drained = mode in ("new", "expired") and not more_may_wait
-        entries = [
-            _entry(stream.decode(), entry_id, 1, flat)
-            for streams in woken
-            for stream, read in streams or []
-            for entry_id, flat in read
-        ]
+        if invalid_names:
+            log.warning(f"a tenant is not served, since its name is not {keys.NAME_RULE}")
+        weights = dict(zip(flat[::2], flat[1::2], strict=True))
+        entries = self._woken_by(woken[0], weights) if woken else []
+        streams = {n: self._stream(flat[2 * n], weights) for n in dict.fromkeys(claimed[::4])}
         values = iter(claimed)
         entries += [
-            _entry(self.names[n], entry_id, deliveries, x if type(x) is list else (_USUAL[n], x))
-            for n, entry_id, deliveries, x in zip(values, values, values, values, strict=True)
+            _entry(streams[n], entry_id, deliveries, fields)
+            for n, entry_id, deliveries, fields in zip(values, values, values, values, strict=True)
         ]
         server, last_cancel = self.connection.server, last_cancel.decode()
         return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
 
+    def _wait(self) -> Command:
+        names, block_ms = [*self._names, *self._watched], self._block_ms[bool(self._watched)]
+        return (
+            *("XREADGROUP", "GROUP", keys.GROUP, self._consumer, "COUNT", 1, "BLOCK", block_ms),
+            *("STREAMS", *names, *">" * len(names)),
+        )
 
-def _entry(stream: str, entry_id: bytes, deliveries: int, flat: Sequence[bytes]) -> Entry:
-    size = len(value := flat[1])
+    def _woken_by(self, answer: Any, weights: dict[bytes, bytes]) -> list[Entry]:
+        if isinstance(answer, Exception):
+            if not self._watched and "UNBLOCKED" not in str(answer):
+                raise answer
+            self._watched.clear()  # a stream has been deleted
+            return []
+        return [
+            _entry(self._stream(key, weights), entry_id, 1, fields)
+            for key, read in answer or []
+            for entry_id, fields in read
+        ]
+
+    def _stream(self, key: bytes, weights: dict[bytes, bytes]) -> _Stream:
+        """Describe a stream that an entry came from, and watch it from now on."""
+        name, weight = key.decode(), float(weights.get(key, DEFAULT_SHARE.weight))
+        if tenant := keys.suffix_of(name):
+            self._watched.pop(name, None)
+            self._watched[name] = None
+            if len(self._watched) > _MOST_WATCHED:
+                del self._watched[next(iter(self._watched))]
+        return _Stream(name, Share(tenant or keys.DEFAULT_TENANT, weight), name == self._names[1])
+
+
+def _entry(
+    stream: _Stream, entry_id: bytes, deliveries: int, found: bytes | Sequence[bytes]
+) -> Entry:
+    key, share, is_celery = stream
+    if isinstance(found, bytes):
+        value, fields = found, {b"envelope" if is_celery else b"request": found}
+    else:
+        value, fields = found[1], dict(zip(found[::2], found[1::2], strict=True))
+        # A tenant's one stream holds its Celery tasks too.
+        is_celery = is_celery or (found[0] == b"envelope" and keys.suffix_of(key) != "")
+    size = len(value)
     ends = value if size <= 2 * _END_BYTES else value[:_END_BYTES] + value[-_END_BYTES:]
-    origin = Origin(stream, entry_id.decode(), size, ends)
-    # Nearly every entry has one field.
-    fields = {flat[0]: value} if len(flat) == 2 else dict(zip(flat[::2], flat[1::2], strict=True))
-    return Entry(origin, fields, abs(deliveries), deliveries < 0)
+    origin = Origin(key, entry_id.decode(), size, ends)
+    return Entry(origin, fields, abs(deliveries), deliveries < 0, is_celery, share)
 
 
 def entry_order(entry_id: str) -> tuple[int, int]:
     """An entry id's milliseconds and sequence number."""
     milliseconds, _, sequence = entry_id.partition("-")
     return int(milliseconds), int(sequence)
-
-
-_BLOCK_S = 3
-
-
-class CeleryQueueWatcher:
-    """Wakes a consumer for a Celery message, by moving that one message to the stream.
-
-    Redis cannot wait on a stream and a list at once. The consumer moves the rest as it claims.
-    """
-
-    def __init__(self, broker: Broker, model: str, lane: Lane, stopping: threading.Event) -> None:
-        self._broker = broker
-        self._name = f"{model}.{lane}.celery-watcher"
-        self._stopping = stopping
-        self._notify = broker.script("notify")
-        self._armed = {name: threading.Event() for name in keys.celery_lists(model, lane)}
-        self._keys = [keys.envelopes(model, lane), *self._armed]
-
-    def start(self) -> None:
-        for name in self._armed:
-            start_thread(self._name, partial(self._watch, name))
-
-    def arm(self) -> None:
-        """Start watching, since the consumer has emptied the lists and is about to wait."""
-        for armed in self._armed.values():
-            if not armed.is_set():
-                armed.set()
-
-    def _watch(self, name: str) -> None:
-        armed = self._armed[name]
-        while armed.wait() and not self._stopping.is_set():
-            armed.clear()
-            if self._broker.retry_forever(partial(self._has_message, name), self._stopping):
-                self._broker.retry_forever(self._move_one, self._stopping)
-
-    def _has_message(self, name: str) -> bool:
-        try:
-            # Back to where it was, so that nothing is lost with this connection.
-            return self._broker.redis.blmove(name, name, _BLOCK_S, "RIGHT", "RIGHT") is not None
-        except redis.ResponseError:
-            # A full Redis refuses this. The consumer still finds messages, each time its wait ends.
-            return False
-
-    def _move_one(self) -> None:
-        if not self._stopping.is_set():
-            self._notify(self._keys)

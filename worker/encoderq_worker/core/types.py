@@ -5,7 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from encoderq.keys import DEFAULT_TENANT
+
 TokenIds = NDArray[np.integer[Any]]
+
+
+class Share(NamedTuple):
+    """Whose work a request is, and how much of a busy lane that tenant gets beside others."""
+
+    tenant: str
+    weight: float
+
+
+DEFAULT_SHARE = Share(DEFAULT_TENANT, 1.0)
 
 
 class Lookahead(NamedTuple):

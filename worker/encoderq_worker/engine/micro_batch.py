@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_right
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
+from encoderq_worker.engine.fair_queue import FairQueue, Requests
 from encoderq_worker.engine.request import RequestState, Stage
 
 # Bulk work gets at least this share of the tokens, however much live work there is.
@@ -50,7 +51,10 @@ class LaneActivity:
 
 
 class MicroBatchScheduler:
-    """Fills batches with admitted texts, live before bulk. A text that is longer runs alone."""
+    """Fills batches with admitted texts, live before bulk, and from each tenant in turn.
+
+    A text that is longer than a batch runs alone.
+    """
 
     def __init__(
         self, limits: Backend, clock: Callable[[], float], activity: LaneActivity | None = None
@@ -63,7 +67,7 @@ class MicroBatchScheduler:
         self._buckets = limits.buckets
         self._waiting_tokens = dict.fromkeys(LANES, 0)
         self._clock = clock
-        self._queues = {lane: OrderedDict[RequestState, None]() for lane in LANES}
+        self._queues = {lane: FairQueue() for lane in LANES}
         self._retries: deque[RequestSlice] = deque()
         self._activity = activity or LaneActivity()
         self._owed_to_bulk = 0.0
@@ -82,12 +86,11 @@ class MicroBatchScheduler:
         )
 
     def add(self, state: RequestState) -> None:
-        self._queues[state.lane][state] = None
+        self._queues[state.lane].add(state)
         self._waiting_tokens[state.lane] += state.offsets[-1]
 
     def remove(self, state: RequestState) -> None:
-        if state in (queue := self._queues[state.lane]):
-            del queue[state]
+        if self._queues[state.lane].remove(state):
             self._waiting_tokens[state.lane] -= _tokens_left(state)
 
     def retry(self, part: RequestSlice) -> None:
@@ -152,9 +155,24 @@ class MicroBatchScheduler:
         self, lane: Lane, batch: list[RequestSlice], tokens: int, texts: int
     ) -> tuple[int, int]:
         """Adds to `batch` within both limits. Gives the tokens taken, and the texts left free."""
-        queue, free = self._queues[lane], tokens
-        finished, long_ones, tries = [], [], _TRIES_TO_FILL
-        for state in queue:
+        queue, free, tries = self._queues[lane], tokens, _TRIES_TO_FILL
+        for requests in queue.in_turn():
+            tenant, first = next(iter(requests)).tenant, len(batch)
+            taken, texts = self._take_of_tenant(requests, batch, free, texts)
+            queue.charge(tenant, taken)
+            free, tries = free - taken, tries - bool(not taken)
+            for part in batch[first:]:
+                if part.end == len(part.state.lengths):
+                    queue.remove(part.state)
+            if not tries or free <= 0 or not texts:
+                break
+        return tokens - free, texts
+
+    def _take_of_tenant(
+        self, requests: Requests, batch: list[RequestSlice], tokens: int, texts: int
+    ) -> tuple[int, int]:
+        free, long_ones, tries = tokens, [], _TRIES_TO_FILL
+        for state in requests:
             offsets, first = state.offsets, state.scheduled
             end = len(state.lengths)
             if offsets[end] - offsets[first] > free or end - first > texts:
@@ -167,18 +185,15 @@ class MicroBatchScheduler:
                 free -= offsets[end] - offsets[first]
                 texts -= end - first
                 if end == len(state.lengths):
-                    finished.append(state)
                     continue
                 if self._needs_whole_batches(state):
                     long_ones.append(state)
             tries -= 1
             if not tries or free <= 0 or not texts:
                 break
-        for state in finished:
-            del queue[state]
         for state in long_ones:
             # Those behind it get a turn first.
-            queue.move_to_end(state)
+            requests.move_to_end(state)
         return tokens - free, texts
 
     def _needs_whole_batches(self, state: RequestState) -> bool:

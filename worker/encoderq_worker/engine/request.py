@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from encoderq.keys import Lane
 from encoderq_worker.core.errors import RequestFailure
-from encoderq_worker.core.types import Lookahead, TokenIds
+from encoderq_worker.core.types import DEFAULT_SHARE, Lookahead, Share, TokenIds
 
 # What a request needs of a batch besides a pooled row for each text. They are bits of a plain int,
 # since an IntFlag is slow.
@@ -87,6 +87,7 @@ class EngineRequest(Struct, frozen=True, gc=False):
     #: For each sequence, if the encoder takes audio.
     audio_features: Sequence[NDArray[Any]] = ()
     decoding: Decoding = Decoding()
+    share: Share = DEFAULT_SHARE
 
 
 class EngineOutput(Struct, frozen=True, gc=False):
@@ -117,12 +118,12 @@ class RequestState:
     """How far the schedulers have got with a request. Only the executor's thread changes it."""
 
     __slots__ = (
-        *("request", "lane", "lengths", "offsets", "stage", "scheduled", "finished", "parts"),
-        *("submitted_at", "started_at"),
+        *("request", "lane", "tenant", "lengths", "offsets", "stage", "scheduled", "finished"),
+        *("parts", "submitted_at", "started_at"),
     )
 
     def __init__(self, request: EngineRequest, now: float = 0.0) -> None:
-        self.request, self.lane = request, request.lane
+        self.request, self.lane, self.tenant = request, request.lane, request.share.tenant
         self.lengths = lengths = request.lengths
         #: `offsets[i]` tokens come before text `i`.
         self.offsets = [0, lengths[0]] if len(lengths) == 1 else [0, *accumulate(lengths)]

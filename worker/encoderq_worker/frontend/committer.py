@@ -15,7 +15,7 @@ from encoderq_worker.frontend.request import Request
 _pack = msgspec.msgpack.Encoder().encode
 
 # The verdicts.
-LOST, WRITTEN, LATE = range(3)
+LOST, WRITTEN, LATE, QUEUE_FULL = range(4)
 # Lua hashes every string that it is given, which is half of Redis's work on a batch of vectors.
 # So a run of replies of this size goes into a list of its own, and the script only renames that.
 _STAGED_FROM_BYTES = 16_384

@@ -4,15 +4,16 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 
 import structlog
 
+from encoderq import keys, queues
 from encoderq.keys import LANES, Lane
+from encoderq_worker.broker.celery_watcher import CeleryQueueWatcher
 from encoderq_worker.broker.streams import (
     SUSPECT_DELIVERIES,
-    CeleryQueueWatcher,
     Claim,
     Entry,
     Mode,
@@ -22,9 +23,9 @@ from encoderq_worker.broker.streams import (
 )
 from encoderq_worker.core.errors import RequestFailure, timed_out
 from encoderq_worker.frontend.context import FrontendContext
-from encoderq_worker.frontend.in_flight import PrefetchLimiter
 from encoderq_worker.frontend.leases import Leases
-from encoderq_worker.frontend.protocols.base import RequestProtocol
+from encoderq_worker.frontend.prefetch import PrefetchLimiter
+from encoderq_worker.frontend.protocols.base import Protocols
 from encoderq_worker.frontend.request import Request
 
 log = structlog.get_logger()
@@ -34,7 +35,10 @@ _TRIES_ALONE = 2
 _LOOK_FOR_EXPIRED_S, _STANDBY_LOOKS_S = 0.2, 3.0
 # Every worker has followed a failover by then.
 _LONGEST_SETTLING_S = 5.0
-_PATIENCE_S = 0.25
+# A tenant that is not waited for is looked for this often: by a consumer whose budget is used up,
+# and by a lane's first consumer once it has seen any tenant.
+_POLL_MS = 20
+_LOOK_FOR_PAUSE_S = 0.25
 # How long a claim waits for an entry. Where several share a lane, each wakes half as often.
 _BLOCK_MS = 250
 _BUDGET_WHILE_PAUSED = PrefetchBudget(entries=64, bytes=1 << 18, most_per_entry=1 << 18)
@@ -51,11 +55,10 @@ class Consumer:
         context: FrontendContext,
         model: str,
         lane: Lane,
-        protocols: Mapping[str, RequestProtocol],
+        protocols: Protocols,
         limiter: PrefetchLimiter,
         stopping: threading.Event,
     ) -> None:
-        """Set a lane's consumer up. `protocols` are by the names of their streams."""
         self._context = context
         self._model = model
         self._lane = lane
@@ -64,14 +67,13 @@ class Consumer:
         self._stopping = stopping
         broker, config = context.broker, context.config
         block_ms = _BLOCK_MS * (2 if (config.frontends or 0) > len(LANES) else 1)
-        self._streams = Streams(
-            broker, model, lane, context.consumer_name, config.lease_s, block_ms
-        )
+        waits = block_ms, block_ms if context.is_standby else _POLL_MS
+        self._streams = Streams(broker, model, lane, context.consumer_name, config.lease_s, waits)
         self._watcher = CeleryQueueWatcher(broker, model, lane, stopping)
         self._leases = Leases(context)
         self._openings = 1
         self._reconnected_at = -math.inf
-        self._look_for_expired_at = 0.0
+        self._look_for_expired_at = self._look_for_pause_at = 0.0
         #: Whether a suspected poison message waits, as of the last look.
         self.suspect_waits = False
         self._light_claims = 0
@@ -84,11 +86,12 @@ class Consumer:
         self._watcher.start()
         while not self._stopping.is_set():
             mode: Mode
-            if budget := self._limiter.wait(_PATIENCE_S):
-                mode = "expired" if time.monotonic() >= self._look_for_expired_at else "new"
-            elif self._is_paused():
+            budget = self._limiter.wait(_POLL_MS / 1000)
+            if not (budget and budget.entries) and self._finds_pause():
                 # A reader may wait for a dead worker's request before it reads any reply of ours.
                 budget, mode = _BUDGET_WHILE_PAUSED, "only expired"
+            elif budget:
+                mode = "expired" if time.monotonic() >= self._look_for_expired_at else "new"
             else:
                 continue
             if self._streams.is_drained:
@@ -111,7 +114,7 @@ class Consumer:
         """Give the requests that are to run. The others go straight to the writer."""
         context, now = self._context, time.monotonic()
         context.broker.clock_offset_s = clock_offset_s = min(self._clock_offsets_s)
-        requests = [self._read(entry, claim.server, now, clock_offset_s) for entry in claim.entries]
+        requests = [self._read(entry, claim, now, clock_offset_s) for entry in claim.entries]
         context.cancels.catch_up(claim.server, claim.last_cancel)
         to_run, ended = context.in_flight.add(requests)
         self._limiter.take(to_run + ended)
@@ -136,9 +139,12 @@ class Consumer:
         else:
             self._light_claims = 0
 
-    def _is_paused(self) -> bool:
-        held = self._context.in_flight.snapshot() if self._lane == "bulk" else []
-        return any(request.is_paused for request in held)
+    def _finds_pause(self) -> bool:
+        """Whether replies wait for free memory in Redis. It looks only now and again."""
+        if self._lane != "bulk" or time.monotonic() < self._look_for_pause_at:
+            return False
+        self._look_for_pause_at = time.monotonic() + _LOOK_FOR_PAUSE_S
+        return any(request.is_paused for request in self._context.in_flight.snapshot())
 
     def _claim(self, budget: PrefetchBudget, mode: Mode) -> Claim:
         attempt = partial(self._try_to_claim, budget, mode)
@@ -156,7 +162,10 @@ class Consumer:
         if connection.openings > self._openings:
             self._reconnected_at = time.monotonic()
             self._clock_offsets_s.clear()  # it may be another server, with another clock
-            self._leases.requeue_others(self._streams.names)
+            active = queues.active(context.broker.redis, [self._model])
+            self._leases.requeue_others(
+                [y for x in active if x.lane == self._lane for y in x.streams]
+            )
             self._openings, self._streams.is_drained = connection.openings, False
             mode = "expired" if mode == "new" else mode
         # While Redis was away nobody could renew a lease, so their owners get time to do it now.
@@ -164,13 +173,16 @@ class Consumer:
         is_settled = since_s > min(context.config.lease_s / 2, _LONGEST_SETTLING_S)
         return self._streams.claim(budget, mode, is_settled)
 
-    def _read(self, entry: Entry, server: bytes, now: float, clock_offset_s: float) -> Request:
+    def _read(self, entry: Entry, claim: Claim, now: float, clock_offset_s: float) -> Request:
         origin, fields, deliveries = entry.origin, entry.fields, entry.deliveries
         enqueued_ms = int(origin.entry_id.partition("-")[0])
+        if entry.is_celery and keys.suffix_of(origin.stream):
+            enqueued_ms = int(claim.now_ms)  # its time limit runs from here, and not from its move
         size = origin.size if len(fields) == 1 else sum(map(len, fields.values()))
-        request = Request(origin, self._model, self._lane, size, enqueued_ms, server, now)
-        request.key = next(self._context.keys)
-        protocol = self._protocols[origin.stream]
+        request = Request(origin, self._model, self._lane, size, enqueued_ms, claim.server, now)
+        request.key, request.share = next(self._context.keys), entry.share
+        request.is_celery = entry.is_celery
+        protocol = self._protocols[entry.is_celery]
         try:
             if deliveries > SUSPECT_DELIVERIES + _TRIES_ALONE:
                 protocol.identify(request, fields)

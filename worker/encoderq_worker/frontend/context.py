@@ -7,7 +7,8 @@ from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.frontend.cancel_follower import CancelFollower
 from encoderq_worker.frontend.engine_client import EngineClient
-from encoderq_worker.frontend.in_flight import ClaimPause, InFlightRequests
+from encoderq_worker.frontend.in_flight import InFlightRequests
+from encoderq_worker.frontend.prefetch import ClaimPause
 from encoderq_worker.frontend.request import Request
 
 

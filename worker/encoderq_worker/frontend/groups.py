@@ -26,7 +26,7 @@ def form_groups(members: Group, engine: EngineInfo) -> Iterator[Group]:
             alike[made.key].append(member)
         else:
             due = made.deadline < math.inf and made.deadline // _DEADLINES_WITHIN_S
-            alike[made.normalize, due].append(member)
+            alike[made.normalize, due, made.share].append(member)
     for same in alike.values():
         first = texts = tokens = 0
         for end, (_, made) in enumerate(same):
@@ -50,6 +50,7 @@ def join(group: Group) -> EngineRequest:
         [length for each in inputs for length in each.lengths],
         sum([each.output_bytes for each in inputs]),
         inputs[0].normalize,
+        share=inputs[0].share,
     )
 
 

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
+import msgpack
+
 from encoderq import keys
 from encoderq_worker.frontend.context import FrontendContext
 
@@ -31,5 +33,6 @@ class Leases:
         held = defaultdict(list)
         for request in self._context.in_flight.snapshot():
             held[request.origin.stream].append(request.origin.entry_id)
-        for stream in list(only or held):
-            self._script([stream], [keys.GROUP, self._context.consumer_name, action, *held[stream]])
+        if streams := list(only or held):
+            entry_ids = msgpack.packb([held[stream] for stream in streams])
+            self._script(streams, [keys.GROUP, self._context.consumer_name, action, entry_ids])

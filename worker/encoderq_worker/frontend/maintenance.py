@@ -1,13 +1,13 @@
-"""Removes what would otherwise grow without end: old cancels, and the consumers of dead workers."""
+"""Removes what would otherwise grow without end: old cancels, dead consumers and empty streams."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, product
 from typing import Any
 
 import structlog
 
 from encoderq import keys, queues
-from encoderq.keys import Lane
+from encoderq.queues import Queue
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.streams import entry_order
 from encoderq_worker.frontend.cancel_set import CancelSet, Label, cancels_in
@@ -32,7 +32,7 @@ class Maintenance:
         self,
         broker: Broker,
         in_flight: InFlightRequests,
-        models: list[str],
+        models: Collection[str],
         envelope_labels: Callable[[bytes], Iterable[Label]],
         replay_cancels: Callable[[], None],
     ) -> None:
@@ -41,12 +41,18 @@ class Maintenance:
         self._in_flight = in_flight
         self._envelope_labels = envelope_labels
         self._replay_cancels = replay_cancels
-        self._streams = [s for m in models for lane in keys.LANES for s in keys.streams(m, lane)]
+        self._models = models
+        self._idle_tenants = broker.script("idle_tenants")
         self._trim = broker.script("trim")
         self._consumers = broker.script("consumers")
 
     def sweep(self, silent_s: float = SWEEP_EVERY_S) -> None:
-        self._consumers(self._streams, [keys.GROUP, round(silent_s * 1000)])
+        models, silent_ms = list(self._models), round(silent_s * 1000)
+        streams = {key for queue in queues.active(self._redis, models) for key in queue.streams}
+        for lane in product(models, keys.LANES):
+            idle = [keys.idle_tenants(*lane), keys.requests(*lane)]
+            streams.update(map(bytes.decode, self._idle_tenants(idle, [silent_ms])))
+        self._consumers(list(streams), [keys.GROUP, silent_ms])
         now_ms = self._redis.time()[0] * 1000
         if self._oldest_cancel_ms(now_ms) < (before_ms := now_ms - CANCELS_KEPT_MS):
             self._expire_cancels(before_ms, now_ms - _STALE_MS)
@@ -61,29 +67,35 @@ class Maintenance:
 
     def _expire_cancels(self, before_ms: int, stale_ms: int) -> None:
         # Cancels are for every model, also for one whose workers are all down.
-        models = sorted(queues.queued_models(self._redis))
-        lanes = [(model, lane) for model in models for lane in keys.LANES]
+        found = queues.search(self._redis)
         arguments = [before_ms, stale_ms, _READ_QUEUES_EVERY_S]
-        if stale := [lanes[number] for number in self._trim(queues.lane_keys(models), arguments)]:
+        if stale := [found[number] for number in self._trim(queues.keys_of(found), arguments)]:
             log.warning(
                 "requests have been queued for over 12 hours; unless they are meant to wait, serve "
                 "their model or run encoderq drop",
-                models=sorted({model for model, _ in stale}),
+                models=sorted({queue.model for queue in stale}),
             )
             needed = CancelSet()
-            for model, lane in stale:
-                for labels in self._queued_labels(model, lane, stale_ms):
+            # Also the lanes' other queues, and last, since a Celery task may move to one meanwhile.
+            lanes = {queue[:2] for queue in stale}
+            for queue in (each for each in found if each[:2] in lanes):
+                for labels in self._queued_labels(queue, stale_ms):
                     needed.add((field, value, 1) for field, value in labels)
             self._delete_cancels(before_ms, needed)
 
-    def _queued_labels(self, model: str, lane: Lane, stale_ms: int) -> Iterator[Iterable[Label]]:
-        """Give the labels of a lane's requests, read in the order in which messages move."""
-        for _, fields in self._entries(keys.requests(model, lane), stale_ms):
+    def _queued_labels(self, queue: Queue, stale_ms: int) -> Iterator[Iterable[Label]]:
+        """Give the labels of a queue's requests, read in the order in which messages move."""
+        # A Celery task in a tenant's stream is older than its entry.
+        for _, fields in self._entries(queue.streams[0], "+" if queue.suffix else stale_ms):
+            if b"envelope" in fields:
+                yield self._envelope_labels(fields[b"envelope"])
             found = salvage(fields.get(b"request", b""), "id", "job").items()
             yield [(name, x.decode(errors="replace")) for name, x in found if type(x) is bytes]
-        stream = keys.envelopes(model, lane)
+        if queue.suffix:
+            return
+        stream = keys.envelopes(queue.model, queue.lane)
         envelopes = chain(
-            *map(self._messages, keys.celery_lists(model, lane)),
+            *map(self._messages, queue.lists),
             (fields.get(b"envelope", b"") for _, fields in self._entries(stream, "+")),
             (envelope for _, envelope in self._redis.hscan_iter(f"{stream}:delayed")),
             (fields.get(b"envelope", b"") for _, fields in self._entries(stream, "+")),

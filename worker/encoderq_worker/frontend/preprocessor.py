@@ -82,7 +82,7 @@ class Preprocessor:
             return request, RequestFailure("too_large", message, index)
         try:
             made = params.engine_request(
-                sequences, tokenizer, request.key, request.lane, request.deadline
+                sequences, tokenizer, request.key, request.lane, request.deadline, request.share
             )
         except RequestFailure as failure:
             return request, failure.with_traceback(None)

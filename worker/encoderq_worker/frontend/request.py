@@ -8,6 +8,7 @@ from msgspec import Struct
 from encoderq.keys import Lane
 from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.errors import RequestFailure
+from encoderq_worker.core.types import DEFAULT_SHARE, Share
 from encoderq_worker.engine.request import EngineOutput
 from encoderq_worker.tasks.base import TaskParams
 
@@ -31,6 +32,9 @@ class Request(Struct, eq=False):
     server: bytes = b""
     #: On the monotonic clock.
     claimed_at: float = 0.0
+    is_celery: bool = False
+    #: Of the queue that it was claimed from.
+    share: Share = DEFAULT_SHARE
     #: Names it to the engine.
     key: int = 0
     #: The key under which it was last submitted: its group's.
@@ -53,8 +57,9 @@ class Request(Struct, eq=False):
 
     # How it has ended.
     has_ended: bool = False
-    #: Whether it goes back to Redis unanswered, to wait for its `eta`.
+    #: Whether it goes back to Redis unanswered: to wait for its `eta`, or in this tenant's queue.
     is_delayed: bool = False
+    moves_to: str | None = None
     failure: RequestFailure | None = None
     output: EngineOutput = _NO_OUTPUT
     #: Why the entry is copied to the dead-letter stream, if it is.
@@ -69,8 +74,8 @@ class Request(Struct, eq=False):
         if failure:
             self.output.parts.clear()
 
-    def delay(self) -> None:
-        self.has_ended = self.is_delayed = True
+    def delay(self, moves_to: str | None = None) -> None:
+        self.has_ended, self.is_delayed, self.moves_to = True, True, moves_to
 
     @property
     def status(self) -> str:

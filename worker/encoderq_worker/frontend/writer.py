@@ -1,7 +1,7 @@
 """Writes replies to Redis, a batch at a time, through commit.lua."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import structlog
@@ -10,10 +10,10 @@ from encoderq.retries import LARGE_COMMAND_BYTES, CommandTooLarge
 from encoderq_worker.core.errors import RequestFailure, cancelled, timed_out
 from encoderq_worker.core.inbox import Inbox
 from encoderq_worker.frontend import bulk_pause
-from encoderq_worker.frontend.committer import LATE, LOST, WRITTEN, Committer
+from encoderq_worker.frontend.committer import LATE, LOST, QUEUE_FULL, WRITTEN, Committer
 from encoderq_worker.frontend.context import FrontendContext
-from encoderq_worker.frontend.in_flight import PrefetchLimiter
-from encoderq_worker.frontend.protocols.base import Outcome, RequestProtocol
+from encoderq_worker.frontend.prefetch import PrefetchLimiter
+from encoderq_worker.frontend.protocols.base import Outcome, Protocols
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
 from encoderq_worker.frontend.request import Request
 
@@ -31,7 +31,7 @@ class ResultWriter:
     def __init__(
         self,
         context: FrontendContext,
-        protocols: Mapping[str, RequestProtocol],
+        protocols: Protocols,
         ended: Inbox[list[Request]],
         limiter: PrefetchLimiter,
         workflows: Workflows,
@@ -104,7 +104,7 @@ class ResultWriter:
             log.warning("an entry goes to the dead-letter stream", entry=entry, why=why)
         if not request.id:
             return Outcome("none")
-        protocol = self._protocols[request.origin.stream]
+        protocol = self._protocols[request.is_celery]
         try:
             return protocol.outcome(request)
         except RequestFailure as failure:
@@ -115,12 +115,12 @@ class ResultWriter:
         return protocol.outcome(request)
 
     def _apply(self, call: dict[Request, Outcome], verdicts: list[int | bytes]) -> None:
-        done, answered, delayed, late = [], list[Request](), list[Request](), []
+        done, answered, delayed, refused = [], list[Request](), list[Request](), []
         kept: dict[Request, bytes | None] = {}
         for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):
-            if verdict == LATE:
-                request.end(timed_out())
-                late.append(request)
+            if verdict in (LATE, QUEUE_FULL):
+                request.end(timed_out() if verdict == LATE else _queue_full(request))
+                refused.append(request)
                 continue
             request.output.parts.clear()
             if type(verdict) is bytes:
@@ -131,7 +131,7 @@ class ResultWriter:
                 continue
             done.append(request)
             # A producer that withdraws a request deletes its entry too.
-            if verdict != LOST or request.status == "cancelled":
+            if outcome.kind != "move" and (verdict != LOST or request.status == "cancelled"):
                 (delayed if request.is_delayed else answered).append(request)
         if kept:
             self._workflows.follow(kept)
@@ -141,8 +141,13 @@ class ResultWriter:
             observer.answered(answered)
         self._context.in_flight.remove(done)
         self._limiter.give_back(done)
-        if late:
-            self._ended.put(late)
+        if refused:
+            self._ended.put(refused)
+
+
+def _queue_full(request: Request) -> RequestFailure:
+    message = f"the queue of the tenant {request.moves_to} is at its limit (--max-queued)"
+    return RequestFailure("queue_full", message)
 
 
 def _adopt(request: Request, stored_state: bytes) -> None:

@@ -1,20 +1,11 @@
 """Serves /metrics, /live and /ready. Metrics are made when scraped, so requests pay nothing."""
 
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import accumulate
 from typing import Any
 
 import redis
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    ProcessCollector,
-    generate_latest,
-)
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -24,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from encoderq import queues
+from encoderq.metrics import Check, http_server, queue_metrics
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.core.threads import start_thread
@@ -47,6 +39,12 @@ _OF_A_MODEL: list[tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str,
     (GaugeMetricFamily, "memory_bytes", "memory_bytes", "Memory in use on the device."),
     (GaugeMetricFamily, "gpu_idle_ratio", "gpu_idle_share", "Recent time with no kernel running."),
 ]
+# In the order of `Usage`.
+_OF_A_TENANT = [
+    ("tenant_requests", "Requests answered, by tenant."),
+    ("tenant_tokens", "Their input tokens."),
+    ("tenant_wait_seconds", "Their time from enqueue until they began to run."),
+]
 _LANE = ["model", "lane"]
 
 
@@ -60,9 +58,18 @@ class Metrics(Collector):
         reports = self._reports()
         yield from _engines(reports)
         yield from self._requests()
+        yield from self._tenants()
         # The rest is still worth having while Redis is away.
         with suppress(redis.RedisError):
-            yield from _queues(queues.depths(self._broker.redis, list(reports)))
+            active = queues.active(self._broker.redis, list(reports))
+            yield from queue_metrics(queues.depths_of(self._broker.redis, active))
+
+    def _tenants(self) -> Iterator[Metric]:
+        for place, (name, meaning) in enumerate(_OF_A_TENANT):
+            family = CounterMetricFamily(f"encoderq_{name}", meaning, labels=["model", "tenant"])
+            for labels, usage in self._totals.usage.labelled.items():
+                family.add_metric(labels, usage[place])
+            yield family
 
     def _requests(self) -> Iterator[Metric]:
         counts = self._totals.counts
@@ -105,60 +112,8 @@ def _engines(reports: Reports) -> Iterator[Metric]:
     yield held
 
 
-def _queues(depths: dict[Any, queues.Depth]) -> Iterator[Metric]:
-    depth = GaugeMetricFamily(
-        "encoderq_queue_depth", "Requests in Redis, for all workers.", labels=[*_LANE, "state"]
-    )
-    age = GaugeMetricFamily(
-        "encoderq_queue_age_seconds", "How long the oldest has waited.", labels=_LANE
-    )
-    for lane, found in depths.items():
-        for state in ("waiting", "held", "delayed"):
-            depth.add_metric([*lane, state], getattr(found, state))
-        age.add_metric(lane, found.age_s)
-    yield from (depth, age)
-
-
-#: Gives what is wrong, if anything is.
-Check = Callable[[], str | None]
-
-
 def serve_http(host: str, port: int, metrics: Collector, checks: dict[str, Check]) -> None:
-    registry = CollectorRegistry()
-    registry.register(metrics)
-    ProcessCollector(registry=registry)
-
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path == "/metrics":
-                self._answer(HTTPStatus.OK, generate_latest(registry), CONTENT_TYPE_LATEST)
-            elif path not in checks:
-                self._answer(HTTPStatus.NOT_FOUND, f"try /metrics, {', '.join(checks)}\n".encode())
-            elif problem := checks[path]():
-                self._answer(HTTPStatus.SERVICE_UNAVAILABLE, f"{problem}\n".encode())
-            else:
-                self._answer(HTTPStatus.OK, b"ok\n")
-
-        def _answer(self, status: HTTPStatus, body: bytes, kind: str = "text/plain") -> None:
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_args: Any) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-        def handle_error(self, *_args: Any) -> None:
-            """Ignore a scraper that hangs up."""
-
     try:
-        start_thread("http", Server((host, port), Handler).serve_forever)
+        start_thread("http", http_server(host, port, metrics, checks).serve_forever)
     except OSError as error:
         raise StartupError(f"cannot listen on {host}:{port} (--metrics-port): {error}") from None

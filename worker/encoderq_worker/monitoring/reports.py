@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec import Struct
 
+from encoderq_worker.broker.connection import Broker
 from encoderq_worker.engine.core import EngineCore
 from encoderq_worker.engine.request import Stage
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.monitoring.events import MOST_UNSENT, Event
 from encoderq_worker.monitoring.spans import MOST_RECORDS, SpanRecord
 from encoderq_worker.monitoring.stats import Counts
+from encoderq_worker.monitoring.usage import UsageTotals
 
 
 class HeldRequest(NamedTuple):
@@ -64,10 +66,11 @@ class Report(Struct, frozen=True, kw_only=True):
 class Totals:
     """What has happened since the worker started, in all the front ends that it has had."""
 
-    def __init__(self) -> None:
+    def __init__(self, broker: Broker) -> None:
         self._lock = threading.Lock()
         #: It is replaced, and never changed.
         self.counts = Counts()
+        self.usage = UsageTotals(broker)
         self.answered_at = time.monotonic()
         # Their readers take them out.
         self.events: deque[Event] = deque(maxlen=MOST_UNSENT)
@@ -79,6 +82,7 @@ class Totals:
             self.spans += report.spans
             if report.counts:
                 self.counts += report.counts
+                self.usage.add(report.counts.usage)
                 self.answered_at = time.monotonic()
 
 

@@ -2,13 +2,14 @@
 
 import threading
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from operator import add
 from time import monotonic
 from typing import NamedTuple
 
 from encoderq.presence import STAGES
+from encoderq.tenants import Usage
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.frontend.context import Observer
 from encoderq_worker.frontend.request import Request
@@ -61,6 +62,8 @@ class Counts:
     times: dict[tuple[str, str], Times] = field(default_factory=dict)
     #: By model.
     taken_again: Counter[str] = field(default_factory=Counter)
+    #: By model and tenant. A sum leaves it out, since it has no bound: see `UsageTotals`.
+    usage: dict[tuple[str, str], Usage] = field(default_factory=dict)
 
     def __add__(self, other: "Counts") -> "Counts":
         times = {
@@ -107,8 +110,18 @@ class StatsRecorder(Observer):
         )
         model, lane, offset_s = requests[0].model, requests[0].lane, self._broker.clock_offset_s
         now = monotonic()
-        rows = [moments(request, offset_s, now) for request in requests if not request.failure]
+        every_row = [moments(request, offset_s, now) for request in requests]
+        rows = [
+            row for row, request in zip(every_row, requests, strict=True) if not request.failure
+        ]
+        by_tenant = defaultdict(list)
+        for request, row in zip(requests, every_row, strict=True):
+            by_tenant[request.share.tenant].append((sum(request.output.lengths), row[3] - row[0]))
         with self._lock:
+            usage = self._counts.usage
+            for tenant, its in by_tenant.items():
+                more = Usage(len(its), *map(sum, zip(*its, strict=True)))
+                usage[model, tenant] = usage.get((model, tenant), Usage()).plus(more)
             for (task, status, code), count in kinds.items():
                 self._counts.endings[Ending(model, lane, task or "unknown", status, code)] += count
             if (times := self._counts.times.get((model, lane))) is None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from encoderq.keys import Lane
 from encoderq_kernels import reference
 from encoderq_worker.core.errors import invalid
-from encoderq_worker.core.types import TokenIds
+from encoderq_worker.core.types import DEFAULT_SHARE, Share, TokenIds
 from encoderq_worker.engine.request import Decoding, EngineOutput, EngineRequest
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.tasks.fields import Fields
@@ -55,7 +55,13 @@ class TaskParams(ABC):
         return of_texts(self.texts, tokenizer)
 
     def engine_request(
-        self, sequences: Sequences, tokenizer: Tokenizer, key: int, lane: Lane, deadline: float
+        self,
+        sequences: Sequences,
+        tokenizer: Tokenizer,
+        key: int,
+        lane: Lane,
+        deadline: float,
+        share: Share = DEFAULT_SHARE,
     ) -> EngineRequest:
         """The engine's input. It also keeps what `result` needs, and lets go of the texts."""
         self.tokenizer, self.truncated, self.items = tokenizer, sequences.truncated, sequences.items
@@ -77,6 +83,7 @@ class TaskParams(ABC):
             self.items,
             self.audio_features,
             self.decoding,
+            share,
         )
 
     def next_round(self, _last: EngineRequest, _output: EngineOutput) -> EngineRequest | None:

@@ -16,6 +16,7 @@ class Plan:
     #: The task's own fields.
     options: dict[str, Any]
     redis: str
+    tenant: str
     out: Location
     format: str
     #: It keeps the columns in `keep`, and `query_column`.

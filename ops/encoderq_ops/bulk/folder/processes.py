@@ -120,7 +120,7 @@ class _Sender:
     def run(self, first: Input) -> None:
         plan = self._plan
         window = Window(
-            patient_dispatcher(plan.redis, plan.sample.model),
+            patient_dispatcher(plan.redis, plan.tenant, plan.sample.model),
             plan.items,
             plan.window,
             {**plan.options, "job": plan.job},

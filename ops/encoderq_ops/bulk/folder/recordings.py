@@ -108,7 +108,7 @@ class RecordingJob(InputJob):
     def _hear_again(self, file: bytes) -> TranscribeResult | None:
         plan = self._plan
         fields = {**plan.options, "language": self._language, "job": plan.job}
-        dispatcher = patient_dispatcher(plan.redis, plan.sample.model)
+        dispatcher = patient_dispatcher(plan.redis, plan.tenant, plan.sample.model)
         window = Window(dispatcher, plan.items, 1, fields, revision=plan.sample.revision)
         try:
             with closing(window):

@@ -64,7 +64,9 @@ class Totals:
 
 def run_all(inputs: Sequence[Input], plan: Plan, choices: Choices) -> Totals:
     with Processes(min(choices.processes, len(inputs))) as processes:
-        plan = replace(plan, sample=try_one(plan.redis, choices.model, plan.items, plan.options))
+        plan = replace(
+            plan, sample=try_one(plan.redis, plan.tenant, choices.model, plan.items, plan.options)
+        )
         _refuse_taken_names(plan)
         with drafts_in(plan.out, DRAFTS):
             old, new = Manifest.load(plan.out), Manifest(job=plan.job, settings=plan.settings)
@@ -74,7 +76,11 @@ def run_all(inputs: Sequence[Input], plan: Plan, choices: Choices) -> Totals:
                 plan.out, old, new, inputs, reading=plan.reading, overwrite=choices.overwrite
             )
             if old.job:
-                finish(patient_dispatcher(plan.redis, plan.sample.model).cancel_job(old.job))
+                finish(
+                    patient_dispatcher(plan.redis, plan.tenant, plan.sample.model).cancel_job(
+                        old.job
+                    )
+                )
             totals = Totals(len(inputs) - len(left.to_do), left.failed_rows, left.others)
             unit = "s" if plan.task == "transcribe" else "rows"
             with closing(Progress(0, is_quiet=choices.quiet, unit=unit)) as progress:

@@ -42,6 +42,7 @@ class RunPlan:
     """The settings of a run. `fields` are those of the `embed` task."""
 
     redis: str
+    tenant: str
     model: str | None
     out: Path
     fields: dict[str, Any]
@@ -58,7 +59,7 @@ def embed_file(reader: Reader, plan: RunPlan) -> tuple[Checkpoint, int]:
     rows = chain([next(rows)], rows)  # a file that cannot be read at all leaves nothing behind
     for guess in reader.notes.take_guesses():  # a wrong one should not cost a night
         click.echo(f"{reader.name}: {guess}", err=True)
-    sample = try_one(plan.redis, plan.model, _TEXTS, plan.fields)
+    sample = try_one(plan.redis, plan.tenant, plan.model, _TEXTS, plan.fields)
     settings = {
         "model": sample.model,
         "revision": sample.revision,
@@ -69,7 +70,7 @@ def embed_file(reader: Reader, plan: RunPlan) -> tuple[Checkpoint, int]:
     }
     job = f"embed-{os.urandom(6).hex()}"
     fresh = Checkpoint(job=job, settings=settings, input_bytes=reader.source.size)
-    dispatcher, pace = patient_dispatcher(plan.redis, sample.model), Pace()
+    dispatcher, pace = patient_dispatcher(plan.redis, plan.tenant, sample.model), Pace()
 
     with Spool(plan.out, fresh, sample.vectors, plan.restart) as spool:
         start = spool.state

@@ -1,48 +1,80 @@
--- Claims one lane's entries for one consumer, within its prefetch budget.
+-- Claims one lane's entries for one consumer, within its prefetch budget, and from each tenant in turn.
 --
--- KEYS[1]     encoderq:requests:<model>:<lane>   in both streams, a pending entry is a lease, and
--- KEYS[2]     encoderq:envelopes:<model>:<lane>  its idle time is the lease's age
+-- KEYS[1]     encoderq:requests:<model>:<lane>   in these streams, and in each tenant's, a pending entry
+-- KEYS[2]     encoderq:envelopes:<model>:<lane>  is a lease, and its idle time is the lease's age
 -- KEYS[3...]  Celery's lists, which feed the second stream
+-- ARGV[3]     msgpack: a `PrefetchBudget`
 --
 -- Gives the time; the last cancel, which the worker must have heard before it runs any of this;
--- whether a suspected poison message waits; whether more may wait; and then a list with each entry's
--- stream's number, id, deliveries (negative if it is taken over) and fields. Redis is slow to send a
--- table, so that list is flat, and an entry with only its stream's usual field has just the value.
+-- whether a suspected poison message waits; whether more may wait; how many tenants' names were not
+-- valid; a list with the key and the tenant's weight of each stream that was looked at; and a list with
+-- each entry's stream's place in that, id, deliveries (negative if it is taken over) and fields. Redis is
+-- slow to send a table, so both are flat, and an entry with only its stream's usual field has the value.
 -- include envelopes
+-- include tenants
 local group, consumer = ARGV[1], ARGV[2]
-local count, bytes, most_per_entry = tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+local count, bytes, most_per_entry, reserve_count, reserve_bytes, well_supplied, corrections =
+    unpack((cmsgpack.unpack(ARGV[3])))
 -- 'new', 'expired' (expired leases, then new entries), 'only expired', or 'suspect' (one of those)
-local mode, lease_ms, suspect_deliveries = ARGV[6], ARGV[7], tonumber(ARGV[8])
+local mode, lease_ms, suspect_deliveries = ARGV[4], ARGV[5], tonumber(ARGV[6])
 -- Whether every live worker has had time to renew its leases, since Redis was last away.
-local is_settled = ARGV[9] == '1'
-local NATIVE, CELERY, LISTS = 1, 2, {unpack(KEYS, 3)}
+local is_settled = ARGV[7] == '1'
+local NATIVE, CELERY, LISTS = KEYS[1], KEYS[2], {unpack(KEYS, 3)}
+-- As in prefetch.py.
+local BYTES_A_TOKEN = 4
 
-local USUAL_FIELD = {'request', 'envelope'}
-
-local claimed, filled, suspect_waits = {}, 0, 0
+local model, lane = string.match(NATIVE, '([^:]+):(%a+)$')
+local queues, invalid_names = load_queues(model, lane, corrections)
+local looked_at, claimed, filled, suspect_waits = {}, {}, 0, 0
 
 local function has_budget()
     return count > 0 and bytes > 0
 end
 
-local function take(key, entry, deliveries)
+local function streams_of(queue)
+    if not queue.streams then
+        queue.streams, queue.weight = {}, weight_of(queue.tenant)
+        queue.step, queue.count, queue.bytes = 1, 0, 0
+        for i, key in ipairs(queue.member == '' and {NATIVE, CELERY} or {NATIVE .. ':' .. queue.member}) do
+            queue.streams[i] = {key = key, place = #looked_at / 2, field = key == CELERY and 'envelope' or 'request'}
+            table.insert(looked_at, key)
+            table.insert(looked_at, tostring(queue.weight))
+        end
+    end
+    return queue.streams
+end
+
+local function take(queue, stream, entry, deliveries)
     local fields, size = entry[2], 0
     for i = 2, #fields, 2 do size = size + #fields[i] end
-    count, bytes = count - 1, bytes - (size < most_per_entry and size or most_per_entry)
-    claimed[filled + 1], claimed[filled + 2], claimed[filled + 3] = key - 1, entry[1], deliveries
-    claimed[filled + 4] = #fields == 2 and fields[1] == USUAL_FIELD[key] and fields[2] or fields
+    queue.score = queue.score + size / BYTES_A_TOKEN / queue.weight
+    if size > most_per_entry then size = most_per_entry end
+    count, bytes, queue.count, queue.bytes = count - 1, bytes - size, queue.count + 1, queue.bytes + size
+    claimed[filled + 1], claimed[filled + 2], claimed[filled + 3] = stream.place, entry[1], deliveries
+    claimed[filled + 4] = #fields == 2 and fields[1] == stream.field and fields[2] or fields
     filled = filled + 4
 end
 
-local function take_over(key, leases)
-    for _, lease in ipairs(leases) do
+-- A tenant's stream gets its group here. Whatever else is wrong with it must not stop the others.
+local function call_on(queue, stream, ...)
+    if queue.member == '' then return redis.call(...) end
+    local answer = redis.pcall(...)
+    if answer and answer.err and string.find(answer.err, 'NOGROUP') then
+        redis.pcall('XGROUP', 'CREATE', stream.key, group, '0')
+        answer = redis.pcall(...)
+    end
+    return answer and not answer.err and answer
+end
+
+local function take_over(queue, stream, ...)
+    for _, lease in ipairs(redis.call('XPENDING', stream.key, group, ...)) do
         local id, deliveries = lease[1], lease[4]
         local is_suspect = deliveries >= suspect_deliveries
         if is_suspect then suspect_waits = 1 end
         if is_suspect == (mode == 'suspect') and has_budget() then
             -- Gives nothing, and drops the lease, if the entry has been deleted.
-            local entry = redis.call('XCLAIM', KEYS[key], group, consumer, 0, id)[1]
-            if entry then take(key, entry, -(deliveries + 1)) end
+            local entry = redis.call('XCLAIM', stream.key, group, consumer, 0, id)[1]
+            if entry then take(queue, stream, entry, -(deliveries + 1)) end
         end
     end
 end
@@ -54,44 +86,76 @@ local function is_dead(name)
     return redis.call('EXISTS', sign) == 0 and redis.pcall('PUBSUB', 'NUMSUB', sign)[2] == 0
 end
 
-local function take_expired(key)
-    -- A lease that was requeued is decades old.
-    local idle_ms = is_settled and lease_ms or '1000000000000'
-    take_over(key, redis.call('XPENDING', KEYS[key], group, 'IDLE', idle_ms, '-', '+', 8192))
-    for _, owner in ipairs(is_settled and redis.call('XPENDING', KEYS[key], group)[4] or {}) do
-        if is_dead(owner[1]) then
-            take_over(key, redis.call('XPENDING', KEYS[key], group, '-', '+', 8192, owner[1]))
+local function take_expired(queue)
+    for _, stream in ipairs(streams_of(queue)) do
+        local owners = (call_on(queue, stream, 'XPENDING', stream.key, group) or {})[4]
+        -- A lease that was requeued is decades old.
+        if owners then take_over(queue, stream, 'IDLE', is_settled and lease_ms or '1000000000000', '-', '+', 8192) end
+        for _, owner in ipairs(is_settled and owners or {}) do
+            if is_dead(owner[1]) then take_over(queue, stream, '-', '+', 8192, owner[1]) end
         end
     end
 end
 
-local is_read_out = {}
+-- Gives whether the stream may have more.
+local function read(queue, stream, step)
+    local is_celery = stream.key == CELERY
+    if stream.is_read_out and (not is_celery or move_envelopes(CELERY, LISTS, step) == 0) then return false end
+    local found = call_on(queue, stream, 'XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', stream.key, '>')
+    local entries = found and found[1][2] or {}
+    for i = 1, #entries do take(queue, stream, entries[i], 1) end
+    stream.is_read_out = stream.is_read_out or #entries < step
+    return is_celery or not stream.is_read_out
+end
 
 -- A few entries at a time, because their sizes are known only once they are claimed.
-local function take_new(key, step)
-    if is_read_out[key] and (key == NATIVE or move_envelopes(KEYS[key], LISTS, step) == 0) then
-        return false
+local function take_new(queue)
+    if not has_budget() then return false end
+    local streams, has_more = streams_of(queue), false
+    local mean_bytes = (queue.bytes + 1) / (queue.count + 1)
+    local step = math.min(queue.step, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
+    for _, stream in ipairs(streams) do
+        if not stream.is_done and has_budget() then stream.is_done = not read(queue, stream, math.min(step, count)) end
+        has_more = has_more or not stream.is_done
     end
-    local read = redis.call('XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', KEYS[key], '>')
-    local entries = read and read[1][2] or {}
-    for i = 1, #entries do take(key, entries[i], 1) end
-    is_read_out[key] = is_read_out[key] or #entries < step
+    queue.step, queue.is_read_out = 2 * step, not has_more
     return true
 end
 
-if mode ~= 'new' then
-    take_expired(NATIVE)
-    take_expired(CELERY)
-end
-if mode == 'new' or mode == 'expired' then
-    local step, is_open, all_count, all_bytes = 1, {true, true}, count, bytes
-    while (is_open[NATIVE] or is_open[CELERY]) and has_budget() do
-        for key = NATIVE, CELERY do
-            if is_open[key] and has_budget() then is_open[key] = take_new(key, math.min(step, count)) end
-        end
-        local mean_bytes = (all_bytes - bytes + 1) / (all_count - count + 1)
-        step = math.min(2 * step, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
-    end
+local function take_from(chosen)
+    for _, queue in ipairs(mode == 'new' and {} or chosen) do take_expired(queue) end
+    if mode == 'new' or mode == 'expired' then serve_in_turn(chosen, take_new) end
 end
 
-return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, has_budget() and 0 or 1, claimed}
+local function queues_where(is_chosen)
+    local chosen = {}
+    for _, queue in ipairs(queues) do
+        if is_chosen(queue) then chosen[#chosen + 1] = queue end
+    end
+    return chosen
+end
+
+local function is_unread(queue)
+    return not queue.is_read_out
+end
+
+local function is_short_of_work(queue)
+    return is_unread(queue) and (queue.count or 0) == 0 and not well_supplied[queue.tenant]
+end
+
+local function is_empty(queue)
+    for _, stream in ipairs(queue.streams) do
+        if stream_length(stream.key) > 0 then return false end
+    end
+    return true
+end
+
+take_from(queues_where(is_unread))
+if reserve_count > 0 then
+    count, bytes = reserve_count, reserve_bytes
+    take_from(queues_where(is_short_of_work))
+end
+store_queues(model, lane, queues, is_empty)
+
+local more_may_wait = queues_where(is_unread)[1] and 1 or 0
+return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, more_may_wait, invalid_names, looked_at, claimed}

@@ -15,6 +15,8 @@
 --                      'result'  the key is celery-task-meta-<id>, in the results' database
 --                      'keep'    the same if there is a key, and the entry stays for its workflow
 --                      'delay'   the key is the task's id; the body its eta, when it was sent, its labels
+--                      'move'    the key is a tenant's stream, to which a Celery task goes; the body is
+--                                when the task was sent
 --                      'none'
 --            stream    that of the requests' entries
 --            digest    if not empty, the digest that an entry's first value must have: after a
@@ -28,11 +30,12 @@
 -- Gives a verdict for each outcome: a number, or the final state that was stored before.
 -- include results
 -- include delayed
+-- include enqueue
 local group, outcomes = ARGV[1], cmsgpack.unpack(ARGV[2])
 local reply_ttl_ms, result_ttl_ms, database, result_database = unpack(outcomes, 1, 4)
 local FIRST, FIELDS = 5, 7
 local END_BYTES = 512
-local LOST, WRITTEN, LATE = 0, 1, 2
+local LOST, WRITTEN, LATE, QUEUE_FULL = 0, 1, 2, 3
 local DEAD_ENTRIES, DEAD_TTL_S, DEAD_BYTES = 1000, 7 * 24 * 3600, 65536
 
 ignore_memory_limit()
@@ -85,7 +88,15 @@ local function commit(id, body, place, kind, stream, digest, key, deadline, why)
     if (kind == 'reply' or kind == 'staged') and not can_be(key, 'list') then
         kind, why = 'none', 'its reply key holds something other than a list'
     end
-    local entry = (why ~= '' or kind == 'keep' or kind == 'delay') and redis.call('XRANGE', stream, id, id)[1]
+    if kind == 'move' and not (can_be(key, 'stream') and can_be('encoderq:tenants:' .. model_and_tenant(key), 'set')) then
+        kind, why = 'none', "its tenant's keys hold something other than a queue"
+    end
+    local needs_entry = why ~= '' or kind == 'keep' or kind == 'delay' or kind == 'move'
+    local entry = needs_entry and redis.call('XRANGE', stream, id, id)[1]
+    if entry and kind == 'move' then
+        if redis.call('XLEN', key) >= tenant_limit(key) then return QUEUE_FULL end
+        enqueue(key, 'envelope', entry[2][2], 'sent', body)
+    end
     if entry and why ~= '' then dead_letter(entry, stream, why, kind, key) end
     if entry and kind == 'keep' then return store(key, body) end
     if entry and kind == 'delay' then delay(stream, key, entry[2][2], string.match(body, '(%d+) (%d+) (%x*)')) end

@@ -1,10 +1,11 @@
 """Sequences, and the scheduler that decides which of them hold a slot of the KV cache."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from encoderq.keys import LANES, Lane
+from encoderq_worker.engine.fair_queue import FairQueue
 from encoderq_worker.engine.generation.lookahead import NgramProposer
 from encoderq_worker.engine.micro_batch import BULK_SHARE
 from encoderq_worker.engine.request import Decoding, Generated, RequestState, Stage
@@ -41,7 +42,10 @@ class Sequence:
 
 
 class SlotScheduler:
-    """Gives out KV-cache slots, to requests in turn. Live work preempts bulk, down to its share."""
+    """Gives out KV-cache slots, to tenants and their requests in turn.
+
+    Live work preempts bulk, down to its share.
+    """
 
     def __init__(self, slots: int, max_num_tokens: int, leave: Callable[[Sequence], None]) -> None:
         """Make the slots. `leave` is called with each sequence that is about to lose its own."""
@@ -49,7 +53,7 @@ class SlotScheduler:
         self._leave = leave
         self._kept_for_bulk = min(max(int(BULK_SHARE * slots), 1), slots - 1)
         self.free = list(reversed(range(slots)))
-        self._waiting = {lane: OrderedDict[RequestState, None]() for lane in LANES}
+        self._waiting = {lane: FairQueue() for lane in LANES}
         # In the order in which they started.
         self._running = {lane: dict[Sequence, None]() for lane in LANES}
         self._by_state: dict[RequestState, set[Sequence]] = {}
@@ -84,11 +88,11 @@ class SlotScheduler:
         return self._running[lane]
 
     def add(self, state: RequestState) -> None:
-        self._waiting[state.lane][state] = None
+        self._waiting[state.lane].add(state)
 
     def remove(self, state: RequestState) -> None:
         """Note a request for `release_ended`, since its slots may be in a step."""
-        self._waiting[state.lane].pop(state, None)
+        self._waiting[state.lane].remove(state)
         if state in self._by_state:
             self._ended.append(state)
 
@@ -98,7 +102,9 @@ class SlotScheduler:
                 self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
+        had = len(sequence.tokens)
         self._leave(sequence)
+        self._waiting[sequence.state.lane].charge(sequence.state.tenant, len(sequence.tokens) - had)
         self.free.append(sequence.slot)
         del self._running[sequence.state.lane][sequence]
         self._by_state[sequence.state].remove(sequence)
@@ -143,14 +149,17 @@ class SlotScheduler:
     def _next(self, lane: Lane, tokens: int) -> Sequence | None:
         if lane == "bulk" and (paused := _first_alive(self._paused)):
             return self._paused.popleft() if paused.length <= tokens else None
-        state = next(iter(self._waiting[lane]), None)
-        if state is None or state.lengths[state.scheduled] > tokens:
+        if not (waiting := self._waiting[lane]):
             return None
+        state = next(iter(requests := waiting.in_turn()[0]))
+        if (length := state.lengths[state.scheduled]) > tokens:
+            return None
+        waiting.charge(state.tenant, length)
         state.scheduled += 1
         if state.scheduled < len(state.lengths):
-            self._waiting[lane].move_to_end(state)
+            requests.move_to_end(state)
         else:
-            del self._waiting[lane][state]
+            waiting.remove(state)
         return Sequence(state, state.scheduled - 1)
 
     def _seat(self, sequence: Sequence) -> Sequence:

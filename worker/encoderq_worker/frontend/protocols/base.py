@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.frontend.request import Request
@@ -29,9 +28,7 @@ class Outcome(Struct, frozen=True, gc=False):
 
 
 class RequestProtocol(Protocol):
-    """How requests are read from one kind of stream, and how their replies are written."""
-
-    def stream(self, lane: Lane) -> str: ...
+    """How requests are read from one kind of entry, and how their replies are written."""
 
     def identify(self, request: Request, entry: EntryFields) -> None:
         """Read only as much as it takes to answer. This is safe for an entry that kills workers."""
@@ -41,6 +38,13 @@ class RequestProtocol(Protocol):
 
     def outcome(self, request: Request) -> Outcome:
         """Encode the reply. It raises `RequestFailure` if the result cannot be given."""
+
+
+class Protocols(NamedTuple):
+    """A request's `is_celery` is the index of its own."""
+
+    native: RequestProtocol
+    celery: RequestProtocol
 
 
 def commit_deadline_ms(request: Request) -> float:

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from encoderq import keys, wire
-from encoderq.keys import Lane
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import RequestFailure, invalid
 from encoderq_worker.core.types import with_text_keys
@@ -32,9 +31,6 @@ class NativeProtocol:
         self._spec = spec
         self._precision = precision
         self._config = config
-
-    def stream(self, lane: Lane) -> str:
-        return keys.requests(self._spec.name, lane)
 
     def identify(self, request: Request, entry: EntryFields) -> None:
         with suppress(RequestFailure):

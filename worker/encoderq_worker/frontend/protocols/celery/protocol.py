@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from encoderq import keys
-from encoderq.keys import Lane
 from encoderq.tasks import TASKS
 from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
@@ -38,9 +37,6 @@ class CeleryProtocol:
         self._config = config
         self._most_bytes = config.max_request_bytes * 4 // 3 + _HEADER_BYTES
 
-    def stream(self, lane: Lane) -> str:
-        return keys.envelopes(self._spec.name, lane)
-
     def identify(self, request: Request, entry: EntryFields) -> None:
         message, embed = decoding.salvage(entry.get(b"envelope", b""))
         with suppress(RequestFailure):
@@ -66,18 +62,28 @@ class CeleryProtocol:
 
         if type(parent := headers.get("traceparent")) is str:
             request.traceparent = parent[:128]
-        read_params(request, _fields(headers, args, kwargs), self._spec, self._config)
-        taken_ms = request.enqueued_ms
+        fields, taken_ms = _fields(headers, args, kwargs), request.enqueued_ms
+        sent_ms, tenant = int(entry.get(b"sent", taken_ms)), _tenant(fields.pop("tenant", None))
+        is_moved = keys.suffix_of(request.origin.stream) != ""
+        is_early = envelope.eta_ms > taken_ms < envelope.expires_ms and not is_moved
+        if tenant != keys.DEFAULT_TENANT and not is_moved and not is_early:
+            request.enqueued_ms = sent_ms
+            request.delay(moves_to=tenant)
+            return
+        read_params(request, fields, self._spec, self._config)
         envelope.limit_s = min(envelope.limit_s, (request.deadline_ms - taken_ms) / 1000)
         request.deadline_ms = min(taken_ms + 1000 * envelope.limit_s, envelope.expires_ms)
-        request.enqueued_ms = int(entry.get(b"sent", taken_ms))
-        if envelope.eta_ms > taken_ms < envelope.expires_ms:
+        request.enqueued_ms = sent_ms
+        if is_early:
             request.delay()
 
     def outcome(self, request: Request) -> Outcome:
         envelope: Envelope = request.envelope
         if envelope.is_continued:
             return Outcome("none")
+        if request.is_delayed and request.moves_to:
+            stream = keys.requests(request.model, request.lane, request.moves_to)
+            return Outcome("move", stream, 0, b"%d" % request.enqueued_ms)
         if request.is_delayed:
             due_ms = min(envelope.eta_ms, envelope.expires_ms)
             labels = "".join(map(digest, shared_labels(request)))
@@ -173,6 +179,14 @@ def _fields(headers: dict[str, Any], args: object, kwargs: object) -> dict[str, 
             )
         fields[first] = args[0]
     return fields
+
+
+def _tenant(given: object) -> str:
+    try:
+        name = keys.DEFAULT_TENANT if given is None else as_identifier(given, "tenant")
+        return keys.check_tenant_name(name)
+    except ValueError:
+        raise invalid(f"tenant must be {keys.NAME_RULE}") from None
 
 
 def _labels(stamps: object) -> tuple[tuple[str, str], ...]:
