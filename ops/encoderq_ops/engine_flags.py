@@ -1,7 +1,7 @@
 """The flags that set up a worker, made from `WorkerConfig`, and the objects that they become."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,7 +49,6 @@ def configure(settings: dict[str, Any]) -> WorkerConfig:
     from encoderq_worker.core.log import configure_logging
 
     given = {name: value for name, value in settings.items() if value is not None}
-    given.pop("max_model_len", None)
     configure_logging(given.pop("log_level"), given.pop("log_format"))
     for variable, value in ignored_variables().items():
         why = "a variable is ignored, since it holds the address of a Kubernetes service"
@@ -62,7 +61,4 @@ def load_spec(model: str, max_model_len: int | None = None) -> "ModelSpec":
     from encoderq_worker import ModelSpec
 
     name, source, revision = split_model(model)
-    spec = ModelSpec.load(source, name, revision)
-    if max_model_len and max_model_len < spec.max_tokens and not spec.takes_audio:
-        return replace(spec, max_tokens=max_model_len)
-    return spec
+    return ModelSpec.load(source, name, revision).adjusted(max_model_len=max_model_len)

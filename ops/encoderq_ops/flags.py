@@ -73,6 +73,8 @@ def flag_of(setting: Field[Any]) -> Callable[[Command], Command]:
     options = {"default": default, "help": about["help"] + shown, "metavar": about.get("metavar")}
     if hint is bool:
         return switch(name, **options) if default else flag(f"--{name}", is_flag=True, **options)
+    if get_origin(hint) is tuple:
+        return flag(f"--{name}", multiple=True, **options)
     least, most = about.get("least"), about.get("most")
     types: dict[object, click.ParamType[Any]] = {
         int: click.IntRange(1 if least is None else least, most),

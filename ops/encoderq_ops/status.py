@@ -84,8 +84,13 @@ def render(now: Status, earlier: Status | None = None) -> str:
         table(["model", "lane", "workers", "waiting", "held", "delayed", "oldest"], lanes)
         or "No model has been served or asked for.",
         *_tenants(now),
-        table(heads, workers) or "No worker is alive. Start one with: encoderq worker --model ID",
+        *([table(heads, workers)] if workers else []),
     ]
+    if not now["workers"]:
+        parts.append("No worker is alive. Start one with: encoderq worker --model ID")
+    if empty := [worker for worker, beat in now["workers"].items() if not beat["models"]]:
+        names = ", ".join(map(_cell, empty))
+        parts.append(f"No model is served by {names}. Add one with: encoderq models add ID")
     if (memory := now["redis"]) and 0 < memory["maxmemory"] < memory["used_bytes"]:
         parts.append(
             f"Redis is full, and refuses new requests: it uses {memory['used_bytes']:,} bytes, and "

@@ -23,7 +23,12 @@ def read_heartbeats(answer: list[Any]) -> dict[str, dict[str, Any]]:
     """`live_workers`, from Redis's answer to `ASK_FOR_HEARTBEATS`."""
     now_ms, flat = answer
     beats = zip(flat[::2], map(msgpack.unpackb, flat[1::2]), strict=True)
-    return {name.decode(): beat for name, beat in beats if beat["expires_ms"] > now_ms}
+    return {
+        # Lua writes an empty map as a list.
+        name.decode(): beat | {key: {} for key in ("models", "reports") if not beat.get(key)}
+        for name, beat in beats
+        if beat["expires_ms"] > now_ms
+    }
 
 
 def served_models(workers: dict[str, dict[str, Any]]) -> list[str]:

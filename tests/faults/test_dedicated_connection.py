@@ -26,8 +26,9 @@ def test_any_word_arrives_as_it_was_and_a_script_loads_itself(site, echo):
 
 def test_a_refused_command_leaves_no_answer_behind(site, echo):
     ours = DedicatedConnection(site.redis)
-    with pytest.raises(redis.ResponseError, match="unknown command"):
-        ours.run_after([("NONSENSE",)], echo, [], ["first"])
+    refusal, answer = ours.run_after([("NONSENSE",)], echo, [], ["first"])
+    assert isinstance(refusal, redis.ResponseError)
+    assert answer == [[], [b"first"]]
     assert ours.run(echo, [], ["second"]) == [[], [b"second"]]
 
 

@@ -10,16 +10,10 @@ from encoderq.testing import FakeClient
 from encoderq_ops.processes import free_port
 from tests.support.celery_side import message, push, state
 from tests.support.models import assert_vectors_of
-from tests.support.site import Site, encoderq, eventually, http_get, log_of, vectors_in
+from tests.support.site import Site, eventually, http_get, log_of, vectors_in
 
 LONG, SHORT = "a " * 30, "b b"
 SMALL_BATCHES = ("--max-num-tokens", 64)
-
-
-def command(site, *arguments):
-    finished = encoderq(*arguments, "--redis", site.url)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
 
 
 def tokens_of(texts, kind):
@@ -46,7 +40,7 @@ def test_a_request_overtakes_another_tenants_backlog(served, lane, backlog_of):
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_tenants_share_tokens_by_weight_whatever_their_texts_length(site, workers):
-    command(site, "tenants", "set", "short", "--weight", 3)
+    site.command("tenants", "set", "short", "--weight", 3)
     for _ in range(workers):
         site.start_worker(*SMALL_BATCHES, faulty=True)
     writes = site.redis.pipeline()
@@ -90,20 +84,20 @@ def test_every_client_sets_the_tenant(site):
 def test_bulk_commands_set_the_tenant(served, tmp_path, words):
     (file := tmp_path / "in.txt").write_text("a\nb\n")
     out, tenant = tmp_path / "out.npy", f"bulk-{len(words)}"
-    command(served, *words, file, "--out", out, "--tenant", tenant)
+    served.command(*words, file, "--out", out, "--tenant", tenant)
     stream = served.redis.xinfo_stream(f"{served.stream('bulk')}:{tenant}")
     assert stream["entries-added"] >= 1
 
 
 def test_each_tenant_has_its_own_limit(site):
-    assert "at most 2 queued" in command(site, "tenants", "set", "ads", "--max-queued", 2)
+    assert "at most 2 queued" in site.command("tenants", "set", "ads", "--max-queued", 2)
     with Client(site.url, model=site.model, max_queued=3, queue_timeout_s=0) as client:
         for tenant, most, limit in [("ads", 2, "--max-queued"), ("search", 3, r"\(max_queued")]:
             for _ in range(most):
                 client.submit("embed", texts="a", tenant=tenant)
             with pytest.raises(QueueFull, match=f"holds {most} requests.*{limit}"):
                 client.submit("embed", texts="a", tenant=tenant)
-        assert "no limit" in command(site, "tenants", "set", "ads", "--max-queued", 0)
+        assert "no limit" in site.command("tenants", "set", "ads", "--max-queued", 0)
         client.submit("embed", texts="a", tenant="ads")
 
 
@@ -163,18 +157,18 @@ def test_a_tenants_dead_letter_is_replayed(served):
     served.send(tenant="search", texts=["a"], reply_to="blocked")
     eventually(lambda: served.redis.xlen(keys.DEAD))
     served.redis.delete("encoderq:replies:blocked")
-    command(served, "dead", "replay", "--all")
+    served.command("dead", "replay", "--all")
     assert served.reply("blocked")["status"] == "ok"
 
 
 def test_status_and_drop_cover_every_tenant(site):
     site.send_many(2, "bulk", "ads", texts=["a"])
     site.send(tenant="search", texts=["a"])
-    model = json.loads(command(site, "status", "--json"))["models"]["tiny"]
+    model = json.loads(site.command("status", "--json"))["models"]["tiny"]
     assert [model["queues"][lane]["waiting"] for lane in keys.LANES] == [1, 2]
     assert model["tenants"]["ads"]["bulk"]["waiting"] == 2
-    assert "bulk  ads" in command(site, "status")
-    assert "3 request(s)" in command(site, "drop", "tiny", "--yes")
+    assert "bulk  ads" in site.command("status")
+    assert "3 request(s)" in site.command("drop", "tiny", "--yes")
     assert site.redis.keys() == []
 
 
@@ -193,7 +187,7 @@ def test_usage_is_counted_with_a_bound_on_labels_and_outlives_the_worker(tmp_pat
         eventually(lambda: line in http_get(port, "/metrics")[1])
         eventually(lambda: len(queues.active(site.redis, ["tiny"])) == len(keys.LANES))
         worker.stop()
-        rows = map(json.loads, command(site, "tenants", "list", "--json").splitlines())
+        rows = map(json.loads, site.command("tenants", "list", "--json").splitlines())
         by_name = {row["tenant"]: row for row in rows}
         assert len(by_name) == 152
         assert (by_name["search"]["requests"], by_name["search"]["tokens"]) == (3, 24)

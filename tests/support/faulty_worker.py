@@ -7,7 +7,8 @@ nan     that text's vector is NaN
 crash   the engine's process is killed
 lost    the device is gone
 
-The text "segfault" kills the process that tokenises it.
+The text "segfault" kills the process that tokenises it. TEST_FREE_BYTES is how much memory
+seems to be free.
 
 Every text that is launched goes to the list `test:launched`, as its tokens joined up, and every
 text that is tokenised to the set `test:tokenised`.
@@ -26,7 +27,7 @@ from redis.retry import Retry
 
 from encoderq.connection import connect
 from encoderq_ops.cli import main
-from encoderq_worker.app import worker
+from encoderq_worker.app import model_manager
 from encoderq_worker.backends.base import EngineLost
 from tests.support.models import VOCABULARY
 
@@ -35,7 +36,7 @@ def _redis():
     return connect(sys.argv[sys.argv.index("--redis") + 1], Retry(ConstantBackoff(0.05), -1))
 
 
-class FaultyTokenizer(worker.Tokenizer):
+class FaultyTokenizer(model_manager.Tokenizer):
     def __init__(self, spec):
         super().__init__(spec)
         self._redis = _redis()
@@ -85,7 +86,9 @@ class FaultyBackend:
 
 
 if __name__ == "__main__":
-    open_real = worker.open_backend
-    worker.open_backend = lambda *arguments: FaultyBackend(open_real(*arguments))
-    worker.Tokenizer = FaultyTokenizer
+    open_real = model_manager.open_backend
+    model_manager.open_backend = lambda *arguments: FaultyBackend(open_real(*arguments))
+    model_manager.Tokenizer = FaultyTokenizer
+    if free_bytes := os.environ.get("TEST_FREE_BYTES"):
+        model_manager.free_memory_bytes = lambda: int(free_bytes)
     main()

@@ -144,7 +144,8 @@ class Site(ExitStack):
     def new_worker(self, *arguments, faulty=False, model=None, **variables):
         options = {"program": FAULTY_PROGRAM if faulty else WORKER_PROGRAM}
         log = self.folder / f"worker{len(self.workers)}.log"
-        arguments = ("--model", str(model or self.model_folder), *map(str, arguments))
+        served = () if model is False else ("--model", model or self.model_folder)
+        arguments = map(str, (*served, *arguments))
         self.workers.append(
             LocalWorker(self.url, log, *arguments, environment=environment(**variables), **options)
         )
@@ -165,6 +166,12 @@ class Site(ExitStack):
 
     def celery(self, *arguments):
         return run_module("celery", "-A", "encoderq.celery", *arguments, ENCODERQ_REDIS=self.url)
+
+    def command(self, *arguments):
+        """What a command prints, which must succeed."""
+        finished = encoderq(*arguments, "--redis", self.url)
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
 
     def stream(self, lane="live"):
         return f"encoderq:requests:{self.model}:{lane}"

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, EngineLost
 from encoderq_worker.core.errors import cancelled
+from encoderq_worker.core.types import DEFAULT_SHARE, Share
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.core import EngineInfo
 from encoderq_worker.engine.executor import Executor
@@ -27,11 +28,13 @@ class Bench(Driver):
 
     max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
     buckets = (10, 20, 40)
+    #: With several tenants, admission may go up to twice its limits.
+    slack = 1
 
-    def __init__(self, priority=0, activity=None, overtaken=TOKENS):
+    def __init__(self, priority=0, activity=None, overtaken=TOKENS, room=1):
         self.priority_num_tokens, self.overtaken_num_tokens = priority, overtaken
         self.now, self.is_slow, self.watched = 0.0, False, []
-        self.capacity = CapacityScheduler(ADMITTED, OUTPUT_BYTES)
+        self.capacity = CapacityScheduler(room * ADMITTED, room * OUTPUT_BYTES)
         executor = Executor(self, self.capacity, lambda: self.now, activity)
         self.drive(executor, EngineInfo("fp32", TEXTS, TOKENS, CAPPED))
         self.numbers, self.owners, self.texts_of = count(), {}, {}
@@ -71,12 +74,12 @@ class Bench(Driver):
         self.client.submit(prepared)
         return [request for request, _ in prepared]
 
-    def prepare(self, *lengths, lane="live", allotted=math.inf):
+    def prepare(self, *lengths, lane="live", allotted=math.inf, share=DEFAULT_SHARE):
         request = self.new_request(lane, allotted)
         numbers = self.texts_of[request] = [next(self.numbers) for _ in lengths]
         self.owners |= dict.fromkeys(numbers, request)
         place, ids = (request.key, lane, request.deadline), np.repeat(numbers, lengths)
-        return request, EngineRequest(*place, ids, list(lengths), 4 * len(lengths))
+        return request, EngineRequest(*place, ids, list(lengths), 4 * len(lengths), share=share)
 
     def step(self, times=1):
         for _ in range(times):
@@ -84,8 +87,9 @@ class Bench(Driver):
                 super().step()  # it only collects that batch
             super().step()
             for lane, admitted in self.capacity.admitted.items():
-                assert len(admitted) <= ADMITTED
-                assert self.capacity.reserved_bytes[lane] <= OUTPUT_BYTES or len(admitted) == 1
+                assert len(admitted) <= self.slack * ADMITTED
+                reserved = self.capacity.reserved_bytes[lane]
+                assert reserved <= self.slack * OUTPUT_BYTES or len(admitted) == 1
 
     def finish(self):
         """Runs to the end, and checks all that must hold then."""
@@ -379,6 +383,45 @@ def test_a_lost_device_ends_the_loop_and_answers_nothing(bench):
     with pytest.raises(EngineLost):
         bench.step(2)
     assert not bench.delivered
+
+
+def tenants_bench(room=1):
+    bench = Bench(room=room)
+    bench.slack = 2 * room
+    return bench
+
+
+def test_a_tenant_is_admitted_and_runs_next_although_another_fills_the_lane():
+    bench = tenants_bench()
+    for _ in range(20):
+        bench.submit(*[20] * 10, lane="bulk")
+    bench.step(3)
+    launched, quick = len(bench.batches), bench.submit(3, lane="bulk", share=Share("search", 1))
+    bench.step()
+    assert bench.batches[launched][0] is quick
+
+
+@pytest.mark.parametrize(("long", "short"), [(3, 1), (1, 3)])
+def test_tokens_follow_weights_although_short_texts_would_fill_every_gap(long, short):
+    bench = tenants_bench(room=8)
+    owners = set()
+    for _ in range(60):
+        owners.add(bench.submit(*[23] * 7, lane="bulk", share=Share("long", long)))
+        for _ in range(3):
+            bench.submit(*[4] * 7, lane="bulk", share=Share("short", short))
+    bench.step(200)
+    is_long = [owner in owners for batch in bench.batches for owner in batch]
+    tokens = 23 * sum(is_long), 4 * is_long.count(False)
+    assert tokens[0] / tokens[1] == pytest.approx(long / short, rel=0.1)
+
+
+def test_a_tenant_that_keeps_coming_back_starves_no_other():
+    bench = tenants_bench()
+    steady = bench.submit(*[40] * 15, lane="bulk")
+    for _ in range(40):
+        bench.submit(40, lane="bulk", share=Share("returning", 1))
+        bench.step()
+    assert steady.has_ended
 
 
 ACTIONS = st.one_of(

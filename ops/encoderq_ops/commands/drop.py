@@ -30,7 +30,9 @@ def command(name: str, redis: str) -> None:
         tenants = [*starmap(keys.active_tenants, lanes), *starmap(keys.idle_tenants, lanes)]
         writes = connection.pipeline(transaction=False)
         writes.unlink(*queues.keys_of(found), *delayed, *tenants, keys.tenants(name))
-        if not any(writes.hdel(keys.MODELS, name).hdel(keys.WEIGHTS, name).execute()):
+        for names in (keys.MODELS, keys.WEIGHTS, keys.DESIRED):
+            writes.hdel(names, name)
+        if not any(writes.execute()):
             raise click.ClickException(f"there is no queue for {name}; see encoderq status")
     count = sum(depth.waiting + depth.held + depth.delayed for depth in depths)
     click.echo(f"Dropped {name}, with {count:,} request(s).")

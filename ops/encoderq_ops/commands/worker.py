@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -40,16 +39,13 @@ def _read_prompts(_context: click.Context, _flag: click.Parameter, given: tuple[
 def _with_prompts(
     specs: list["ModelSpec"], by_model: dict[str | None, dict[str, str]]
 ) -> list["ModelSpec"]:
-    if None in by_model and len(specs) > 1:
+    if None in by_model and len(specs) != 1:
         raise click.BadParameter(_PROMPTS_FORM, param_hint="--prompts")
     if unknown := by_model.keys() - {None, *(spec.name for spec in specs)}:
         names = ", ".join(spec.name for spec in specs)
         raise click.UsageError(f"--prompts names {unknown.pop()!r}, but the models are {names}")
     given = [by_model.get(None, {}) | by_model.get(spec.name, {}) for spec in specs]
-    return [
-        replace(spec, prompts={**spec.prompts, **prompts}) if prompts else spec
-        for spec, prompts in zip(specs, given, strict=True)
-    ]
+    return [spec.adjusted(prompts=prompts) for spec, prompts in zip(specs, given, strict=True)]
 
 
 class _Json(click.types.StringParamType):
@@ -64,7 +60,6 @@ class _Json(click.types.StringParamType):
     "--model",
     "models",
     multiple=True,
-    required=True,
     metavar="[NAME=]ID[@REVISION]",
     help="A Hugging Face id or a folder. Repeat it to serve several.",
 )
@@ -82,6 +77,10 @@ class _Json(click.types.StringParamType):
 @log_flags
 def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
     """Serve models from Redis. With --gpu all or a list, start one worker for each GPU."""
+    if not models and not settings["allow_model"]:
+        raise click.UsageError(
+            "Missing option '--model'. Or give --allow-model, to add models later"
+        )
     with worker_package():
         from encoderq_worker import serve
 

@@ -4,9 +4,11 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from queue import Queue
 from typing import NamedTuple, Protocol
 
 import redis
@@ -14,7 +16,7 @@ import redis
 from encoderq.connection_classes import deadline
 from encoderq.keys import Lane
 from encoderq.retries import moment
-from encoderq_worker.app.pipeline import Pipeline
+from encoderq_worker.app.pipelines import Models, Pipelines
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.streams import Origin
 from encoderq_worker.core.config import WorkerConfig
@@ -29,11 +31,9 @@ from encoderq_worker.frontend.engine_client import EngineClient, Engines, progre
 from encoderq_worker.frontend.in_flight import InFlightRequests
 from encoderq_worker.frontend.leases import RENEWALS_A_LEASE, Leases
 from encoderq_worker.frontend.maintenance import SWEEP_EVERY_S, Maintenance
-from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp
 from encoderq_worker.frontend.protocols.celery.protocol import cancel_labels
 from encoderq_worker.frontend.request import Request
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.monitoring.events import EventRecorder, sizes, task_name
 from encoderq_worker.monitoring.reports import HeldRequest, Report
 from encoderq_worker.monitoring.spans import SpanRecorder
@@ -42,8 +42,6 @@ from encoderq_worker.monitoring.stats import StatsRecorder
 #: How long a worker that stops waits for Redis to answer.
 LAST_WORDS_S = 2.0
 
-Models = Mapping[str, tuple[ModelSpec, Tokenizer]]
-
 
 class FrontendPlan(NamedTuple):
     config: WorkerConfig
@@ -51,7 +49,6 @@ class FrontendPlan(NamedTuple):
     #: Its lanes, each with the number of front ends that serve it.
     lanes: dict[Lane, int]
     first_key: int
-    engines: dict[str, EngineInfo]
     result_database: int
     is_standby: bool
 
@@ -75,8 +72,8 @@ class Frontend:
         *,
         new_inbox: Callable[[], Inbox[list[Request]]] = Inbox,
     ) -> None:
-        """Starts to read the stored cancels. Nothing is claimed before `start`."""
-        config, names, in_flight = plan.config, list(models), InFlightRequests()
+        """Set it up, with no model yet. `models` are those that this process has read already."""
+        config, in_flight, clients = plan.config, InFlightRequests(), dict[str, EngineClient]()
         self._supervisor = supervisor
         self._stats, self._spans = StatsRecorder(broker), SpanRecorder(broker)
         self._events = EventRecorder(config.event_rate, config.frontends or 1)
@@ -85,49 +82,64 @@ class Frontend:
             consumer_name=plan.consumer_name,
             broker=broker,
             in_flight=in_flight,
-            cancels=CancelFollower(broker, in_flight, names, self._cancel),
+            cancels=CancelFollower(broker, in_flight, clients, self._cancel),
             result_database=plan.result_database,
             observers=[self._stats, self._spans, self._events],
-            engines={x: EngineClient(engines, x, plan.engines[x], new_inbox) for x in names},
+            engines=clients,
             keys=count(plan.first_key),
             is_standby=plan.is_standby,
         )
-        canvas_app = CanvasApp(context)
-        self._pipelines = [
-            Pipeline(context, spec, tokenizer, canvas_app, lane=lane, frontends=frontends)
-            for spec, tokenizer in models.values()
-            for lane, frontends in plan.lanes.items()
-        ]
+        self._pipelines = Pipelines(context, plan.lanes, models, engines, new_inbox)
         self._leases = Leases(context)
         self._maintenance = Maintenance(
-            broker, in_flight, names, cancel_labels, context.cancels.replay_soon
+            broker, in_flight, clients, cancel_labels, context.cancels.replay_soon
         )
         self._last_suspect: Origin | None = None
         self._errand: threading.Thread | None = None
-        start_thread("cancels", context.cancels.run)
+        # By model: set when nothing more is to be claimed for it.
+        self._stopping: dict[str, threading.Event] = {}
+        self._changes: Queue[Callable[[], object]] = Queue()
+        start_thread("changes", self._make_changes)
+
+    def add_model(self, name: str, info: EngineInfo, unread: ModelSpec | None) -> None:
+        stopping = self._stopping[name] = threading.Event()
+        self._changes.put(partial(self._pipelines.add, name, info, unread, stopping))
+
+    def remove_model(self, name: str) -> None:
+        def run() -> None:
+            if self._errand:
+                self._errand.join()
+            self._pipelines.remove(name)
+
+        self._stopping.pop(name).set()
+        self._changes.put(run)
+
+    def read_cancels(self) -> None:
+        """Start to read the stored cancels, for the models that have been added."""
+        self._changes.put(lambda: start_thread("cancels", self._context.cancels.run))
 
     def start(self) -> None:
+        """Start claiming."""
+
         def run() -> None:
             context = self._context
             context.cancels.has_replayed.wait()
-            for pipeline in self._pipelines:
-                pipeline.start()
+            self._pipelines.start()
             renewal_s = context.config.lease_s / RENEWALS_A_LEASE
             context.broker.repeat("leases", self._leases.renew, renewal_s)
             context.broker.repeat("maintenance", self._maintenance.sweep, SWEEP_EVERY_S)
 
-        start_thread("start", run)
+        self._changes.put(run)
 
     def deliver(self, model: str, outputs: list[EngineOutput]) -> None:
-        self._context.engines[model].process_outputs(outputs)
+        if engine := self._context.engines.get(model):
+            engine.process_outputs(outputs)
 
     def pause_claims(self, is_paused: bool) -> None:
         self._context.claim_pause.switch(is_paused)
 
     def stop_claiming(self, model: str) -> None:
-        for pipeline in self._pipelines:
-            if pipeline.model == model:
-                pipeline.stopping.set()
+        self._stopping[model].set()
 
     def try_suspects(self, seconds: float) -> None:
         """Run suspected poison messages one at a time, for so long. Claims must be paused."""
@@ -151,18 +163,19 @@ class Frontend:
         def run() -> None:
             # If Redis is away, the leases expire by themselves.
             with suppress(redis.RedisError), deadline(moment(LAST_WORDS_S)):
-                self._leases.requeue()
+                self._leases.requeue(self._context.in_flight.snapshot())
 
         self._context.broker.closed.set()
         self._start_errand(run)
 
     def report(self, in_engine: Progress, lists_requests: bool) -> None:
         """Send a report. `in_engine` is how far the engines have got with our requests."""
-        context, pipelines, broker = self._context, self._pipelines, self._context.broker
+        context, broker = self._context, self._context.broker
         # In this order, so that one which is no longer claiming has told all that it holds.
         has_errand = self._errand is not None and self._errand.is_alive()
-        is_receiving = any(each.is_receiving for each in pipelines)
-        is_claiming = is_receiving and not context.claim_pause.has_taken_effect
+        is_changing, pipelines = self._changes.unfinished_tasks > 0, list(self._pipelines)
+        receiving = {each.model for each in pipelines if each.is_receiving}
+        is_claiming = bool(receiving) and not context.claim_pause.has_taken_effect
         held = context.in_flight.snapshot()
         report = Report(
             pid=os.getpid(),
@@ -176,13 +189,20 @@ class Frontend:
             failed_at=broker.failed_at,
             refused_at=broker.refused_at,
             refusal=broker.refusal,
-            is_ready=context.cancels.has_replayed.is_set(),
+            is_ready=context.cancels.has_replayed.is_set() and not is_changing,
+            models={each.model: each.model in receiving for each in pipelines},
             is_claiming=is_claiming,
             has_errand=has_errand,
             suspect_waits=any(x.consumer.suspect_waits and x.is_receiving for x in pipelines),
             holds_suspect=self._last_suspect in context.in_flight,
         )
         self._supervisor.reported(report)
+
+    def _make_changes(self) -> None:
+        """What takes long is done here, in order, so that reports go on meanwhile."""
+        while True:
+            self._changes.get()()
+            self._changes.task_done()
 
     def _start_errand(self, run: Callable[[], None]) -> None:
         self._errand = start_thread("errand", run)
@@ -192,7 +212,8 @@ class Frontend:
         for request in requests:
             by_model[request.model].append(request)
         for model, covered in by_model.items():
-            self._context.engines[model].abort(covered, cancelled())
+            if engine := self._context.engines.get(model):
+                engine.abort(covered, cancelled())
 
 
 def _shown(request: Request, in_engine: Progress) -> HeldRequest:

@@ -7,6 +7,7 @@ from encoderq_worker.app.frontend import Frontend, FrontendPlan
 from encoderq_worker.core.errors import RequestFailure
 from encoderq_worker.engine.core import EngineCore
 from encoderq_worker.engine.request import EngineOutput, EngineRequest, Progress
+from encoderq_worker.frontend.engine_client import EngineName
 from encoderq_worker.monitoring.reports import HeldRequest, Report
 
 #: A request's key is its front end's number times this, plus that front end's own count.
@@ -44,12 +45,14 @@ class FrontendHandle:
         #: Each report sets it to 0, and `Frontends` counts it up.
         self.silent_s = 0.0
 
-    def submit(self, model: str, requests: list[EngineRequest]) -> None:
-        self._engines[model].executor.submit(requests)
+    def submit(self, engine: EngineName, requests: list[EngineRequest]) -> None:
+        if found := self._find(*engine):
+            found.executor.submit(requests)
         self.is_active = True
 
-    def terminate(self, model: str, keys: Container[int], reason: RequestFailure) -> None:
-        self._engines[model].executor.terminate(keys, reason)
+    def terminate(self, engine: EngineName, keys: Container[int], reason: RequestFailure) -> None:
+        if found := self._find(*engine):
+            found.executor.terminate(keys, reason)
 
     def reported(self, report: Report) -> None:
         self._on_report(report)
@@ -80,13 +83,17 @@ class FrontendHandle:
             self._has_ended, self.report, self.requests = True, None, []
             self._answered.notify_all()
         reason = RequestFailure("worker_lost", "its front end has ended")
-        for model in self._engines:
-            self.terminate(model, self._keys, reason)
+        for engine in list(self._engines.values()):
+            engine.executor.terminate(self._keys, reason)
+
+    def _find(self, model: str, number: int) -> EngineCore | None:
+        engine = self._engines.get(model)
+        return engine if engine and engine.info.number == number else None
 
     def _progress(self) -> Progress:
         return {
             key: progress
-            for engine in self._engines.values()
+            for engine in list(self._engines.values())
             for key, progress in engine.executor.progress().items()
             if key in self._keys
         }

@@ -2,7 +2,8 @@
 
 import time
 
-from encoderq_worker.app.frontend import Frontend, Models
+from encoderq_worker.app.frontend import Frontend
+from encoderq_worker.app.pipelines import Models
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.channel import Channel
 from encoderq_worker.core.fork_server import Sockets

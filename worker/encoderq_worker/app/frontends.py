@@ -15,18 +15,20 @@ from typing import Any
 import structlog
 
 from encoderq.keys import LANES, Lane
-from encoderq_worker.app.frontend import Frontend, FrontendPlan, Models
+from encoderq_worker.app.frontend import Frontend, FrontendPlan
 from encoderq_worker.app.frontend_handle import KEYS_A_FRONTEND, FrontendHandle
 from encoderq_worker.app.frontend_process import run_frontend, silence_limit_s
 from encoderq_worker.app.liveness import new_consumer_name
+from encoderq_worker.app.pipelines import Models
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.channel import Channel
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.fork_server import ForkServer
 from encoderq_worker.core.inbox import ChannelSelector, Inbox
 from encoderq_worker.core.threads import die, start_thread
-from encoderq_worker.engine.core import EngineCore
+from encoderq_worker.engine.core import EngineCore, EngineInfo
 from encoderq_worker.engine.request import EngineOutput
+from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.monitoring.reports import HeldRequest, Report, Totals
 
 log = structlog.get_logger()
@@ -50,7 +52,10 @@ class Frontends:
         broker: Broker,
         may_fork: bool,
     ) -> None:
-        """Call it before CUDA is used or any thread is started, since it may fork."""
+        """Call it before CUDA is used or any thread is started, since it may fork.
+
+        Front ends that are processes get a copy of `models`, as it is now.
+        """
         self._worker = worker
         self._models = models
         self._engines = engines
@@ -67,8 +72,9 @@ class Frontends:
         self.consumer_names: set[str] = set()
         # What a new front end must be told, which the lock keeps in step with `_running`.
         self._lock = threading.Lock()
-        self._has_started = self._is_paused = False
-        self._stopped_models: list[str] = []
+        self._has_started = self._is_paused = self._is_stopping = False
+        self._served: dict[str, tuple[EngineInfo, ModelSpec | None]] = {}
+        self._stopped_models: set[str] = set()
 
     def new_inbox(self) -> Inbox[Any]:
         """An inbox for an executor, whose thread then reads the front ends' requests itself."""
@@ -77,9 +83,9 @@ class Frontends:
     def open(self, config: WorkerConfig, processes: int, result_database: int) -> None:
         """Start so many processes, and wait until all have read the stored cancels."""
         config, lanes = replace(config, frontends=processes), _share_lanes(processes)
-        infos = {name: engine.info for name, engine in self._engines.items()}
+        self._served = {name: (engine.info, None) for name, engine in self._engines.items()}
         plans = [
-            FrontendPlan(config, "", each, 0, infos, result_database, number >= len(LANES))
+            FrontendPlan(config, "", each, 0, result_database, number >= len(LANES))
             for number, each in enumerate(lanes)
         ]
         if self._forks and processes:
@@ -88,6 +94,7 @@ class Frontends:
         else:
             if self._forks:
                 self._forks.close()
+                self._forks = None
             handle = self._new_handle(plans[0])
             frontend = Frontend(handle.plan, self._models, self._broker, handle, handle)
             self._add(handle, frontend, frontend.deliver)
@@ -106,10 +113,38 @@ class Frontends:
             self._is_paused = is_paused
             self._tell(lambda frontend: frontend.pause_claims(is_paused))
 
-    def stop_claiming(self, model: str) -> None:
+    def add_model(self, spec: ModelSpec, info: EngineInfo) -> bool:
+        """Have one of `models` served. Give whether every front end could read it."""
+        unread = spec if self._forks else None
         with self._lock:
-            self._stopped_models.append(model)
-            self._tell(lambda frontend: frontend.stop_claiming(model))
+            self._served[spec.name] = info, unread
+            self._tell(lambda frontend: frontend.add_model(spec.name, info, unread))
+            if self._is_stopping:
+                self._stop_claiming(spec.name)
+        self.wait_until(lambda report: report.is_ready)
+        return all(spec.name in report.models or not report.is_ready for report in self.reports())
+
+    def remove_model(self, model: str, drain_s: float) -> None:
+        """Stop claiming for a model, finish what can be finished in time, and requeue the rest."""
+
+        def is_drained(report: Report) -> bool:
+            return not report.models.get(model) and all(name != model for name, _ in report.held)
+
+        self.stop_claiming(model)
+        self.wait_until(is_drained, drain_s)
+        with self._lock:
+            del self._served[model]
+            self._stopped_models.remove(model)
+            self._tell(lambda frontend: frontend.remove_model(model))
+        self.wait_until(lambda report: report.is_ready)
+
+    def stop_claiming(self, model: str | None = None) -> None:
+        """With no `model`, it holds for all, also for any that is yet to be added."""
+        with self._lock:
+            self._is_stopping |= model is None
+            for name in self._served:
+                if model in (name, None):
+                    self._stop_claiming(name)
 
     def close(self, timeout_s: float) -> None:
         """Have the front ends requeue what they hold, and end their processes."""
@@ -156,6 +191,10 @@ class Frontends:
             time.sleep(_LOOK_AGAIN_S)
         return True
 
+    def _stop_claiming(self, model: str) -> None:
+        self._stopped_models.add(model)
+        self._tell(lambda frontend: frontend.stop_claiming(model))
+
     def _tell(self, call: Callable[[Frontend], None]) -> None:
         for handle in self.handles():
             call(handle.frontend)
@@ -182,6 +221,9 @@ class Frontends:
             handle.ask()  # so that it reports before any request can kill it
             self._running = {**self._running, handle.number: handle}
             frontend.pause_claims(self._is_paused)
+            for model, (info, unread) in self._served.items():
+                frontend.add_model(model, info, unread)
+            frontend.read_cancels()
             for model in self._stopped_models:
                 frontend.stop_claiming(model)
             if self._has_started:

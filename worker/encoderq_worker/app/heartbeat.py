@@ -1,21 +1,22 @@
 """Tells producers and other workers that this worker is alive, and what it serves."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgpack
 import structlog
 
 from encoderq import keys
+from encoderq.desired import Answer
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.spec import ModelSpec
+from encoderq_worker.monitoring.metrics import Reports
 from encoderq_worker.tasks import tasks_of
 
 log = structlog.get_logger()
-
-Action = Literal["look", "join", "replace", "stay"]
 
 
 def describe(spec: ModelSpec, precision: str | None, max_texts: int) -> dict[str, Any]:
@@ -37,23 +38,33 @@ class Heartbeat:
     """Publishes our models, and keeps live workers from serving other weights under one name."""
 
     def __init__(
-        self, broker: Broker, config: WorkerConfig, name: str, specs: Sequence[ModelSpec]
+        self, broker: Broker, config: WorkerConfig, name: str, reports: Callable[[], Reports]
     ) -> None:
         self._broker = broker
         self._config = config
         self._name = name
-        self._specs = {spec.name: spec for spec in specs}
+        self._reports = reports
         self._script = broker.script("heartbeat")
+        # So that no beat is sent with the models of a moment ago.
+        self._lock = threading.Lock()
+        self._specs: dict[str, ModelSpec] = {}
+        self._has_left = False
+        #: By name, for `encoderq models`.
+        self.answers: dict[str, Answer] = {}
 
-    def check_may_join(self) -> None:
+    @property
+    def has_models(self) -> bool:
+        return bool(self._specs)
+
+    def check_may_join(self, specs: Sequence[ModelSpec]) -> None:
         """Refuse early what `join` would refuse, so that no engine is built in vain."""
-        if not self._config.replace:
-            self._refuse(self._broker.retry_forever(lambda: self._send("look", {})))
+        _refuse(self._broker.retry_forever(lambda: self._send("look", specs, {})))
 
-    def join(self, reports: dict[str, Any]) -> None:
+    def join(self, specs: Sequence[ModelSpec]) -> None:
         reads = self._broker.redis.pipeline(transaction=False)
         fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
-        self._refuse(self._send("replace" if self._config.replace else "join", reports))
+        _refuse(self._send("replace" if self._config.replace else "join", specs, self._reports()))
+        self._specs = {spec.name: spec for spec in specs}
         for name, spec in self._specs.items():
             if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
                 earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
@@ -66,31 +77,48 @@ class Heartbeat:
                     revision=spec.revision,
                 )
 
-    def beat(self, reports: dict[str, Any]) -> dict[str, str]:
+    def add(self, spec: ModelSpec, replace: bool) -> None:
+        """Join with one more model."""
+        with self._lock:
+            action, specs = (
+                f"take {spec.name}" if replace else "stay",
+                [*self._specs.values(), spec],
+            )
+            rivals = self._send(action, specs, self._reports())
+            _refuse({name: rival for name, rival in rivals.items() if name == spec.name})
+            self._specs[spec.name] = spec
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._specs.pop(name, None)
+
+    def beat(self) -> list[tuple[ModelSpec, str]]:
         """Publish a heartbeat. Give each replaced model, with a worker that has the new one."""
-        replaced = self._send("stay", reports)
-        for name in replaced:
-            del self._specs[name]
-        return replaced
+        with self._lock:
+            replaced = self._send("stay", list(self._specs.values()), self._reports())
+            return [(self._specs.pop(name), rival) for name, rival in replaced.items()]
 
     def leave(self) -> None:
+        self._has_left = True
         self._broker.redis.hdel(keys.WORKERS, self._name)
 
-    def _send(self, action: Action, reports: dict[str, Any]) -> dict[str, str]:
-        models = {name: spec.fingerprint for name, spec in self._specs.items()}
-        arguments = [self._name, msgpack.packb({"models": models, "reports": reports})]
-        arguments += [self._config.lease_s * 1000, action]
-        for name, spec in self._specs.items():
-            precision = reports.get(name, {}).get("precision")
+    def _send(self, action: str, specs: Sequence[ModelSpec], reports: Reports) -> dict[str, str]:
+        models = {spec.name: spec.fingerprint for spec in specs}
+        beat = {"models": models, "reports": reports, "desired": self.answers.copy()}
+        arguments = [self._name, msgpack.packb(beat), self._config.lease_s * 1000]
+        arguments.append("look" if self._has_left else action)
+        for spec in specs:
+            precision = reports.get(spec.name, {}).get("precision")
             about = describe(spec, precision, self._config.max_texts)
-            arguments += [name, msgpack.packb(about)]
+            arguments += [spec.name, msgpack.packb(about)]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
 
-    def _refuse(self, rivals: dict[str, str]) -> None:
-        for name, rival in rivals.items():
-            raise StartupError(
-                f"the live worker {rival} serves other weights or settings as {name}, and their "
-                "vectors would be mixed with ours. Choose another name with --model NAME=ID, or "
-                "take this one over with --replace"
-            )
+
+def _refuse(rivals: dict[str, str]) -> None:
+    for name, rival in rivals.items():
+        raise StartupError(
+            f"the live worker {rival} serves other weights or settings as {name}, and their "
+            "vectors would be mixed with ours. Choose another name with NAME=ID, or take this one "
+            "over with --replace"
+        )

@@ -14,6 +14,7 @@ from encoderq_worker.frontend.protocols.celery.canvas_app import CanvasApp
 from encoderq_worker.frontend.protocols.celery.protocol import CeleryProtocol
 from encoderq_worker.frontend.protocols.celery.workflows import Workflows
 from encoderq_worker.frontend.protocols.native import NativeProtocol
+from encoderq_worker.frontend.request import Request
 from encoderq_worker.frontend.writer import ResultWriter
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class Pipeline:
         spec: ModelSpec,
         tokenizer: Tokenizer,
         canvas_app: CanvasApp,
+        stopping: threading.Event,
         *,
         lane: Lane,
         frontends: int,
@@ -37,9 +39,11 @@ class Pipeline:
         """Set it up. `frontends` is the number of those that serve the lane."""
         self.model = spec.name
         #: Set when nothing more is to be claimed.
-        self.stopping = threading.Event()
+        self.stopping = stopping
         self._name = f"{spec.name}.{lane}"
-        self._closed = context.broker.closed
+        self._context, self._lane = context, lane
+        self._removed = threading.Event()
+        self._threads: list[threading.Thread] = []
         self._engine = engine = context.engines[spec.name]
         self._receiver: threading.Thread | None = None
 
@@ -69,21 +73,40 @@ class Pipeline:
                 self.submit(claim)
 
         def receive_large() -> None:
-            while True:
-                self._engine.submit(self._preprocessor.tokenize_large())  # 3, for large requests.
+            while prepared := self._preprocessor.tokenize_large():  # 3, for large requests.
+                self._engine.submit(prepared)
 
         def reply() -> None:
             self._writer.connect()
-            while not self._closed.is_set():
+            while not (self._context.broker.closed.is_set() or self._removed.is_set()):
                 self._writer.write(self._writer.wait_for_ended())  # 6. Reply, and delete the entry.
 
-        start_thread(f"{self._name}.workflows", self._workflows.run)
-        start_thread(f"{self._name}.reply", reply)
-        for _ in range(_THREADS_FOR_LARGE_REQUESTS):
-            start_thread(f"{self._name}.tokenize", receive_large)
+        parts = [("workflows", lambda: self._workflows.run(self._removed)), ("reply", reply)]
+        parts += [("tokenize", receive_large)] * _THREADS_FOR_LARGE_REQUESTS
+        self._threads = [start_thread(f"{self._name}.{name}", run) for name, run in parts]
         self._receiver = start_thread(f"{self._name}.receive", receive)
 
     def submit(self, claim: Claim) -> None:
         requests = self.consumer.parse(claim)  # 2. Parse and check them.
         for prepared in self._preprocessor.tokenize(requests):  # 3. Tokenise.
             self._engine.submit(prepared)  # The engine 4. schedules a batch, and 5. runs it.
+
+    def remove(self) -> list[Request]:
+        """End its threads while the front end goes on, and give the requests that it still held."""
+        self.stopping.set()
+        if self._receiver:
+            self._receiver.join()
+        self.consumer.close()
+        self._removed.set()
+        self._workflows.follow({})
+        self._engine.ended[self._lane].put([])
+        for request in self._held():
+            request.has_ended = True  # so that it is tokenised no further
+        self._preprocessor.close()
+        for thread in self._threads:
+            thread.join()
+        return self._held()
+
+    def _held(self) -> list[Request]:
+        held = self._context.in_flight.snapshot()
+        return [each for each in held if (each.model, each.lane) == (self.model, self._lane)]

@@ -1,6 +1,7 @@
 """`serve`: runs a worker, with this process as its engine's."""
 
 import gc
+import logging
 import os
 import socket
 from collections.abc import Sequence
@@ -25,4 +26,8 @@ def serve(specs: Sequence[ModelSpec], config: WorkerConfig | None = None) -> int
     worker = Worker(specs, config, name if "@" in name else f"{name}@{socket.gethostname()}")
     gc.collect()
     tune_for_serving()
-    return run_node(worker)
+    status = run_node(worker)
+    if worker.is_changing_models:  # Python's own exit would wait for a download or a build
+        logging.shutdown()
+        os._exit(status)
+    return status

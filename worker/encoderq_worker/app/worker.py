@@ -10,26 +10,22 @@ from typing import Any
 import redis
 import structlog
 
+from encoderq import desired, keys
 from encoderq.connection_classes import deadline
 from encoderq.retries import moment
-from encoderq_worker.app.frontend import LAST_WORDS_S, Models
-from encoderq_worker.app.frontends import Frontends
+from encoderq_worker.app.frontend import LAST_WORDS_S
 from encoderq_worker.app.heartbeat import Heartbeat
 from encoderq_worker.app.isolation import isolate_suspects
 from encoderq_worker.app.liveness import SHOW_ALIVE_EVERY_S, Liveness
-from encoderq_worker.backends.devices import Gpu
-from encoderq_worker.backends.select import find_gpu, open_backend, open_decoder
+from encoderq_worker.app.model_manager import ModelManager
+from encoderq_worker.app.reconciler import LOOK_EVERY_S, Reconciler, first_models
 from encoderq_worker.broker.connection import Broker
 from encoderq_worker.broker.server_checks import check_server, result_database
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
-from encoderq_worker.core.process import USABLE_CORES, default_frontends
 from encoderq_worker.core.threads import die, start_thread
-from encoderq_worker.engine.core import EngineCore
-from encoderq_worker.engine.micro_batch import LaneActivity
 from encoderq_worker.frontend.leases import RENEWALS_A_LEASE
 from encoderq_worker.models.spec import ModelSpec
-from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from encoderq_worker.monitoring.health import Health
 from encoderq_worker.monitoring.metrics import Metrics, serve_http
 from encoderq_worker.monitoring.reports import Report, model_report
@@ -47,49 +43,44 @@ class Worker:
     def __init__(self, specs: Sequence[ModelSpec], config: WorkerConfig, name: str) -> None:
         """Builds, checks and warms every model. Nothing is claimed before `start`."""
         self.name, self._config = name, config
-        self.specs = {spec.name: spec for spec in specs}
-        if not specs or len(self.specs) < len(specs):
+        if not (specs or config.allow_model):
+            raise StartupError("there is no model to serve; give --model or --allow-model")
+        if len({spec.name for spec in specs}) < len(specs):
             raise StartupError("each model needs a name of its own; give one with --model NAME=ID")
         self.broker = broker = Broker(config.redis)
         check_server(broker)
         results = result_database(broker, config)
-        self._heartbeat = Heartbeat(broker, config, name, specs)
-        self._heartbeat.check_may_join()
-        self._served = set(self.specs)
+        asked = broker.retry_forever(lambda: desired.read(broker.redis))
+        specs = first_models(specs, asked, config)
+        self._heartbeat = heartbeat = Heartbeat(broker, config, name, self._last_reports)
+        if not config.replace:
+            heartbeat.check_may_join(specs)
         self._stopping = threading.Event()
         self._beats: threading.Thread | None = None
 
-        gpu = find_gpu(config)
-        self._gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
-        models = {spec.name: (spec, Tokenizer(spec)) for spec in specs}
-        self._engines: dict[str, EngineCore] = {}
-        may_fork = self._processes(on_gpu=self._gpu_uuid is not None) > 0
-        self.frontends = Frontends(name, models, self._engines, broker, may_fork)
+        self._models = models = ModelManager(specs, config, name, broker, heartbeat)
+        self._reconciler = Reconciler(models, heartbeat, broker, config, asked)
+        self._engines, self.frontends = models.engines, models.frontends
         self.totals = self.frontends.totals
         patience_s = config.engine_timeout_s / 2
         self._health = Health(broker, self._engines, self.totals, self._new_reports, patience_s)
         try:
             self._monitor()
-            self._load(models, gpu, results)
+            processes = models.load_first()
+            self._health.phase = "reading the stored cancels"
+            self.frontends.open(config, processes, results)
+            self._health.phase = "starting"
         except BaseException:
             self.frontends.close(0)
             raise
 
-    def _load(self, models: Models, gpu: Gpu | str, result_database: int) -> None:
-        config, activity = self._config, LaneActivity()
-        for spec, tokenizer in models.values():
-            backend = (
-                open_decoder(spec, tokenizer, config, gpu)
-                if spec.has_decoder
-                else open_backend(spec, tokenizer, config, gpu)
-            )
-            inbox = self.frontends.new_inbox()
-            self._engines[spec.name] = EngineCore(backend, config.max_reply_bytes, activity, inbox)
-        self._health.phase = "reading the stored cancels"
-        processes = self._processes(any(each.is_on_gpu for each in self._engines.values()))
-        log.info("chose the number of front ends", frontends=processes, cores=USABLE_CORES)
-        self.frontends.open(config, processes, result_database)
-        self._health.phase = "starting"
+    @property
+    def specs(self) -> dict[str, ModelSpec]:
+        return self._models.specs
+
+    @property
+    def is_changing_models(self) -> bool:
+        return self._reconciler.busy.locked()
 
     def start(self, on_idle: Callable[[], None]) -> None:
         """Start serving. `on_idle` is called when other workers have replaced all of our models."""
@@ -98,12 +89,12 @@ class Worker:
         def show_alive() -> None:
             liveness.show(sorted(frontends.consumer_names))
 
-        broker.retry_forever(lambda: self._heartbeat.join(self.reports()))
+        if self._config.replace and self.specs:
+            broker.retry_forever(lambda: broker.redis.hdel(keys.DESIRED, *self.specs))
+        broker.retry_forever(lambda: self._heartbeat.join(list(self.specs.values())))
         broker.retry_forever(show_alive)
         broker.repeat("alive", show_alive, SHOW_ALIVE_EVERY_S)
-        for name, engine in self._engines.items():
-            engine.start(name, partial(frontends.deliver, name), broker.closed)
-        frontends.start()
+        self._models.start()
         start_thread("isolation", partial(isolate_suspects, frontends, self._stopping))
         self._health.phase = "serving"
         every_s = self._config.lease_s / RENEWALS_A_LEASE
@@ -112,6 +103,7 @@ class Worker:
         beat = partial(self._beat, on_idle)
         self._beats = broker.repeat("beat", beat, min(every_s, 1), self._stopping)
         log.info("ready", worker=self.name, models=list(self.specs), redis=broker.shown_url)
+        broker.repeat("models", self._reconciler.reconcile, LOOK_EVERY_S, self._stopping)
 
     def stop(self, drain: bool) -> None:
         """Stop claiming, finish what can be finished in time, and requeue the rest.
@@ -121,8 +113,7 @@ class Worker:
         frontends, began = self.frontends, time.monotonic()
         self._health.phase = "stopping"
         self._stopping.set()
-        for model in self.specs:
-            frontends.stop_claiming(model)
+        frontends.stop_claiming()
         log.info("stopping", held=sum(each.held.total() for each in self._new_reports()))
         if self._beats:
             self._beats.join(_CLAIMS_END_S)
@@ -136,7 +127,7 @@ class Worker:
         with suppress(redis.RedisError), deadline(last_words):
             self._heartbeat.leave()
             self.totals.usage.save()
-        for engine in self._engines.values():
+        for engine in list(self._engines.values()):
             engine.wait_until_stopped()
         if self._flush_traces:
             self._flush_traces()
@@ -149,9 +140,11 @@ class Worker:
 
     def _last_reports(self, iterations: bool = False) -> dict[str, dict[str, Any]]:
         of_frontends, counts, reports = self.frontends.reports(), self.totals.counts, {}
-        for name, engine in list(self._engines.items()):
-            spec = self.specs[name]
-            reports[name] = model_report(spec, engine, counts, of_frontends, self._gpu_uuid)
+        engines = self._engines.copy()
+        for name, spec in self.specs.items():
+            if (engine := engines.get(name)) is None:
+                continue
+            reports[name] = model_report(spec, engine, counts, of_frontends, self._models.gpu_uuid)
             if iterations:
                 recent = engine.executor.iterations.recent.copy()
                 reports[name]["iterations"] = [each._asdict() for each in recent]
@@ -160,12 +153,6 @@ class Worker:
     def _new_reports(self) -> list[Report]:
         self.frontends.refresh()
         return self.frontends.reports()
-
-    def _processes(self, on_gpu: bool) -> int:
-        """How many front ends get a process. On the CPU, the model needs all the cores."""
-        if self._config.frontends is not None:
-            return self._config.frontends
-        return default_frontends(USABLE_CORES) if on_gpu else 0
 
     def _monitor(self) -> None:
         """Start the metrics server, before the models, so that a long build is seen to be alive."""
@@ -183,13 +170,17 @@ class Worker:
 
     def _beat(self, on_idle: Callable[[], None]) -> None:
         self.frontends.refresh_active()
-        for name, rival in self._heartbeat.beat(self._last_reports()).items():
-            log.warning("a model has been replaced, and is served no more", model=name, by=rival)
-            self.frontends.stop_claiming(name)
-            self._served.discard(name)
-        if not self._served:
+        for spec, rival in (replaced := self._heartbeat.beat()):
+            log.warning(
+                "a model has been replaced, and is served no more", model=spec.name, by=rival
+            )
+            self.frontends.stop_claiming(spec.name)
+        if replaced and not (self._heartbeat.has_models or self._config.allow_model):
             self._stopping.set()
             on_idle()
+            return
+        for each in replaced:
+            self._reconciler.note_replaced(*each)
 
     def _watch_engines(self) -> None:
         if hung := self._health.hung_engine(self._config.engine_timeout_s):

@@ -1,6 +1,7 @@
 """Chooses a model's back end, and has it built, checked and warm."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -96,6 +97,15 @@ def open_decoder(
                 f"{error}. The model may overflow FP16. {_on_the_cpu(config)}"
             ) from None
     return CpuDecoder(model, search, spec.max_tokens, config)
+
+
+def closing_backends(gpu: devices.Gpu | str) -> AbstractContextManager[None]:
+    """Around dropping the last reference to a back end, which gives back its memory and threads."""
+    if isinstance(gpu, str):
+        return nullcontext()
+    from encoderq_worker.backends.cuda.calls import returning_memory
+
+    return returning_memory()
 
 
 def _takes_gpu(

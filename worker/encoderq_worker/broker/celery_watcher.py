@@ -39,8 +39,10 @@ class CeleryQueueWatcher:
 
     def _watch(self, name: str) -> None:
         armed = self._armed[name]
-        while armed.wait() and not self._stopping.is_set():
+        while armed.wait():
             armed.clear()
+            if self._stopping.is_set():
+                return
             if self._broker.retry_forever(partial(self._has_message, name), self._stopping):
                 self._broker.retry_forever(self._move_one, self._stopping)
 

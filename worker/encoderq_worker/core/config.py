@@ -32,6 +32,14 @@ class WorkerConfig:
     redis: str = field(default_factory=default_url, repr=False)
     name: str | None = _setting(None, "The Celery node's name.", shown="encoderq-PID@HOST")
     replace: bool = _setting(False, "Take a name over from workers that serve other weights.")
+    allow_model: tuple[str, ...] = _setting(
+        (),
+        "What `encoderq models add` may load: a glob on ids, or on folders' resolved paths.",
+        shown="nothing",
+        metavar="PATTERN",
+    )
+    #: For the models that are added later. Those given to `serve` have their own `max_tokens`.
+    max_model_len: int | None = None
 
     backend: Literal["auto", "tensorrt", "cpu"] = _setting(
         "auto", "auto takes the GPU if it can; tensorrt never falls back."

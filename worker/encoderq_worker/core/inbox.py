@@ -25,6 +25,9 @@ class Inbox(Generic[T]):
     def is_empty(self) -> bool:
         return self._items.empty()
 
+    def close(self) -> None:
+        """Call it once its reader has ended."""
+
     def take(self, timeout_s: float | None = 0) -> list[T]:
         """Give all that it holds. If that is nothing, wait so long for more."""
         items = []
@@ -44,17 +47,17 @@ class ChannelSelector:
     def __init__(self) -> None:
         # By descriptor: each channel, with what its calls are made on.
         self._served: dict[int, tuple[Channel, object]] = {}
-        self._inboxes: list[_SelectingInbox[Any]] = []
+        self.inboxes: set[_SelectingInbox[Any]] = set()
         self._lock = threading.Lock()
 
     def new_inbox(self) -> Inbox[Any]:
-        self._inboxes.append(inbox := _SelectingInbox[Any](self))
+        self.inboxes.add(inbox := _SelectingInbox[Any](self))
         return inbox
 
     def add(self, channel: Channel, target: object) -> None:
         with self._lock:
             self._served[channel.fileno()] = channel, target
-        for inbox in self._inboxes:
+        for inbox in self.inboxes.copy():
             inbox.wake()
 
     def remove(self, channel: Channel) -> None:
@@ -86,10 +89,16 @@ class _SelectingInbox(Inbox[T]):
         super().put(item)
         self.wake()
 
+    def close(self) -> None:
+        self._selector.inboxes.discard(self)
+        self._waker.close()
+        self._wake_up.close()
+
     def wake(self) -> None:
         if self._is_waiting:
             self._is_waiting = False
-            self._waker.send(b".")
+            with suppress(OSError):  # it has just been closed
+                self._waker.send(b".")
 
     def is_empty(self) -> bool:
         self._serve(0)

@@ -2,10 +2,15 @@
 
 import gc
 import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+import psutil
 import tokenizers
 
-from encoderq._malloc import keep_freed_buffers
+from encoderq._malloc import keep_freed_buffers, return_freed_memory
 
 #: Rust's own count, which heeds the affinity mask and the quota of either version of cgroups.
 USABLE_CORES = tokenizers.get_max_threads()
@@ -32,3 +37,23 @@ def tune_for_serving(bulk_frontends: int = 1) -> None:
     # every stage.
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+
+
+def collect_garbage(gone: weakref.ref[Any] | None = None) -> None:
+    """Free what a model has left, of which `gone` is a part."""
+    gc.collect()
+    if gone and gone():
+        # It was there before `tune_for_serving`, so this once all objects are walked.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
+    return_freed_memory()
+
+
+def free_memory_bytes() -> int:
+    """What this process could still take, also within a container's limit."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # there is no limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_bytes())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return int(free)

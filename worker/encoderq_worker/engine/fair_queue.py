@@ -1,6 +1,8 @@
 """A lane's waiting requests, by tenant, and whose turn it is."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Iterator
 
 from encoderq_worker.engine.request import RequestState
 
@@ -42,12 +44,21 @@ class FairQueue:
             self._forget()
         return True
 
-    def in_turn(self) -> list[Requests]:
-        """Each tenant's requests. The caller may reorder them, and charges for what it takes."""
-        tenants = sorted(reversed(self._requests), key=self._scores.__getitem__)  # noqa: C414 (ties)
-        if tenants:
-            self._lowest = self._scores[tenants[0]]
-        return [self._requests[tenant] for tenant in tenants]
+    def in_turn(self) -> Iterator[Requests]:
+        """Each tenant's requests. The caller may reorder them, and charges for what it takes.
+
+        It ends before a tenant that is ahead of one which has been given and still has requests.
+        Else short texts, which fill any gap in a batch, would get more than their share.
+        """
+        scores, least_waiting = self._scores, math.inf
+        tenants = sorted(reversed(self._requests), key=scores.__getitem__)  # noqa: C414 (ties)
+        self._lowest = scores[tenants[0]] if tenants else 0.0
+        for tenant in tenants:
+            if scores[tenant] > least_waiting:
+                return
+            yield self._requests[tenant]
+            if tenant in self._requests:
+                least_waiting = min(least_waiting, scores[tenant])
 
     def charge(self, tenant: str, tokens: int) -> None:
         if tenant in self._scores:

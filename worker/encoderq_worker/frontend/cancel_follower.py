@@ -1,7 +1,7 @@
 """Replays the cancel stream, then follows it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgpack
@@ -23,7 +23,7 @@ class CancelFollower:
         self,
         broker: Broker,
         in_flight: InFlightRequests,
-        models: list[str],
+        models: Collection[str],
         cancel: Callable[[list[Request]], None],
     ) -> None:
         self._broker = broker
@@ -31,12 +31,7 @@ class CancelFollower:
         self._in_flight = in_flight
         self._cancel = cancel
         self._cancel_delayed = broker.script("cancel_delayed")
-        self._celery_keys = [
-            key
-            for model in models
-            for lane in keys.LANES
-            for key in (keys.envelopes(model, lane), *keys.celery_lists(model, lane))
-        ]
+        self._models = models
         # The last entry that was heard, and the connection on which Redis still had it.
         self._last: list[Any] = _START
         self._opening = 0
@@ -132,9 +127,13 @@ class CancelFollower:
                 for field, value, at_ms in cancels
                 if field != "id"
             ]
-            self._connection.run(
-                self._cancel_delayed, self._celery_keys, [msgpack.packb([ids, shared])]
-            )
+            celery_keys = [
+                key
+                for model in list(self._models)
+                for lane in keys.LANES
+                for key in (keys.envelopes(model, lane), *keys.celery_lists(model, lane))
+            ]
+            self._connection.run(self._cancel_delayed, celery_keys, [msgpack.packb([ids, shared])])
 
 
 def _cancels(entries: list[Any]) -> list[Cancel]:

@@ -79,6 +79,10 @@ class Consumer:
         self._light_claims = 0
         self._clock_offsets_s: deque[float] = deque(maxlen=2)
 
+    def close(self) -> None:
+        """End the threads that watch Celery's lists, within seconds. `stopping` must be set."""
+        self._watcher.arm()
+
     def claims(self) -> Iterator[Claim]:
         """Give claims until told to stop. Call `parse` on each before you ask for the next."""
         is_standby = self._context.is_standby

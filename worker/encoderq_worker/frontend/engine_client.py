@@ -15,14 +15,18 @@ from encoderq_worker.frontend.request import Request
 
 #: A request with the engine's input for it, or with why it has none.
 Prepared = tuple[Request, EngineRequest | RequestFailure]
+#: A model's name, and its `EngineInfo.number`.
+EngineName = tuple[str, int]
 
 
 class Engines(Protocol):
     """The worker's engines, which may be in another process. No call waits."""
 
-    def submit(self, model: str, requests: list[EngineRequest]) -> None: ...
+    def submit(self, engine: EngineName, requests: list[EngineRequest]) -> None: ...
 
-    def terminate(self, model: str, keys: Container[int], reason: RequestFailure) -> None: ...
+    def terminate(
+        self, engine: EngineName, keys: Container[int], reason: RequestFailure
+    ) -> None: ...
 
 
 class EngineClient:
@@ -40,7 +44,7 @@ class EngineClient:
         new_inbox: Callable[[], Inbox[list[Request]]] = Inbox,
     ) -> None:
         self._engines = engines
-        self._model = model
+        self._name = model, info.number
         self.info = info
         #: For each lane, the requests that wait for their reply to be written.
         self.ended = {lane: new_inbox() for lane in LANES}
@@ -68,7 +72,7 @@ class EngineClient:
             submitted = [x for x in requests if x.group_key is not None and not x.has_ended]
             self._aborted.update(dict.fromkeys(submitted, reason))
             keys = {each.group_key for each in submitted if each.group_key is not None}
-            self._engines.terminate(self._model, keys, reason)
+            self._engines.terminate(self._name, keys, reason)
             self._end_early([each for each in requests if each.group_key is None], reason)
 
     def process_outputs(self, outputs: list[EngineOutput]) -> None:
@@ -76,7 +80,9 @@ class EngineClient:
         again: list[Group] = []
         with self._lock:
             for output in outputs:
-                group, failure = self._submitted.pop(output.key), output.failure
+                group, failure = self._submitted.pop(output.key, None), output.failure
+                if group is None:  # it is from an earlier engine of this name
+                    continue
                 is_final = len(group) == 1 or not failure or failure.code == "timed_out"
                 for member, its_output in zip(group, split(group, output), strict=True):
                     request, earlier = member[0], member[0].output
@@ -102,7 +108,7 @@ class EngineClient:
             for request, _ in group:
                 request.group_key = made.key
         if inputs:
-            self._engines.submit(self._model, inputs)
+            self._engines.submit(self._name, inputs)
 
     def _end_early(self, requests: Iterable[Request], reason: RequestFailure | None) -> None:
         ended = [request for request in requests if not request.has_ended]

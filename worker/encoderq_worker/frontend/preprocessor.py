@@ -25,7 +25,7 @@ class Preprocessor:
     def __init__(self, tokenizer: Tokenizer, max_reply_bytes: int) -> None:
         self._tokenizer = tokenizer
         self._max_reply_bytes = max_reply_bytes
-        self._large: SimpleQueue[tuple[Request, TaskParams]] = SimpleQueue()
+        self._large: SimpleQueue[tuple[Request, TaskParams] | None] = SimpleQueue()
 
     def tokenize(self, requests: list[Request]) -> Iterator[list[Prepared]]:
         """Give the small requests as they are done, and leave the rest to `tokenize_large`."""
@@ -43,7 +43,14 @@ class Preprocessor:
 
     def tokenize_large(self) -> list[Prepared]:
         """Wait for a large request, and tokenise it. Several threads may call this."""
-        return [self._tokenize_alone(*self._large.get())]
+        if large := self._large.get():
+            return [self._tokenize_alone(*large)]
+        self._large.put(None)
+        return []
+
+    def close(self) -> None:
+        """Have `tokenize_large` give nothing, in every thread, once no request is left."""
+        self._large.put(None)
 
     def _tokenize_together(self, plain: list[tuple[Request, TaskParams]]) -> list[Prepared]:
         try:

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -141,6 +141,20 @@ class ModelSpec:
         if spec.config.get("auto_map"):
             log.info("the model's own code is not run; encoderq has its architecture", model=name)
         return spec
+
+    def adjusted(
+        self, *, prompts: Mapping[str, str] | None = None, max_model_len: int | None = None
+    ) -> Self:
+        """With more prompts, and with texts cut at `max_model_len` tokens if that is earlier."""
+        changes: dict[str, Any] = {"prompts": {**self.prompts, **prompts}} if prompts else {}
+        if max_model_len and max_model_len < self.max_tokens and not self.takes_audio:
+            changes["max_tokens"] = max_model_len
+        return replace(self, **changes) if changes else self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only its fields cross to another process, and not what it has read from its files."""
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        return state | {"chat_template": self.chat_template and replace(self.chat_template)}
 
     @cached_property
     def config(self) -> Mapping[str, Any]:

@@ -38,7 +38,7 @@ class Health:
             return hung
         reports = self._reports()
         if busy_since := [each.busy_since for each in reports if each.busy_since is not None]:
-            progress = [each.executor.iterations.ended_at for each in self._engines.values()]
+            progress = [each.executor.iterations.ended_at for each in [*self._engines.values()]]
             progress += [min(busy_since), self._totals.answered_at, self._broker.failed_at]
             progress += [each.failed_at for each in reports]
             if _since(max(progress)) > self._patience_s:

@@ -53,8 +53,10 @@ class Report(Struct, frozen=True, kw_only=True):
     refused_at: float
     refusal: str
 
-    #: Whether it has read the stored cancels.
+    #: Whether it has read the stored cancels, and has added and removed the models that it was to.
     is_ready: bool
+    #: Its models, each with whether it still claims for it.
+    models: dict[str, bool]
     #: Whether it can take more requests, as it does unless it was told to pause or to stop.
     is_claiming: bool
     #: Whether a thread is still at `try_suspects` or `close`.

@@ -14,6 +14,7 @@ from encoderq_worker.backends.cuda.activations import allocate_values, launch_ke
 from encoderq_worker.backends.cuda.calls import (
     Watcher,
     call,
+    finish_uploads,
     nvtx_range,
     opening,
     used_memory_bytes,
@@ -98,7 +99,7 @@ class GpuBackend:
             )
             for number, most in enumerate(self._slot_tokens)
         ]
-        runtime.deviceSynchronize()
+        finish_uploads()
         for slot, most in zip(self.slots, self._slot_tokens, strict=True):
             slot.capture([tokens for tokens in self.buckets if tokens <= most], self.forward)
 

@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from encoderq_kernels import launch, reference
 from encoderq_kernels.sources import WIDTH_MULTIPLE
 from encoderq_worker.backends.base import ALL_SLOTS, BatchOutput, PackedBatch
+from encoderq_worker.backends.cuda.calls import finish_uploads
 from encoderq_worker.backends.cuda.slot import Buffers
 from encoderq_worker.backends.cuda.weights import upload
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize, TokenHead
@@ -144,7 +144,7 @@ class _Logits:
         self._layers = Layers(layers, exact_end=True)
         self._outputs = [self._layers.allocate(tokens) for tokens in slot_tokens]
         self._logits: dict[int, cupy.ndarray] = {}
-        runtime.deviceSynchronize()
+        finish_uploads()
 
     def reserve(self, slot: int, batch: PackedBatch) -> None:
         """Do nothing: its memory is allocated from the start."""
@@ -171,7 +171,7 @@ class _Terms:
         self._pooling = pooling
         self._lists: dict[int, tuple[cupy.ndarray, ...]] = {}
         self._texts = [0] * len(slot_tokens)
-        runtime.deviceSynchronize()
+        finish_uploads()
 
     def reserve(self, slot: int, batch: PackedBatch) -> None:
         """Allocate for the most texts seen so far, since each takes 12 bytes for every word."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupy.cuda import runtime
 from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.cuda import pinned
+from encoderq_worker.backends.cuda.calls import finish_uploads
 from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Step
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.weights import Matrix, TensorRef
@@ -93,7 +93,7 @@ class DeviceWeights:
         largest = max(map(len, self._blocks), default=0)
         self._landings = cupy.empty((ALL_SLOTS, _STEPS_AHEAD, largest), np.uint8)
         self._copiers = [cupy.cuda.Stream(non_blocking=True) for _ in range(ALL_SLOTS)]
-        runtime.deviceSynchronize()
+        finish_uploads()
 
     def each(self, slot: int) -> Iterator[tuple[Step, list[cupy.ndarray]]]:
         """Give each step with its weights. Launch it on the current stream before the next."""

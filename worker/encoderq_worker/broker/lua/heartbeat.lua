@@ -6,7 +6,7 @@
 -- KEYS[3]  encoderq:weights  hash: served name -> the fingerprint that has the right to it
 -- ARGV     worker, its map, how long that holds, the action, then a name and a description for
 --          each model. The action is 'look' (write nothing), 'join' (all models or none),
---          'replace' (take the names) or 'stay'.
+--          'replace' (take the names), 'take <name>' (only that one) or 'stay'.
 local worker, beat, holds_ms, action = ARGV[1], cmsgpack.unpack(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
 
 ignore_memory_limit()
@@ -20,7 +20,8 @@ for i = 1, #others, 2 do
         -- Also under our own name, which another worker may have been given too.
         for model, fingerprint in pairs(beat.models) do
             local theirs = other.models[model]
-            if theirs and theirs ~= fingerprint and redis.call('HGET', KEYS[3], model) ~= fingerprint then
+            local is_rival = theirs and theirs ~= fingerprint and action ~= 'take ' .. model
+            if is_rival and redis.call('HGET', KEYS[3], model) ~= fingerprint then
                 rivals[model] = others[i]
             end
         end

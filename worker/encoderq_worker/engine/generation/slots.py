@@ -151,7 +151,7 @@ class SlotScheduler:
             return self._paused.popleft() if paused.length <= tokens else None
         if not (waiting := self._waiting[lane]):
             return None
-        state = next(iter(requests := waiting.in_turn()[0]))
+        state = next(iter(requests := next(waiting.in_turn())))
         if (length := state.lengths[state.scheduled]) > tokens:
             return None
         waiting.charge(state.tenant, length)

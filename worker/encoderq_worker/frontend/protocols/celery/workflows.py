@@ -66,9 +66,9 @@ class Workflows:
         """Take tasks whose results are stored. A body is None if another was stored before."""
         self._inbox.put(bodies)
 
-    def run(self) -> None:
+    def run(self, closed: threading.Event) -> None:
         self._app.connect()
-        while True:
+        while not closed.is_set():
             bodies = {x: body for each in self._inbox.take(None) for x, body in each.items()}
             self._follow([_Ended(each, body, _context(each)) for each, body in bodies.items()])
 
