@@ -10,7 +10,7 @@ DEMO_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo worker)
 INSTALL := sh scripts/install-programs.sh $(CURDIR)/$(VENV)/programs
 
 .PHONY: demo test test-all programs test-valkey test-extras test-floors test-clients test-mteb \
-	lint lock
+	test-chart lint lock
 
 demo: $(VENV)/.$(DEMO_EXTRA)-installed
 	@$(INSTALL) redis
@@ -23,7 +23,7 @@ test: programs
 	$(PYTEST) -m "not slow and not extras" $(ARGS)
 
 test-all: programs
-	$(MAKE) test-valkey test-extras test-floors test-clients test-mteb ARGS=
+	$(MAKE) test-valkey test-extras test-floors test-clients test-mteb test-chart ARGS=
 	$(PYTEST) --hypothesis-profile thorough $(ARGS)
 
 programs: $(VENV)/.dev-installed
@@ -42,6 +42,10 @@ test-valkey: $(VENV)/.dev-installed
 test-extras: $(VENV)/.dev-installed
 	@$(INSTALL) redis
 	$(VENV)/bin/pytest -m extras tests/test_extras.py $(ARGS)
+
+test-chart: $(VENV)/.dev-installed
+	@$(INSTALL) redis helm kube-apiserver
+	$(VENV)/bin/pytest -m chart tests/fleet/test_chart.py $(ARGS)
 
 # These run in environments of their own, and start the servers from the main one.
 test-floors test-clients test-mteb: export ENCODERQ_TEST_WORKER_PYTHON := $(abspath $(VENV))/bin/python

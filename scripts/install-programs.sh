@@ -61,6 +61,10 @@ provide() {
             has go || from_conda go-nocgo ;;
     chromium)
         { has chromium && has chromedriver; } || from_debian chromium chromium-driver ;;
+    helm)
+        has helm || from_conda kubernetes-helm ;;
+    kube-apiserver)
+        { has kube-apiserver && has etcd; } || from_conda kubernetes-server etcd ;;
     docker-compose)
         has docker-compose || from_conda docker-compose || from_debian docker-compose ;;
     *)

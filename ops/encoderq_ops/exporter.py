@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -17,8 +17,9 @@ _SEARCH_SHARE = 0.01
 
 
 class Exporter(Collector):
-    def __init__(self, redis: Any) -> None:
-        self._redis = redis
+    def __init__(self, redis: Any, always: Iterable[str]) -> None:
+        """Set it up. The names in `always` have figures even before they have queues."""
+        self._redis, self._always = redis, set(always)
         self._found: set[str] = set()
         self._search_at = -math.inf
 
@@ -27,7 +28,8 @@ class Exporter(Collector):
         if start >= self._search_at:
             self._found = {queue.model for queue in queues.search(redis)}
             self._search_at = start + (time.monotonic() - start) / _SEARCH_SHARE
-        names = sorted(self._found.union(map(bytes.decode, redis.hkeys(keys.MODELS))))
+        served = map(bytes.decode, redis.hkeys(keys.MODELS))
+        names = sorted(self._found.union(self._always, served))
         yield from queue_metrics(queues.depths_of(redis, queues.active(redis, names)))
         beats = live_workers(redis).values()
         workers = GaugeMetricFamily("encoderq_workers", "Live workers.", labels=["model"])

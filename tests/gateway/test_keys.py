@@ -37,6 +37,10 @@ def test_a_tenant_can_fetch_and_cancel_only_its_own(locked, served):
             for key in ("red-key-1", "blue-key")
         )
         native = served.send(texts="a", job="nightly")
+        assert [served.redis.xlen(f"{served.stream()}:{name}") for name in ("red", "blue")] == [
+            1,
+            1,
+        ]
         assert locked.get(red, key="blue-key").status == 404
         assert locked.delete(red, key="blue-key").status == 404
         assert locked.delete("/jobs/nightly", key="blue-key").status == 204

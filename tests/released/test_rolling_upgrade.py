@@ -46,6 +46,17 @@ def test_its_client_and_commands_talk_to_todays_worker(release, site, tiny):
     assert worker.name in release.python("-m", "encoderq_ops", "status", "--redis", site.url)
 
 
+def test_its_worker_leaves_a_tenants_queue_to_todays(release, site):
+    site.enter_context(release.worker(site))
+    name = site.send(tenant="search", texts="a")
+    push(site, message("task", {"texts": "a", "tenant": "search"}))
+    assert "tenant" in state(site, "task")["result"]["exc_message"][0]
+    assert site.depth().waiting == 1
+    assert "too old" in encoderq("models", "add", "owner/model", "--redis", site.url).stderr
+    site.start_worker()
+    assert site.reply(name)["status"] == "ok"
+
+
 @pytest.mark.parametrize("survivor", ["old", "new"])
 def test_a_worker_of_each_shares_a_queue_and_takes_over_from_the_other(
     release, site, tiny, survivor

@@ -11,7 +11,7 @@ import click
 from encoderq.connection import connect
 from encoderq.retries import OUTAGES
 from encoderq_ops import status
-from encoderq_ops.flags import flag, redis_flag
+from encoderq_ops.flags import flag, redis_flag, served_name
 
 _WATCH_EVERY_S = 2.0
 
@@ -32,13 +32,27 @@ _WATCH_EVERY_S = 2.0
     envvar="ENCODERQ_STATUS_METRICS_HOST",
     help="The address to serve them on.",
 )
+@flag(
+    "--metrics-model",
+    multiple=True,
+    metavar="NAME",
+    callback=lambda context, flag, names: [served_name(context, flag, name) for name in names],
+    envvar="ENCODERQ_STATUS_METRICS_MODEL",
+    help="Give its figures even before it has a queue, as an autoscaler needs.",
+)
 def command(
-    redis: str, watch: bool, as_json: bool, metrics_port: int | None, metrics_host: str
+    *,
+    redis: str,
+    watch: bool,
+    as_json: bool,
+    metrics_port: int | None,
+    metrics_host: str,
+    metrics_model: list[str],
 ) -> None:
     """Show the queues and the live workers."""
     with connect(redis, may_be_replica=True) as connection:
         if metrics_port:
-            _serve_metrics(connection, metrics_host, metrics_port)
+            _serve_metrics(connection, metrics_host, metrics_port, metrics_model)
             return
         earlier = None
         while True:
@@ -59,12 +73,12 @@ def command(
             time.sleep(_WATCH_EVERY_S)
 
 
-def _serve_metrics(redis: Any, host: str, port: int) -> None:
+def _serve_metrics(redis: Any, host: str, port: int, models: list[str]) -> None:
     from encoderq.metrics import http_server
     from encoderq_ops.exporter import Exporter
 
     try:
-        server = http_server(host, port, Exporter(redis), {"/live": lambda: None})
+        server = http_server(host, port, Exporter(redis, models), {"/live": lambda: None})
     except OSError as error:
         message = f"cannot listen on {host}:{port} (--metrics-port): {error}"
         raise click.ClickException(message) from None
