@@ -9,6 +9,9 @@ from typing import Any, Literal, NamedTuple
 import msgpack
 
 from encoderq import keys
+from encoderq.connection import lua
+
+_AMEND = lua("encoderq", "amend")
 
 
 class DesiredModel(NamedTuple):
@@ -21,6 +24,9 @@ class DesiredModel(NamedTuple):
     replace: bool = False
     prompts: dict[str, str] | None = None
     max_model_len: int | None = None
+    #: Whether a worker that starts skips its own `--model` of this name. An add does once it has
+    #: been loaded, so that one which fails changes nothing.
+    overrides_flags: bool = False
 
     def packed(self) -> bytes:
         return bytes(msgpack.packb(self._asdict()))
@@ -42,6 +48,11 @@ def read(redis: Any) -> dict[str, DesiredModel]:
         except (ValueError, TypeError, AttributeError):
             continue
     return found
+
+
+def amend(redis: Any, name: str, old: DesiredModel, new: DesiredModel | None) -> None:
+    """Change or delete a name's entry, if it is still `old`."""
+    redis.eval(_AMEND, 1, keys.DESIRED, name, old.packed(), new.packed() if new else "")
 
 
 def answer_of(beat: dict[str, Any], name: str, desired: DesiredModel) -> Answer | None:

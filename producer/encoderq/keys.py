@@ -34,7 +34,7 @@ def check_tenant_name(name: str) -> str:
 
 
 def _check_name(name: str, whose: str) -> str:
-    if not _NAME.fullmatch(name):
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ValueError(f"{name!r} cannot be a {whose}'s name, which is {NAME_RULE}")
     return name
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from encoderq import desired, keys
+from encoderq_ops.processes import free_port
 from encoderq_worker.models.permission import NotPermitted, permitted_source
 from tests.support.generating import write_tiny_t5
 from tests.support.models import (
@@ -18,7 +19,7 @@ from tests.support.models import (
     write_saved_model,
     write_tiny_model,
 )
-from tests.support.site import PATIENCE_S, Site, encoderq, eventually, processes_of
+from tests.support.site import PATIENCE_S, Site, encoderq, eventually, http_get, processes_of
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +117,19 @@ def test_what_a_removed_model_could_not_finish_waits_for_its_return(fleet, folde
 
 @pytest.mark.slow
 def test_a_front_end_that_starts_again_has_the_models_of_now(fleet, folder):
-    fleet.command("models", "add", f"late={folder}/second")
-    for process in processes_of(fleet.workers[0])[2:]:
-        process.kill()
-    assert_serves(fleet, "late", folder / "second")
+    def kill_front_ends():
+        for process in processes_of(fleet.workers[0])[2:]:
+            process.kill()
+
+    fleet.command("models", "add", late := write_tiny_model(folder / "late"))
+    kill_front_ends()
+    assert_serves(fleet, "late", late)
+    away = late.rename(folder / "away")
+    kill_front_ends()
+    assert eventually(lambda: listed(fleet)["late"]["not_served"])
+    assert_serves(fleet, "tiny", fleet.model_folder)
+    away.rename(late)
+    assert_serves(fleet, "late", late)
     fleet.command("models", "remove", "late")
 
 
@@ -166,6 +176,23 @@ def test_workers_that_start_later_remember_and_others_refuse(site, folder):
     assert eventually(site.client.models) == ["second"]
     site.start_worker()
     assert_serves(site, "tiny", site.model_folder)
+
+
+@pytest.mark.slow
+def test_only_a_replacement_that_has_been_loaded_overrides_a_workers_flags(site, folder):
+    flags, port = ("--allow-model", f"{folder}/*"), free_port()
+    site.start_worker(*flags).stop()
+    assert "add --replace" in refusal(site, "add", f"tiny={folder}/typo")
+    assert "no worker is alive" in refusal(site, "add", f"tiny={folder}/typo", "--replace")
+    worker = site.start_worker(*flags)
+    assert_serves(site, "tiny", site.model_folder)
+    site.command("models", "add", f"tiny={folder}/second", "--replace")
+    worker.stop()
+    early = site.client.submit("embed", texts="a b")
+    site.start_worker(*flags, "--metrics-port", port)
+    eventually(lambda: http_get(port, "/ready")[0] == 200)
+    assert site.client.models() == ["tiny"]
+    assert_vectors_of(folder / "second", ["a b"], early.get(PATIENCE_S).vectors)
 
 
 @pytest.mark.slow

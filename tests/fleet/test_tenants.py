@@ -37,6 +37,28 @@ def test_a_request_overtakes_another_tenants_backlog(served, lane, backlog_of):
     served.wait_until_drained()
 
 
+def test_a_newcomer_is_claimed_although_many_tenants_large_requests_fill_the_worker(served):
+    served.send("bulk", texts=["hold"])
+    served.wait_until_launched("hold")
+    for number in range(8):
+        served.send_many(9, "bulk", f"t{number}", texts=[LONG] * 20, reply_to="unread")
+        eventually(lambda number=number: served.depth("bulk").held > number + 1)
+    assert served.ask(lane="bulk", tenant="search", texts=1)["status"] == "error"
+    served.release()
+    served.wait_until_drained()
+
+
+def test_celerys_lists_are_read_beside_the_default_tenants_backlog(served):
+    served.send(texts=["hold"])
+    served.wait_until_launched("hold")
+    served.send_many(200, texts=[LONG] * 4, reply_to="unread")
+    eventually(lambda: served.depth().held > 10)
+    push(served, *(message(f"beside{n}", {"texts": 1, "tenant": "search"}) for n in range(50)))
+    assert state(served, "beside49")["status"] == "FAILURE"
+    served.release()
+    served.wait_until_drained()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_tenants_share_tokens_by_weight_whatever_their_texts_length(site, workers):

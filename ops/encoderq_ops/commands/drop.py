@@ -18,7 +18,9 @@ def command(name: str, redis: str) -> None:
     """Delete all tenants' queues of a name that no worker serves, such as a mistyped one."""
     with connect(redis) as connection:
         if name in served_models(live_workers(connection)):
-            raise click.ClickException(f"a live worker serves {name}; stop it first")
+            raise click.ClickException(
+                f"a live worker serves {name}; stop it first, or use encoderq models remove"
+            )
         found = [queue for queue in queues.search(connection) if queue.model == name]
         depths = queues.depths_of(connection, found).values()
         delayed = [

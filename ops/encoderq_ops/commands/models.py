@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from encoderq import desired, keys, queues
-from encoderq.connection import RedisTarget, connect, lua
+from encoderq.connection import RedisTarget, connect
 from encoderq.desired import Answer, DesiredModel
 from encoderq.presence import live_workers, served_models
 from encoderq.retries import retry_outages
@@ -17,7 +17,7 @@ from encoderq_ops.engine_flags import max_model_len_flag
 from encoderq_ops.flags import POSITIVE, flag, redis_flag, served_name
 from encoderq_ops.status import table
 
-_LOOK_EVERY_S = 0.05
+_LOOK_EVERY_S, _RECONNECT_S = 0.05, 15.0
 
 _timeout_flag = flag(
     "--timeout", type=POSITIVE, default=600.0, help="Seconds to wait for the workers."
@@ -77,35 +77,38 @@ def add(model: str, redis: str, timeout: float, **settings: Any) -> None:
     It waits for them, and fails unless one serves the model.
     """
     name, source, revision = _read_model(model)
-    asked = DesiredModel(os.urandom(8).hex(), source, revision, **settings)
     with connect(redis) as connection:
         earlier = desired.read(connection).get(name)
-        known = earlier and earlier.source
-        is_taken = known or name in served_models(live_workers(connection))
-        if is_taken and known != source and not asked.replace:
+        known, overrides_flags = (
+            earlier and earlier.source,
+            bool(earlier and earlier.overrides_flags),
+        )
+        # Also while its workers are away.
+        is_taken = known or connection.hexists(keys.MODELS, name)
+        if is_taken and known != source and not settings["replace"]:
             raise click.ClickException(
                 f"{name} is served already; choose another name with NAME=ID, or add --replace"
             )
-
-        def amend(model: DesiredModel | None) -> None:
-            arguments = name, asked.packed(), model.packed() if model else ""
-            connection.eval(lua("encoderq_ops", "amend"), 1, keys.DESIRED, *arguments)
-
+        settings["overrides_flags"] = overrides_flags
+        asked = DesiredModel(os.urandom(8).hex(), source, revision, **settings)
         answers = _ask(connection, redis, name, asked, timeout)
-        serving = [worker for worker, answer in answers.items() if answer.state == "serving"]
-        is_open = not answers or any(answer.state == "loading" for answer in answers.values())
         _tell_of_others(answers, "serving")
-        if not serving:
-            if not is_open:
-                amend(earlier)
-            raise click.ClickException(_not_added(name, answers, is_open))
-        served_at = _revision(
-            name, {w: x for w, x in live_workers(connection).items() if w in serving}
-        )
-        # Workers that start later must get the same weights, whatever the hub has by then.
-        pinned = revision if Path(source).is_absolute() else served_at or revision
-        amend(asked._replace(revision=pinned, replace=asked.replace and is_open))
-    click.echo(f"{name} is served by {len(serving)} of {len(answers)} worker(s), at {served_at}.")
+        states = [answer.state for answer in answers.values()]
+        if "serving" in states:
+            served_at = _revision(name, live_workers(connection))
+            count = f"{states.count('serving')} of {len(states)} worker(s)"
+            click.echo(f"{name} is served by {count}, at {served_at}.")
+        elif states and "loading" not in states:
+            desired.amend(connection, name, asked, earlier)
+            raise click.ClickException(f"no worker has loaded {name}, and nothing has changed")
+        else:
+            cause = (
+                "no worker has loaded it in time (--timeout)" if states else "no worker is alive"
+            )
+            way_back = "add the earlier model with --replace" if is_taken else "remove it"
+            raise click.ClickException(
+                f"{cause}. Workers will still load {name}, unless you {way_back}"
+            )
 
 
 @command.command()
@@ -119,7 +122,13 @@ def remove(name: str, redis: str, timeout: float) -> None:
         had_it = {x for x, beat in live_workers(connection).items() if name in beat["models"]}
         if not (had_it or earlier or connection.hexists(keys.MODELS, name)):
             raise click.ClickException(f"there is no model {name}; see encoderq models list")
-        answers = _ask(connection, redis, name, DesiredModel(os.urandom(8).hex()), timeout)
+        answers = _ask(
+            connection,
+            redis,
+            name,
+            DesiredModel(os.urandom(8).hex(), overrides_flags=True),
+            timeout,
+        )
         if left := {w: x for w, x in answers.items() if x.state != "removed" and w in had_it}:
             _tell_of_others(left, "removed")
             raise click.ClickException(f"{len(left)} worker(s) may still serve {name}")
@@ -148,7 +157,10 @@ def _ask(
 ) -> dict[str, Answer]:
     """Ask, and wait for every live worker's last word. One that has not given it is `loading`."""
     connection.hset(keys.DESIRED, name, asked.packed())
-    give_up, patience_s = time.monotonic() + timeout_s, RedisTarget(url).patience_s
+    give_up, patience_s = (
+        time.monotonic() + timeout_s,
+        max(RedisTarget(url).patience_s, _RECONNECT_S),
+    )
     answers: dict[str, Answer] = {}
     while True:
         workers = retry_outages(lambda: live_workers(connection), patience_s)
@@ -161,7 +173,8 @@ def _ask(
             answers[worker] = desired.answer_of(beat, name, asked) or Answer(asked.id, "loading")
         if all(x.state != "loading" for x in answers.values()) or time.monotonic() > give_up:
             return answers
-        if connection.hget(keys.DESIRED, name) != asked.packed():
+        standing = retry_outages(lambda: desired.read(connection), patience_s).get(name)
+        if not standing or standing.id != asked.id:
             raise click.ClickException(f"another command has changed {name} meanwhile")
         time.sleep(_LOOK_EVERY_S)
 
@@ -171,13 +184,6 @@ def _tell_of_others(answers: dict[str, Answer], wanted: str) -> None:
         if state != wanted:
             told = "has not finished" if state == "loading" else f"{state}: {_printable(why)}"
             click.echo(f"{worker} {told}", err=True)
-
-
-def _not_added(name: str, answers: dict[str, Answer], is_open: bool) -> str:
-    if not is_open:
-        return f"no worker has loaded {name}, and nothing has changed"
-    cause = f"no worker has loaded {name} in time (--timeout)" if answers else "no worker is alive"
-    return f"{cause}. Workers will still load it; to withdraw it: encoderq models remove {name}"
 
 
 def _row(name: str, model: DesiredModel | None, workers: dict[str, Any]) -> dict[str, Any]:

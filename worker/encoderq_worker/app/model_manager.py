@@ -107,6 +107,11 @@ class ModelManager:
             self._drop(name)
             log.info("a model has been removed", model=name)
 
+    def unreadable(self) -> list[str]:
+        """The models that a front end lacks, since it started again and could not read them."""
+        reports = [report for report in self.frontends.reports() if report.is_ready]
+        return [name for name in self.engines if any(name not in x.models for x in reports)]
+
     def free_memory(self) -> None:
         with closing_backends(self._gpu):
             collect_garbage()

@@ -157,7 +157,7 @@ class Worker:
     def _monitor(self) -> None:
         """Start the metrics server, before the models, so that a long build is seen to be alive."""
         if (port := self._config.metrics_port) is not None:
-            checks = {"/live": self._health.why_not_alive, "/ready": self._health.why_not_ready}
+            checks = {"/live": self._health.why_not_alive, "/ready": self._why_not_ready}
             metrics = Metrics(self.broker, self.totals, self.reports)
             serve_http(self._config.metrics_host, port, metrics, dict(checks))
         self._flush_traces = None
@@ -167,6 +167,12 @@ class Worker:
             if provider := tracing.find_provider():
                 self._flush_traces = flush = tracing.Tracing(provider, self.totals.spans).flush
                 self.broker.repeat("traces", flush, tracing.FLUSH_EVERY_S, self._stopping)
+
+    def _why_not_ready(self) -> str | None:
+        is_loading = not self._reconciler.has_caught_up
+        return self._health.why_not_ready() or (
+            "the worker is loading the models that were added" if is_loading else None
+        )
 
     def _beat(self, on_idle: Callable[[], None]) -> None:
         self.frontends.refresh_active()

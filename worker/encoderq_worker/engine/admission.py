@@ -10,6 +10,8 @@ from encoderq.keys import LANES
 from encoderq_worker.engine.fair_queue import Requests
 from encoderq_worker.engine.request import RequestState
 
+_SMALL_SHARE = 0.001
+
 
 @dataclass(slots=True)
 class _Tenant:
@@ -22,7 +24,7 @@ class CapacityScheduler:
     """Admits requests within each lane's own count and memory, so bulk never keeps live out.
 
     While a lane is full, a tenant with less than an equal part of it is admitted all the same, up
-    to twice the limits.
+    to twice the limits. One small request of a tenant always is.
     """
 
     def __init__(self, max_requests: int, max_output_bytes: int) -> None:
@@ -76,7 +78,9 @@ class CapacityScheduler:
         if is_within(*of_lane, 1):
             return True
         part = 1 / len(self._tenants[state.lane])
-        return is_within(tenant.admitted, tenant.reserved_bytes, part) and is_within(*of_lane, 2)
+        is_small = state.request.output_bytes < _SMALL_SHARE * self._max_output_bytes
+        has_room = is_within(*of_lane, 2) or (is_small and not tenant.admitted)
+        return has_room and is_within(tenant.admitted, tenant.reserved_bytes, part)
 
     def _count(self, state: RequestState, tenant: _Tenant, sign: int) -> None:
         size = sign * state.request.output_bytes

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from encoderq.keys import DEFAULT_TENANT
 from encoderq_worker.broker.streams import PrefetchBudget
 from encoderq_worker.frontend.request import Request
 
@@ -18,13 +19,18 @@ _ENTRY_SHARE = 8
 _BYTES_A_TOKEN = 4
 # A request that gives the engine nothing is not free either.
 _BYTES_A_TOKEN_IF_NONE = 16
+# The reserve ends when a lane holds this many times its entries, or this much memory.
+_MOST_WITH_RESERVE, _MOST_BYTES = 4, 256 << 20
+# As in tenants.lua.
+_CELERY = ":celery"
 
 
 class PrefetchLimiter:
     """Bounds what one lane holds: enough to keep the device busy. The rest stays in Redis.
 
-    As much again is a reserve for tenants that hold less than an equal part. So the engine, which
+    Beyond that is a reserve for tenants that hold less than an equal part. So the engine, which
     shares itself by weight, has work of each to choose from, however long another's requests take.
+    Celery's lists count as a tenant of their own here, since any tenant's tasks may be in them.
     """
 
     def __init__(self, max_texts: int, max_tokens: int, is_audio: bool, frontends: int) -> None:
@@ -34,6 +40,7 @@ class PrefetchLimiter:
         self._entries = self._all_entries = 4 * self._most_at_once
         self._bytes = self._all_bytes = math.ceil(whole_bytes / frontends)
         self._most_per_entry = whole_bytes // _ENTRY_SHARE
+        self._free_memory = _MOST_BYTES // frontends
         # By tenant: the entries and bytes that it holds, and the correction for the next claim.
         self._held: dict[str, tuple[int, int]] = {}
         self._corrections: defaultdict[str, float] = defaultdict(float)
@@ -77,20 +84,22 @@ class PrefetchLimiter:
         # One part is for a tenant that is yet to come.
         parts = len(self._held) + 1
         part_entries, part_bytes = self._all_entries / parts, self._all_bytes / parts
-        entries = min(math.ceil(part_entries), self._all_entries + self._entries)
-        size = min(math.ceil(part_bytes), self._all_bytes + self._bytes)
-        if is_idle or entries <= 0 or size <= 0:
+        entries_left = (_MOST_WITH_RESERVE - 1) * self._all_entries + self._entries
+        entries = min(math.ceil(part_entries), self._most_at_once, entries_left)
+        if is_idle or entries <= 0 or self._free_memory <= 0:
             return 0, 0, {}
         well_supplied = {
             tenant: True
             for tenant, (its_entries, its_bytes) in self._held.items()
             if its_entries >= part_entries or its_bytes >= part_bytes
         }
-        return min(entries, self._most_at_once), size, well_supplied
+        return entries, math.ceil(part_bytes), well_supplied
 
     def _hold(self, tenant: str, requests: list[Request], sign: int) -> None:
-        most = self._most_per_entry
-        entries, size = sign * len(requests), sign * sum([min(x.size, most) for x in requests])
+        most, sizes = self._most_per_entry, [each.size for each in requests]
+        counted = sizes if max(sizes) <= most else [min(size, most) for size in sizes]
+        entries, size = sign * len(requests), sign * sum(counted)
+        self._free_memory -= sign * sum(sizes)
         self._entries, self._bytes = self._entries - entries, self._bytes - size
         had_entries, had_bytes = self._held.pop(tenant, (0, 0))
         if had_entries + entries:
@@ -102,7 +111,10 @@ class PrefetchLimiter:
 def _by_tenant(requests: Sequence[Request]) -> dict[str, list[Request]]:
     groups = defaultdict(list)
     for request in requests:
-        groups[request.share.tenant].append(request)
+        tenant = request.share.tenant
+        groups[_CELERY if request.is_celery and tenant == DEFAULT_TENANT else tenant].append(
+            request
+        )
     return groups
 
 

@@ -31,50 +31,46 @@ local function has_budget()
     return count > 0 and bytes > 0
 end
 
-local function streams_of(queue)
-    if not queue.streams then
-        queue.streams, queue.weight = {}, weight_of(queue.tenant)
-        queue.step, queue.count, queue.bytes = 1, 0, 0
-        for i, key in ipairs(queue.member == '' and {NATIVE, CELERY} or {NATIVE .. ':' .. queue.member}) do
-            queue.streams[i] = {key = key, place = #looked_at / 2, field = key == CELERY and 'envelope' or 'request'}
-            table.insert(looked_at, key)
-            table.insert(looked_at, tostring(queue.weight))
-        end
-    end
-    return queue.streams
+local function open(queue)
+    if queue.key then return end
+    queue.key = queue.is_tenants and NATIVE .. ':' .. queue.member or queue.member == PLAIN and NATIVE or CELERY
+    queue.field = queue.key == CELERY and 'envelope' or 'request'
+    queue.weight, queue.place, queue.step, queue.count, queue.bytes = weight_of(queue.name), #looked_at / 2, 1, 0, 0
+    table.insert(looked_at, queue.key)
+    table.insert(looked_at, tostring(queue.weight))
 end
 
-local function take(queue, stream, entry, deliveries)
+local function take(queue, entry, deliveries)
     local fields, size = entry[2], 0
     for i = 2, #fields, 2 do size = size + #fields[i] end
     queue.score = queue.score + size / BYTES_A_TOKEN / queue.weight
     if size > most_per_entry then size = most_per_entry end
     count, bytes, queue.count, queue.bytes = count - 1, bytes - size, queue.count + 1, queue.bytes + size
-    claimed[filled + 1], claimed[filled + 2], claimed[filled + 3] = stream.place, entry[1], deliveries
-    claimed[filled + 4] = #fields == 2 and fields[1] == stream.field and fields[2] or fields
+    claimed[filled + 1], claimed[filled + 2], claimed[filled + 3] = queue.place, entry[1], deliveries
+    claimed[filled + 4] = #fields == 2 and fields[1] == queue.field and fields[2] or fields
     filled = filled + 4
 end
 
 -- A tenant's stream gets its group here. Whatever else is wrong with it must not stop the others.
-local function call_on(queue, stream, ...)
-    if queue.member == '' then return redis.call(...) end
+local function call_on(queue, ...)
+    if not queue.is_tenants then return redis.call(...) end
     local answer = redis.pcall(...)
     if answer and answer.err and string.find(answer.err, 'NOGROUP') then
-        redis.pcall('XGROUP', 'CREATE', stream.key, group, '0')
+        redis.pcall('XGROUP', 'CREATE', queue.key, group, '0')
         answer = redis.pcall(...)
     end
     return answer and not answer.err and answer
 end
 
-local function take_over(queue, stream, ...)
-    for _, lease in ipairs(redis.call('XPENDING', stream.key, group, ...)) do
+local function take_over(queue, ...)
+    for _, lease in ipairs(redis.call('XPENDING', queue.key, group, ...)) do
         local id, deliveries = lease[1], lease[4]
         local is_suspect = deliveries >= suspect_deliveries
         if is_suspect then suspect_waits = 1 end
         if is_suspect == (mode == 'suspect') and has_budget() then
             -- Gives nothing, and drops the lease, if the entry has been deleted.
-            local entry = redis.call('XCLAIM', stream.key, group, consumer, 0, id)[1]
-            if entry then take(queue, stream, entry, -(deliveries + 1)) end
+            local entry = redis.call('XCLAIM', queue.key, group, consumer, 0, id)[1]
+            if entry then take(queue, entry, -(deliveries + 1)) end
         end
     end
 end
@@ -87,38 +83,30 @@ local function is_dead(name)
 end
 
 local function take_expired(queue)
-    for _, stream in ipairs(streams_of(queue)) do
-        local owners = (call_on(queue, stream, 'XPENDING', stream.key, group) or {})[4]
-        -- A lease that was requeued is decades old.
-        if owners then take_over(queue, stream, 'IDLE', is_settled and lease_ms or '1000000000000', '-', '+', 8192) end
-        for _, owner in ipairs(is_settled and owners or {}) do
-            if is_dead(owner[1]) then take_over(queue, stream, '-', '+', 8192, owner[1]) end
-        end
+    open(queue)
+    local owners = (call_on(queue, 'XPENDING', queue.key, group) or {})[4]
+    -- A lease that was requeued is decades old.
+    if owners then take_over(queue, 'IDLE', is_settled and lease_ms or '1000000000000', '-', '+', 8192) end
+    for _, owner in ipairs(is_settled and owners or {}) do
+        if is_dead(owner[1]) then take_over(queue, '-', '+', 8192, owner[1]) end
     end
-end
-
--- Gives whether the stream may have more.
-local function read(queue, stream, step)
-    local is_celery = stream.key == CELERY
-    if stream.is_read_out and (not is_celery or move_envelopes(CELERY, LISTS, step) == 0) then return false end
-    local found = call_on(queue, stream, 'XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', stream.key, '>')
-    local entries = found and found[1][2] or {}
-    for i = 1, #entries do take(queue, stream, entries[i], 1) end
-    stream.is_read_out = stream.is_read_out or #entries < step
-    return is_celery or not stream.is_read_out
 end
 
 -- A few entries at a time, because their sizes are known only once they are claimed.
 local function take_new(queue)
     if not has_budget() then return false end
-    local streams, has_more = streams_of(queue), false
+    open(queue)
     local mean_bytes = (queue.bytes + 1) / (queue.count + 1)
-    local step = math.min(queue.step, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
-    for _, stream in ipairs(streams) do
-        if not stream.is_done and has_budget() then stream.is_done = not read(queue, stream, math.min(step, count)) end
-        has_more = has_more or not stream.is_done
+    local step = math.min(queue.step, count, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
+    if queue.needs_moves and move_envelopes(CELERY, LISTS, step) == 0 then
+        queue.is_read_out = true
+        return true
     end
-    queue.step, queue.is_read_out = 2 * step, not has_more
+    local read = call_on(queue, 'XREADGROUP', 'GROUP', group, consumer, 'COUNT', step, 'STREAMS', queue.key, '>')
+    local entries = read and read[1][2] or {}
+    for i = 1, #entries do take(queue, entries[i], 1) end
+    if #entries > 0 then queue.step = 2 * step end
+    if #entries < step then queue[queue.key == CELERY and 'needs_moves' or 'is_read_out'] = true end
     return true
 end
 
@@ -140,14 +128,7 @@ local function is_unread(queue)
 end
 
 local function is_short_of_work(queue)
-    return is_unread(queue) and (queue.count or 0) == 0 and not well_supplied[queue.tenant]
-end
-
-local function is_empty(queue)
-    for _, stream in ipairs(queue.streams) do
-        if stream_length(stream.key) > 0 then return false end
-    end
-    return true
+    return is_unread(queue) and (queue.count or 0) == 0 and not well_supplied[queue.name]
 end
 
 take_from(queues_where(is_unread))
@@ -155,7 +136,7 @@ if reserve_count > 0 then
     count, bytes = reserve_count, reserve_bytes
     take_from(queues_where(is_short_of_work))
 end
-store_queues(model, lane, queues, is_empty)
+store_queues(model, lane, queues)
 
 local more_may_wait = queues_where(is_unread)[1] and 1 or 0
 return {string.format('%.3f', now_ms()), last_cancel(), suspect_waits, more_may_wait, invalid_names, looked_at, claimed}

@@ -3,15 +3,18 @@
 --
 -- encoderq:tenants:<model>        set of the tenants that have sent a request since we last looked
 -- encoderq:active:<model>:<lane>  sorted set of the tenants that have requests, or are ahead of their
---                                 share, by score. '' stands for the default tenant's two streams, and
---                                 is there only beside others
+--                                 share, by score. Beside others, it has '' for the default tenant's
+--                                 stream, and ':celery' for Celery's lists, which have its weight
 -- encoderq:idle:<model>:<lane>    sorted set of those that have left it, by when, in ms
 -- encoderq:tenant-weights         hash: tenant -> its weight, if that is not 1
+local PLAIN, FROM_CELERY = '', ':celery'
+
 local function lane_key(kind, model, lane)
     return 'encoderq:' .. kind .. ':' .. model .. ':' .. lane
 end
 
-local function weight_of(tenant)
+local function weight_of(name)
+    local tenant = name == FROM_CELERY and 'default' or name
     local weight = tonumber(redis.pcall('HGET', 'encoderq:tenant-weights', tenant))
     return weight and weight > 0 and weight < math.huge and weight or 1
 end
@@ -42,8 +45,9 @@ local function activate_announced(model)
     return invalid
 end
 
-local function new_queue(member, score)
-    return {member = member, tenant = member == '' and 'default' or member, score = score, stored = score}
+local function new_queue(member, score, stored)
+    local is_tenants = member ~= PLAIN and member ~= FROM_CELERY
+    return {member = member, name = member == PLAIN and 'default' or member, is_tenants = is_tenants, score = score, stored = stored}
 end
 
 -- Gives the lane's queues, the lowest score first, and how many announced names were not valid.
@@ -54,23 +58,22 @@ local function load_queues(model, lane, corrections)
         ignore_memory_limit()
         invalid = activate_announced(model)
     end
-    if redis.call('EXISTS', active) == 0 then return {new_queue('', 0)}, invalid end
+    if redis.call('EXISTS', active) == 0 then return {new_queue(PLAIN, 0), new_queue(FROM_CELERY, 0)}, invalid end
     for tenant, tokens in pairs(corrections) do
-        redis.call('ZADD', active, 'XX', 'INCR', tokens / weight_of(tenant), tenant == 'default' and '' or tenant)
+        redis.call('ZADD', active, 'XX', 'INCR', tokens / weight_of(tenant), tenant == 'default' and PLAIN or tenant)
     end
     local flat = redis.call('ZRANGE', active, 0, -1, 'WITHSCORES')
-    if not redis.call('ZSCORE', active, '') then
-        queues[1] = new_queue('', flat[2] - 1)
-        queues[1].stored = nil
+    for _, member in ipairs({PLAIN, FROM_CELERY}) do
+        if not redis.call('ZSCORE', active, member) then queues[#queues + 1] = new_queue(member, flat[2] - 1) end
     end
-    for i = 1, #flat, 2 do queues[#queues + 1] = new_queue(flat[i], tonumber(flat[i + 1])) end
+    for i = 1, #flat, 2 do queues[#queues + 1] = new_queue(flat[i], tonumber(flat[i + 1]), tonumber(flat[i + 1])) end
     return queues, invalid
 end
 
--- Stores the scores. A queue that `is_read_out` keeps no credit, and leaves once it `is_empty`.
-local function store_queues(model, lane, queues, is_empty)
+-- Stores the scores. A queue that `is_read_out` keeps no credit, and leaves once its stream is empty.
+local function store_queues(model, lane, queues)
     local active, floor, highest = lane_key('active', model, lane), math.huge, -math.huge
-    if #queues == 1 then return redis.call('EXISTS', active) == 1 and redis.call('DEL', active) end
+    if #queues == 2 then return redis.call('EXISTS', active) == 1 and redis.call('DEL', active) end
     for _, queue in ipairs(queues) do
         highest = math.max(highest, queue.score)
         if not queue.is_read_out then floor = math.min(floor, queue.score) end
@@ -78,9 +81,9 @@ local function store_queues(model, lane, queues, is_empty)
     floor = math.min(floor, highest)
     for _, queue in ipairs(queues) do
         local has_credit = queue.is_read_out and queue.score <= floor
-        if has_credit and is_empty(queue) then
+        if has_credit and stream_length(queue.key) == 0 then
             if queue.stored then redis.call('ZREM', active, queue.member) end
-            if queue.member ~= '' then
+            if queue.is_tenants then
                 redis.call('ZADD', lane_key('idle', model, lane), whole(now_ms()), queue.member)
             end
         elseif has_credit or queue.score ~= queue.stored then

@@ -1,4 +1,4 @@
--- Changes or deletes what a command has asked of the workers, unless a later one has asked otherwise.
+-- Changes or deletes what a command has asked of the workers, unless that has been changed since.
 --
 -- KEYS[1]  encoderq:desired
 -- ARGV     the name, what the command wrote, and what is to stand instead, or empty
