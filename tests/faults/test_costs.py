@@ -111,6 +111,7 @@ def test_workflows_share_their_round_trips(site, kind):
         worker.stop()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_taken_over_before_its_lease_ends(site):
     """Both are users with the documented ACL."""
     rules = ["on", ">pw", "~*", "&*", "+@all", "-@dangerous", "+info"]

@@ -38,6 +38,7 @@ def test_without_redis_it_is_503_until_redis_is_back(site):
     assert "secret" not in gateway.log.read_text()
 
 
+@pytest.mark.slow
 def test_no_caller_sees_a_killed_worker(site, tiny):
     doomed = site.start_worker("--max-num-tokens", 64, faulty=True)
     gateway, done = start_gateway(site), Event()

@@ -86,6 +86,7 @@ def start_supervisor(site, *models):
     return site.enter_context(child)
 
 
+@pytest.mark.slow
 def test_a_supervisor_restarts_a_killed_worker_and_stops_whole(site):
     parent = start_supervisor(site, site.model_folder, site.model_folder)
     eventually(lambda: len(live_workers(site.redis)) == 2)
@@ -124,6 +125,7 @@ def test_gpu_all(site):
     assert parent.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_name_that_gets_other_weights_is_announced_and_pinned_requests_are_refused(site, other):
     def announcements(worker):
         eventually(lambda: any(line["event"] == "ready" for line in log_of(worker)))

@@ -18,6 +18,7 @@ def assert_refused(finished, words):
     assert "Traceback" not in finished.stderr
 
 
+@pytest.mark.slow
 def test_the_demo_searches_cancels_and_times_out():
     finished = encoderq("demo", "--model", source(MINILM))
     assert finished.returncode == 0, finished.stderr
