@@ -1,4 +1,4 @@
-"""What FP8 costs in accuracy: it starts a worker in each precision, and runs accuracy.py on it.
+"""What a precision costs in accuracy: it starts a worker in each, and runs accuracy.py on it.
 
     python benchmarks/precision.py MODEL --texts TEXTS.jsonl REFERENCE.npy --sts STS.csv
 
@@ -23,7 +23,7 @@ parser = argparse.ArgumentParser(
 parser.add_argument("model")
 parser.add_argument("--texts", nargs=2, type=Path, metavar=("TEXTS", "REFERENCE"))
 parser.add_argument("--sts", type=Path)
-parser.add_argument("--precisions", nargs="+", choices=["fp16", "fp8"], default=["fp16", "fp8"])
+parser.add_argument("--precisions", nargs="+", default=["fp16", "fp8"])
 given = parser.parse_args()
 if not (given.texts or given.sts):
     parser.error("give --texts, --sts or both")

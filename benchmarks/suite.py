@@ -96,15 +96,14 @@ def bert(matmul: str) -> None:
         bench(f"bert-{matmul}", url, given.long, "throughput mixed", "--window=4", "--seconds=8")
 
 
-def cpu() -> None:
+def cpu(precision: str = "auto") -> None:
     """Hide any GPU from the peer, with CUDA_VISIBLE_DEVICES."""
-    with serving(MINILM, "--backend", "cpu") as url:
+    with serving(MINILM, "--backend", "cpu", "--precision", precision) as url:
         for name, texts, most in (("long", given.long, 256), ("short", given.short, 2048)):
             sizes = ["--batch-sizes", 8, 32, 128, "--most-texts", most]
             reference = peer("sentence-transformers", "in_process.py", texts, *sizes)
-            bench(
-                f"cpu-{name}", url, texts, "throughput", "--producers=1", "--window=3", *reference
-            )
+            load = "--producers=1", "--window=3", *reference
+            bench(f"cpu-{precision}-{name}", url, texts, "throughput", *load)
 
 
 ON_A_GPU = {
@@ -112,7 +111,7 @@ ON_A_GPU = {
     "bert-tensorrt": partial(bert, "tensorrt"),
     "bert-cublaslt": partial(bert, "cublaslt"),
 }
-PARTS = {**ON_A_GPU, "cpu": cpu}
+PARTS = {**ON_A_GPU, "cpu": cpu, "cpu-int8": partial(cpu, "int8")}
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

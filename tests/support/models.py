@@ -154,9 +154,9 @@ def expected_vectors(folder, texts):
     return encoder.forward(batch).pooled
 
 
-def assert_vectors_of(folder, texts, vectors):
+def assert_vectors_of(folder, texts, vectors, atol=0.02):
     """Loose enough for FP16, and far too tight for another text's vector."""
-    np.testing.assert_allclose(vectors, expected_vectors(folder, texts), atol=0.02)
+    np.testing.assert_allclose(vectors, expected_vectors(folder, texts), atol=atol)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ def comparisons(
     expected = reference_python and ask_reference(reference_python, _root(spec), cases)
 
     backend = open_backend(spec, tokenizer, config, find_gpu(config))
-    is_cpu = isinstance(backend, CpuBackend)
+    is_cpu = isinstance(backend, CpuBackend) and backend.precision == "fp32"
     tolerance = {"fp32": FP32, "bf16": BF16}.get(backend.precision, FP16)
     ours = [ask_backend(spec, tokenizer, backend, case) for case in cases]
     title = f"{spec.name} on the {backend.device}, against"

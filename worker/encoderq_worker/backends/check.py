@@ -17,9 +17,9 @@ from encoderq_worker.core.types import TokenIds
 
 # FP16 stays above 0.9999, BF16 above 0.999 and FP8 above 0.98. A wrong engine or an overflow lands
 # far below.
-MIN_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp8": 0.97}
+MIN_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp8": 0.97, "int8": 0.95}
 # A classifier's few logits have no useful cosine. 0.08 moves a score by at most 0.02.
-MAX_LOGIT_ERROR = {"fp16": 0.08, "bf16": 0.5, "fp8": 1.0}
+MAX_LOGIT_ERROR = {"fp16": 0.08, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
 # After a bucket that takes this long, larger ones are not timed: no live request will wait for one.
 _LONGEST_TIMED_S = 0.02
 # The size of the smallest bucket.
@@ -71,6 +71,12 @@ def check_buckets(
         is_timed = len(seconds) < 2 or max(seconds.values()) < _LONGEST_TIMED_S
         seconds[tokens] = min(_time(backend, batch) for _ in range(3)) if is_timed else math.inf
     return seconds
+
+
+def check_int8(backend: Backend, expected: Expected) -> None:
+    backend.forward_async(0, _batch_of(expected.probes, expected.reference))
+    compare = _compare_logits if expected.reference.spec.scores_texts else _compare_vectors
+    compare(backend.forward_sync(0).pooled, expected.pooled, "8-bit products", "int8")
 
 
 def check_token_head(backend: Backend, probed: Expected, precision: str = "fp16") -> None:

@@ -45,10 +45,10 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
         raise StartupError("--precision fp8 runs through cuBLASLt; leave out --matmul tensorrt")
     if not 0 <= config.gpu_weights_percent <= 100:
         raise StartupError("--gpu-weights-percent must be from 0 to 100")
-    if config.backend == "cpu":
-        if asked := _gpu_flags(config):
-            raise StartupError(f"{asked} and --backend cpu contradict each other")
-        return "--backend cpu was asked for"
+    if cpu_flag := _cpu_flag(config):
+        if asked := _gpu_flags(config) or (config.backend == "tensorrt" and "--backend tensorrt"):
+            raise StartupError(f"{asked} and {cpu_flag} contradict each other")
+        return f"{cpu_flag} was asked for"
     if not (gpus := devices.visible_gpus()):
         return _fall_back(config, "no NVIDIA GPU is visible")
     gpu = devices.choose(gpus, config.gpu)
@@ -80,7 +80,7 @@ def open_backend(
             return _open_gpu(spec, network, tokenizer, replace(config, precision=precision), matmul)
         except check.Disagreement as error:
             raise StartupError(f"{error}. {_advice(precision, config)}") from None
-    return CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens)
+    return _open_cpu(spec, network, tokenizer, config)
 
 
 def open_decoder(
@@ -118,7 +118,7 @@ def _takes_gpu(
 ) -> bool:
     """Whether a model goes to the GPU. It logs the choice and its reason."""
     why_not = gpu if isinstance(gpu, str) else obstacle
-    may_fall_back = spec.architecture.falls_back or config.backend == "cpu"
+    may_fall_back = spec.architecture.falls_back or _cpu_flag(config)
     if why_not and not may_fall_back and (not isinstance(gpu, str) or devices.visible_gpus()):
         raise StartupError(f"{spec.name} cannot use this GPU: {why_not}. {_on_the_cpu(config)}")
     if isinstance(gpu, str):
@@ -145,6 +145,13 @@ def _matmul(config: WorkerConfig, precision: str, gpu: devices.Gpu | str) -> str
     is_hopper = not isinstance(gpu, str) and gpu.compute_capability == sources.HOPPER
     is_faster = precision == "bf16" and is_hopper and find_spec("nvmath")
     return "cublaslt" if precision == "fp8" or is_faster else "tensorrt"
+
+
+def _cpu_flag(config: WorkerConfig) -> str:
+    """The flag that asks for the CPU, if one was given."""
+    if config.backend == "cpu":
+        return "--backend cpu"
+    return "--precision int8" if config.precision == "int8" else ""
 
 
 def _gpu_flags(config: WorkerConfig) -> str:
@@ -187,6 +194,23 @@ def _obstacle(network: Network) -> str | None:
     if any(width % sources.WIDTH_MULTIPLE for width in widths) or widths[0] > sources.MAX_WIDTH:
         return "the kernels need widths that are multiples of 8, and a hidden size up to 4,096"
     return None
+
+
+def _open_cpu(
+    spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig
+) -> Backend:
+    int8 = config.precision == "int8"
+    backend = CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens, int8)
+    if int8:
+        probes, _ = tokenizer.encode(check.PROBE_TEXTS)
+        try:
+            check.check_int8(
+                backend, check.Expected(CpuEncoder(spec, network, from_files=True), probes)
+            )
+        except check.Disagreement as error:
+            message = f"{error}. 8 bits are too coarse for {spec.name}; leave out --precision int8"
+            raise StartupError(message) from None
+    return backend
 
 
 def _open_gpu(

@@ -55,8 +55,9 @@ class WorkerConfig:
         "auto",
         "Does a GPU's products. auto is TensorRT, or cuBLASLt for FP8 and for BF16 on Hopper.",
     )
-    precision: Literal["auto", "fp16", "bf16", "fp8"] = _setting(
-        "auto", "On a GPU. auto is what is safe for the model. fp8 is faster and less exact."
+    precision: Literal["auto", "fp16", "bf16", "fp8", "int8"] = _setting(
+        "auto",
+        "auto is what is safe. fp8, on a GPU, and int8, on the CPU, are faster and less exact.",
     )
     gpu_weights_percent: float = _setting(
         100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100

@@ -1,4 +1,4 @@
-"""The CPU path, in FP32: ONNX Runtime, with embedding and pooling in NumPy."""
+"""The CPU path: ONNX Runtime, in FP32 or int8, with embedding and pooling in NumPy."""
 
 import time
 from collections.abc import Callable
@@ -29,7 +29,9 @@ _SPARSE_TOKENS = 256
 class CpuEncoder:
     """Runs a batch in the caller's thread."""
 
-    def __init__(self, spec: ModelSpec, network: Network, from_files: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, network: Network, from_files: bool = False, int8: bool = False
+    ) -> None:
         """Load a network. `from_files` leaves its matrices on disk, and reads them for each batch.
 
         That is how a GPU's answers are checked, in little memory whatever the model's size.
@@ -40,7 +42,7 @@ class CpuEncoder:
         if from_files:
             self._encoder = NumpyEncoder(network)
         else:
-            self._encoder = OnnxEncoder(network, spec.attends_to_split)
+            self._encoder = OnnxEncoder(network, spec.attends_to_split, int8)
             table = np.asarray(network.embeddings.token_embeddings)
             self._embeddings = replace(network.embeddings, token_embeddings=table)
         self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
@@ -96,13 +98,18 @@ class CpuBackend:
 
     name = "cpu"
     device = "CPU"
-    precision = "fp32"
     priority_num_tokens = 0
 
     def __init__(
-        self, spec: ModelSpec, network: Network, max_batch_size: int, max_num_tokens: int | None
+        self,
+        spec: ModelSpec,
+        network: Network,
+        max_batch_size: int,
+        max_num_tokens: int | None,
+        int8: bool = False,
     ) -> None:
-        self._encoder = CpuEncoder(spec, network)
+        self.precision = "int8" if int8 else "fp32"
+        self._encoder = CpuEncoder(spec, network, int8=int8)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.cpu")
         self._running: dict[int, Future[BatchOutput]] = {}
         least = min(spec.max_tokens, _LEAST_TOKENS)

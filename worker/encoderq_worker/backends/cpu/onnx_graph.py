@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from encoderq_kernels import reference
-from encoderq_worker.backends.cpu import onnx_attention
+from encoderq_worker.backends.cpu import onnx_attention, onnx_int8
 from encoderq_worker.backends.cpu.onnx_session import MICROSOFT, GraphBuilder
 from encoderq_worker.core.errors import ModelError
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm
@@ -28,9 +28,9 @@ from encoderq_worker.models.weights import Weight
 class OnnxEncoder:
     """Runs a network's ops. Within the graph, an activation is `[1, tokens, width]`."""
 
-    def __init__(self, network: Network, limits_keys: bool = False) -> None:
+    def __init__(self, network: Network, limits_keys: bool = False, int8: bool = False) -> None:
         """Build the graph. With `limits_keys`, `run` is told how many tokens are attended to."""
-        writer = _Writer(network, limits_keys)
+        writer = _Writer(network, limits_keys, int8)
         values = {network.input: writer.graph.input("tokens")}
         for op in network.ops:
             values[op.out] = writer.add(op, [values[value] for value in op.inputs])
@@ -55,8 +55,9 @@ class OnnxEncoder:
 
 
 class _Writer:
-    def __init__(self, network: Network, limits_keys: bool) -> None:
+    def __init__(self, network: Network, limits_keys: bool, int8: bool) -> None:
         self.graph = GraphBuilder()
+        self._linear = onnx_int8.linear if int8 else GraphBuilder.linear
         #: Those of the attention that runs in blocks.
         self.reaches: set[onnx_attention.Reach] = set()
         self._limits_keys = limits_keys
@@ -72,7 +73,7 @@ class _Writer:
             case Add():
                 return x
             case Linear():
-                return graph.linear(x, op.weight * op.scale, op.bias)
+                return self._linear(graph, x, op.weight * op.scale, op.bias)
             case Norm():
                 return graph.norm(x, op.gain, op.bias, op.eps)
             case Activate():

@@ -52,11 +52,12 @@ class GraphBuilder:
 
     def constant(self, array: NDArray[Any]) -> str:
         name = f"w{len(self._initializers)}"
-        if array.ndim == 1:
+        if array.ndim <= 1:
             self._initializers.append(numpy_helper.from_array(array, name))
             return name
         self._outside[name] = np.ascontiguousarray(array)
-        tensor = TensorProto(name=name, data_type=TensorProto.FLOAT, dims=array.shape)
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = TensorProto(name=name, data_type=kind, dims=array.shape)
         tensor.data_location = TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value="memory")
         self._initializers.append(tensor)
@@ -66,7 +67,9 @@ class GraphBuilder:
         return self.constant(np.array(values, np.int64))
 
     def linear(self, x: str, weight: Matrix, bias: Weight | None = None) -> str:
-        product = self.node("MatMul", x, self.constant(np.asarray(weight).T))
+        return self.add_bias(self.node("MatMul", x, self.constant(np.asarray(weight).T)), bias)
+
+    def add_bias(self, product: str, bias: Weight | None) -> str:
         if bias is None or not bias.any():
             return product
         return self.node("Add", product, self.constant(bias))
@@ -98,6 +101,8 @@ class GraphBuilder:
             options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), max(cores, 2))
         # Between batches the cores are needed for tokenising.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Without VNNI, sums of 8-bit products would else saturate, and be wrong.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._outside.values()))
         if weights:
             options.add_external_initializers(list(self._outside), weights)

@@ -1,0 +1,40 @@
+"""A matrix product in 8-bit integers, with a scale for each token and for each output.
+
+ONNX Runtime's own dynamic quantisation has one scale for a whole batch. That is coarser, and would
+make a vector depend on its batch mates.
+"""
+
+import numpy as np
+
+from encoderq_worker.backends.cpu.onnx_session import MICROSOFT, GraphBuilder
+from encoderq_worker.models.weights import Matrix, Weight
+
+_MOST = 127
+# x86 multiplies unsigned inputs by signed weights.
+_ZERO_POINT = 128
+# Keeps a row of zeros from being divided by zero.
+_LEAST_MAGNITUDE = 1e-20
+
+
+def linear(graph: GraphBuilder, x: str, weight: Matrix, bias: Weight | None) -> str:
+    def number(value: float, kind: type = np.float32) -> str:
+        return graph.constant(np.array(value, kind))
+
+    matrix = np.asarray(weight)
+    steps = np.maximum(abs(matrix).max(1), _LEAST_MAGNITUDE) / _MOST
+    rounded = np.rint(matrix / steps[:, None]).astype(np.int8)
+
+    highest, lowest = (graph.node(kind, x, graph.ints(-1)) for kind in ("ReduceMax", "ReduceMin"))
+    magnitudes = graph.node("Max", highest, graph.node("Neg", lowest), number(_LEAST_MAGNITUDE))
+    within_one = graph.node("Mul", x, graph.node("Reciprocal", magnitudes))
+    step, zero = number(1 / _MOST), number(_ZERO_POINT, np.uint8)
+    product = graph.node(
+        "MatMulIntegerToFloat",
+        graph.node("QuantizeLinear", within_one, step, zero),
+        graph.constant(rounded.T),
+        step,
+        graph.constant(steps.astype(np.float32)),
+        zero,
+        domain=MICROSOFT,
+    )
+    return graph.add_bias(graph.node("Mul", product, magnitudes), bias)
