@@ -52,6 +52,15 @@ def gpu(new):
     worker(new)
 
 
+def tensor_parallel(new):
+    new.run("python", "-c", "from cupy.cuda import nccl; assert nccl.get_version() >= 23_000")
+
+
+def direct_storage(new):
+    code = "import kvikio.cufile_driver, kvikio.defaults; kvikio.CuFile, kvikio.CompatMode.OFF"
+    new.run("python", "-c", code)
+
+
 def gateway(new):
     with LocalGateway(new.site, program=[new.bin / "encoderq"]) as http:
         assert http.post("/v1/embeddings", {"input": "a"}).ok["usage"]["total_tokens"] == 3
@@ -118,6 +127,6 @@ def test_an_extra_works_alone(wheel, tmp_path, site, extra):
             [*PIP, "--python", new.bin / "python", "install", "--no-compile", wanted], check=True
         )
         site.start_worker()
-        globals()[extra](new)
+        globals()[extra.replace("-", "_")](new)
     finally:
         shutil.rmtree(new.bin.parent)

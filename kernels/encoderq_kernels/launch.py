@@ -98,6 +98,14 @@ def embed(
     )
 
 
+def add(x: cupy.ndarray, residual: cupy.ndarray, out: cupy.ndarray) -> None:
+    """`out` may be `residual`. Both are of the type of `x`, or FP32."""
+    vectors = x.size // sources.WIDTH_MULTIPLE
+    source = sources.add(_is_bf16(x), out.dtype == np.float32)
+    blocks = math.ceil(vectors / _THREADS)
+    kernel(source)((blocks,), (_THREADS,), (x, residual, np.int32(vectors), out))
+
+
 def activate(values: cupy.ndarray, activation: Activation) -> None:
     """Apply an activation in place, in FP16 or BF16."""
     vectors = values.size // sources.WIDTH_MULTIPLE

@@ -84,6 +84,10 @@ def embed(width: int, bf16: bool = False, out: Element = "fp16_t") -> KernelSour
     return source("embed", WIDTH=width, BF16=bf16, OUT_T=out)
 
 
+def add(bf16: bool = False, fp32: bool = False) -> KernelSource:
+    return source("add", BF16=bf16, SUM_T="float" if fp32 else "bf16_t" if bf16 else "fp16_t")
+
+
 def activation(kind: Activation, bf16: bool = False) -> KernelSource:
     number = ACTIVATIONS.index(kind)
     return source("activation", UNROLL=ACTIVATION_UNROLL, ACTIVATION=number, BF16=bf16)

@@ -37,7 +37,7 @@ max_model_len_flag = flag(
 #: Those of every command that loads a model.
 engine_flags = flags(
     setting_flags("gpu", "engine_cache", "max_num_tokens", "matmul", "precision"),
-    setting_flags("gpu_weights_percent"),
+    setting_flags("gpu_weights_percent", "gpu_direct_storage"),
     max_model_len_flag,
     log_flags,
 )
@@ -47,13 +47,16 @@ def configure(settings: dict[str, Any]) -> WorkerConfig:
     import structlog
 
     from encoderq_worker.core.log import configure_logging
+    from encoderq_worker.models.files import remember_digests
 
     given = {name: value for name, value in settings.items() if value is not None}
     configure_logging(given.pop("log_level"), given.pop("log_format"))
     for variable, value in ignored_variables().items():
         why = "a variable is ignored, since it holds the address of a Kubernetes service"
         structlog.get_logger().warning(why, variable=variable, value=value)
-    return WorkerConfig(**given)
+    config = WorkerConfig(**given)
+    remember_digests(config.engine_cache)
+    return config
 
 
 def load_spec(model: str, max_model_len: int | None = None) -> "ModelSpec":

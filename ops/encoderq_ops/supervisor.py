@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import structlog
 
-from encoderq_worker import StartupError, WorkerConfig
+from encoderq_worker import WorkerConfig
 from encoderq_worker.backends import devices
 from encoderq_worker.core.process import USABLE_CORES, default_frontends
 
@@ -22,17 +22,12 @@ _REFUSALS = (1, 2)
 
 
 def one_for_each_gpu(config: WorkerConfig, arguments: Sequence[str]) -> list[list[str]]:
-    """The same command for each, with later flags for its GPU, name, port and share of cores."""
-    gpus = devices.visible_gpus()
-    if config.gpu != "all":
-        gpus = [
-            devices.choose(gpus, word.strip()) for word in (config.gpu or "").split(",") if word
-        ]
-    if not gpus:
-        raise StartupError("no NVIDIA GPU is visible")
-    commands, gpus = [], list(dict.fromkeys(gpus))
+    """The same command for each, with later flags for its GPUs, name, port and share of cores."""
+    commands = []
+    gpus = devices.groups(devices.visible_gpus(), config.gpu, config.tensor_parallel_size)
     for number, gpu in enumerate(gpus):
-        command = [sys.executable, "-m", "encoderq_ops", *arguments, "--gpu", gpu.uuid]
+        own = ",".join(each.uuid for each in (gpu, *gpu.peers))
+        command = [sys.executable, "-m", "encoderq_ops", *arguments, "--gpu", own]
         if config.name:
             node, at, host = config.name.partition("@")
             command += ["--name", f"{node}-gpu{gpu.index}{at}{host}"]

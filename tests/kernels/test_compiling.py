@@ -12,6 +12,8 @@ cupy = pytest.importorskip("cupy", reason="CuPy has no build for this platform")
 SOURCES = [
     sources.embed(384),
     sources.embed(1024, bf16=True, out="float"),
+    sources.add(),
+    sources.add(bf16=True, fp32=True),
     sources.activation("gelu"),
     sources.gated_activation("silu", bf16=True),
     sources.gated_activation("gelu_tanh"),

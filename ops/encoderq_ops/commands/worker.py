@@ -76,7 +76,7 @@ class _Json(click.types.StringParamType):
 @setting_flags()
 @log_flags
 def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
-    """Serve models from Redis. With --gpu all or a list, start one worker for each GPU."""
+    """Serve models from Redis. With --gpu all or a list, start a worker for each GPU or group."""
     if not models and not settings["allow_model"]:
         raise click.UsageError(
             "Missing option '--model'. Or give --allow-model, to add models later"
@@ -85,7 +85,7 @@ def command(models: tuple[str, ...], prompts: Any, **settings: Any) -> None:
         from encoderq_worker import serve
 
         config = configure(settings)
-        if config.gpu == "all" or "," in (config.gpu or ""):
+        if config.gpu == "all" or (config.gpu or "").count(",") >= config.tensor_parallel_size:
             from encoderq_ops.supervisor import Supervisor, one_for_each_gpu
 
             sys.exit(Supervisor(one_for_each_gpu(config, sys.argv[1:])).run())

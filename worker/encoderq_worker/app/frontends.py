@@ -60,7 +60,7 @@ class Frontends:
         self._models = models
         self._engines = engines
         self._broker = broker
-        self._forks = ForkServer(partial(run_frontend, models)) if may_fork else None
+        self._forks = ForkServer(partial(run_frontend, models), "front end") if may_fork else None
         self._selector = ChannelSelector()
         self.totals = Totals(broker)
         #: Set by each report which says so.

@@ -9,6 +9,8 @@ import structlog
 from encoderq_worker.app.frontends import Frontends
 from encoderq_worker.app.heartbeat import Heartbeat
 from encoderq_worker.backends.base import Backend
+from encoderq_worker.backends.devices import Gpu
+from encoderq_worker.backends.ranks import Ranks
 from encoderq_worker.backends.select import closing_backends, find_gpu, open_backend, open_decoder
 from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.broker.connection import Broker
@@ -47,6 +49,7 @@ class ModelManager:
         self._config, self._broker, self._heartbeat = config, broker, heartbeat
         self._gpu = gpu = find_gpu(config)
         self.gpu_uuid = None if isinstance(gpu, str) else gpu.uuid
+        self._ranks = Ranks(gpu) if isinstance(gpu, Gpu) and gpu.peers else None
         self._activity = LaneActivity()
         self.models = {spec.name: (spec, Tokenizer(spec)) for spec in specs}
         self.engines: dict[str, EngineCore] = {}
@@ -125,7 +128,7 @@ class ModelManager:
     def _backend(self, spec: ModelSpec, tokenizer: Tokenizer) -> Backend | DecoderBackend:
         if spec.has_decoder:
             return open_decoder(spec, tokenizer, self._config, self._gpu)
-        return open_backend(spec, tokenizer, self._config, self._gpu)
+        return open_backend(spec, tokenizer, self._config, self._gpu, self._ranks)
 
     def _engine(self, backend: Backend | DecoderBackend) -> EngineCore:
         inbox = self.frontends.new_inbox()

@@ -5,14 +5,17 @@ import time
 from bisect import bisect_right
 from dataclasses import replace
 from itertools import accumulate, cycle
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from encoderq import wire
 from encoderq_worker.backends.base import ALL_SLOTS, SLOTS, Backend, BatchOutput, PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.core.errors import StartupError
+from encoderq_worker.core.memo import Memo
 from encoderq_worker.core.types import TokenIds
 
 # FP16 stays above 0.9999, BF16 above 0.999 and FP8 above 0.98. A wrong engine or an overflow lands
@@ -39,13 +42,31 @@ class Disagreement(StartupError):
 class Expected:
     """What the CPU path gives for a few probe texts."""
 
-    def __init__(self, reference: CpuEncoder, probes: list[TokenIds]) -> None:
+    def __init__(
+        self, reference: CpuEncoder, probes: list[TokenIds], cache: Path | None = None
+    ) -> None:
+        """Compute it, or read it from `cache`. For a large model the CPU takes many seconds."""
         self.reference = reference
         self.probes = [
             *probes,
             *(ids[:_SHORTEST_PROBE] for ids in probes if len(ids) > _SHORTEST_PROBE),
         ]
-        self.pooled = reference.forward(_batch_of(self.probes, reference)).pooled
+        self._batch = _batch_of(self.probes, reference)
+        self._memo = Memo(cache, "probes", reference.spec.fingerprint, self._batch.ids.tolist())
+        stored = self._memo.read()
+        self._is_cached = stored is not None
+        self.pooled = self._compute() if stored is None else wire.array(stored)
+
+    def renew(self) -> bool:
+        """Compute what came from the cache, since another release may have written that."""
+        if was_cached := self._is_cached:
+            self._is_cached, self.pooled = False, self._compute()
+        return was_cached
+
+    def _compute(self) -> NDArray[np.float32]:
+        pooled = self.reference.forward(self._batch).pooled
+        self._memo.write(wire.tensor(pooled))
+        return pooled
 
 
 def check_buckets(

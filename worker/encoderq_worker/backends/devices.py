@@ -15,6 +15,8 @@ class Gpu:
     uuid: str
     name: str
     compute_capability: int
+    #: With tensor parallelism, those of the other ranks.
+    peers: tuple["Gpu", ...] = ()
 
 
 def visible_gpus() -> list[Gpu]:
@@ -41,9 +43,30 @@ def choose(gpus: list[Gpu], wanted: str | None) -> Gpu:
     return found[0]
 
 
+def groups(gpus: list[Gpu], wanted: str | None, size: int) -> list[Gpu]:
+    """Rank 0's GPU of each group of `size` that `--gpu` names: by default, only the first."""
+    if not gpus:
+        raise StartupError("no NVIDIA GPU is visible")
+    if wanted in (None, "all"):
+        chosen = gpus[: len(gpus) // size * size if wanted else size]
+        if len(chosen) < size:
+            raise StartupError(
+                f"--tensor-parallel-size is {size}, and {len(gpus)} GPU(s) are visible"
+            )
+    else:
+        chosen = [choose(gpus, word.strip()) for word in (wanted or "0").split(",") if word]
+        if not chosen or len(chosen) % size:
+            message = f"--gpu names {len(chosen)} GPU(s), and each worker needs {size}"
+            raise StartupError(f"{message} (--tensor-parallel-size)")
+    starts = range(0, len(chosen), size)
+    found = [replace(chosen[n], peers=tuple(chosen[n + 1 : n + size])) for n in starts]
+    return list(dict.fromkeys(found))
+
+
 def pin(gpu: Gpu) -> None:
-    """Make this GPU the only one visible, as device 0. Call it before the first CUDA call."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+    """Make this GPU device 0, and hide all but its peers. Call it before the first CUDA call."""
+    visible = dict.fromkeys(each.uuid for each in (gpu, *gpu.peers))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
 
 
 def _matching(gpus: list[Gpu], word: str) -> list[Gpu]:

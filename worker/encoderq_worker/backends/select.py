@@ -11,6 +11,7 @@ from encoderq_kernels import sources
 from encoderq_worker.backends import check, devices
 from encoderq_worker.backends.base import Backend
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
+from encoderq_worker.backends.ranks import Ranks
 from encoderq_worker.backends.seq2seq import check as decoder_check
 from encoderq_worker.backends.seq2seq.base import DecoderBackend
 from encoderq_worker.backends.seq2seq.cpu import CpuDecoder
@@ -18,6 +19,7 @@ from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.core.errors import StartupError
 from encoderq_worker.models.loading import load_network, load_stacks
 from encoderq_worker.models.network import Attention, Network
+from encoderq_worker.models.sharding import shard
 from encoderq_worker.models.spec import ModelSpec
 from encoderq_worker.models.stacks import GenerationConfig, Stacks
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
@@ -45,13 +47,15 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
         raise StartupError("--precision fp8 runs through cuBLASLt; leave out --matmul tensorrt")
     if not 0 <= config.gpu_weights_percent <= 100:
         raise StartupError("--gpu-weights-percent must be from 0 to 100")
+    if config.tensor_parallel_size > 1:
+        _refuse_beside_ranks(config)
     if cpu_flag := _cpu_flag(config):
         if asked := _gpu_flags(config) or (config.backend == "tensorrt" and "--backend tensorrt"):
             raise StartupError(f"{asked} and {cpu_flag} contradict each other")
         return f"{cpu_flag} was asked for"
     if not (gpus := devices.visible_gpus()):
         return _fall_back(config, "no NVIDIA GPU is visible")
-    gpu = devices.choose(gpus, config.gpu)
+    gpu = _first_rank(gpus, config)
     library, modules = _LIBRARIES[_matmul(config, config.precision, gpu)]
     if not (find_spec("cupy") and any(map(find_spec, modules))):
         return _fall_back(config, f"CuPy or {library} is missing; install encoderq's gpu extra")
@@ -67,17 +71,24 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
 
 
 def open_backend(
-    spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
+    spec: ModelSpec,
+    tokenizer: Tokenizer,
+    config: WorkerConfig,
+    gpu: devices.Gpu | str,
+    ranks: Ranks | None = None,
 ) -> Backend:
     network, usual = load_network(spec), spec.architecture.precision
+    own = shard(network, 0, config.tensor_parallel_size) if ranks else network
     if config.precision == "fp8" and usual == "bf16":
         kind = spec.config["model_type"]
         raise StartupError(f"FP8 is not supported for {kind}; leave out --precision fp8")
     precision = usual if config.precision == "auto" else config.precision
     matmul = _matmul(config, precision, gpu)
-    if _takes_gpu(spec, config, gpu, _obstacle(network), matmul, precision):
+    if _takes_gpu(spec, config, gpu, _obstacle(own), matmul, precision):
         try:
-            return _open_gpu(spec, network, tokenizer, replace(config, precision=precision), matmul)
+            return _open_gpu(
+                spec, network, tokenizer, replace(config, precision=precision), matmul, ranks
+            )
         except check.Disagreement as error:
             raise StartupError(f"{error}. {_advice(precision, config)}") from None
     return _open_cpu(spec, network, tokenizer, config)
@@ -87,6 +98,8 @@ def open_decoder(
     spec: ModelSpec, tokenizer: Tokenizer, config: WorkerConfig, gpu: devices.Gpu | str
 ) -> DecoderBackend:
     """Open the back end of an encoder-decoder."""
+    if config.tensor_parallel_size > 1:
+        raise StartupError(f"{spec.name} is an encoder-decoder; leave out --tensor-parallel-size")
     _check_batch_size(spec, config)
     model, search = load_stacks(spec)
     if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):
@@ -130,7 +143,32 @@ def _takes_gpu(
         log.info("chose a back end", model=spec.name, backend=backend, precision=precision, why=why)
         return True
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
+    if config.gpu_direct_storage:
+        log.warning("--gpu-direct-storage is not used, since the model is on the CPU")
     return False
+
+
+def _first_rank(gpus: list[devices.Gpu], config: WorkerConfig) -> devices.Gpu:
+    gpu, *others = devices.groups(gpus, config.gpu, config.tensor_parallel_size)
+    if others:
+        raise StartupError(f"--gpu {config.gpu} names the GPUs of several workers; give one's")
+    if any(peer.name != gpu.name for peer in gpu.peers):
+        raise StartupError(f"all ranks need the same kind of GPU as the first, the {gpu.name}")
+    return gpu
+
+
+def _refuse_beside_ranks(config: WorkerConfig) -> None:
+    reasons = {
+        "--precision fp8": (config.precision == "fp8", "its scales are those of whole layers"),
+        "--gpu-weights-percent": (
+            config.gpu_weights_percent < 100,
+            "ranks do not stream their weights",
+        ),
+        "--allow-model": (config.allow_model, "ranks load their models together, at the start"),
+    }
+    for flag, (is_given, why) in reasons.items():
+        if is_given:
+            raise StartupError(f"--tensor-parallel-size does not combine with {flag}: {why}")
 
 
 def _check_batch_size(spec: ModelSpec, config: WorkerConfig) -> None:
@@ -161,6 +199,7 @@ def _gpu_flags(config: WorkerConfig) -> str:
         f"--matmul {config.matmul}": config.matmul != "auto",
         "--precision fp8": config.precision == "fp8",
         "--gpu-weights-percent": config.gpu_weights_percent < 100,
+        "--tensor-parallel-size": config.tensor_parallel_size > 1,
     }
     return ", ".join(flag for flag, is_given in given.items() if is_given)
 
@@ -214,15 +253,26 @@ def _open_cpu(
 
 
 def _open_gpu(
-    spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig, matmul: str
+    spec: ModelSpec,
+    network: Network,
+    tokenizer: Tokenizer,
+    config: WorkerConfig,
+    matmul: str,
+    ranks: Ranks | None,
 ) -> Backend:
     from encoderq_worker.backends.cuda.backend import open_gpu
 
     probes, _ = tokenizer.encode(check.PROBE_TEXTS)
     with ThreadPoolExecutor(1) as thread:
-        expected = thread.submit(check.Expected, CpuEncoder(spec, network, from_files=True), probes)
-        backend = open_gpu(spec, network, config, matmul)
-    seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
+        reference = CpuEncoder(spec, network, from_files=True)
+        expected = thread.submit(check.Expected, reference, probes, config.engine_cache)
+        backend = (ranks.open if ranks else open_gpu)(spec, network, config, matmul)
+    try:
+        seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
+    except check.Disagreement:
+        if not expected.result().renew():
+            raise
+        seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
     # A plain checkpoint is served for its vectors, and its large head waits until it is wanted.
     if network.token_head and not {"embed", "embed_sparse"} <= set(spec.tasks):
         check.check_token_head(backend, expected.result(), config.precision)

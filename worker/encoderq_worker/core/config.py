@@ -62,6 +62,10 @@ class WorkerConfig:
     gpu_weights_percent: float = _setting(
         100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100
     )
+    tensor_parallel_size: int = _setting(1, "GPUs that share each encoder's layers.", most=64)
+    gpu_direct_storage: bool = _setting(
+        False, "Read weights straight into the GPU, where possible."
+    )
     frontends: int | None = _setting(
         None,
         "Processes that claim, tokenise and reply. With 0, the engine's process does.",

@@ -29,13 +29,17 @@ _SOCKETS = 2
 class ForkServer:
     """Its end ends this process, and this process's end ends it and all that it has forked."""
 
-    def __init__(self, run: Callable[[Sockets], None]) -> None:
-        """Fork the server. Each of its children calls `run`, with two sockets to this process."""
+    def __init__(self, run: Callable[[Sockets], None], kind: str) -> None:
+        """Fork the server. Each of its children calls `run`, with two sockets to this process.
+
+        `kind` is what the log calls a child.
+        """
+        self._kind = kind
         self._end, theirs = socket.socketpair()
         self._is_closed = False
         if not (pid := os.fork()):
             self._end.close()
-            _run_and_exit(lambda: _serve(theirs, run))
+            _run_and_exit(lambda: _serve(theirs, run, kind))
         theirs.close()
         self._pid = pid
         self._watcher = start_thread("fork-server", self._watch)
@@ -63,10 +67,10 @@ class ForkServer:
         with suppress(ChildProcessError):  # if SIGCHLD is ignored
             os.waitpid(self._pid, 0)
         if not self._is_closed:
-            die("the process that starts front ends has ended")
+            die(f"the process that starts {self._kind}s has ended")
 
 
-def _serve(end: socket.socket, run: Callable[[Sockets], None]) -> None:
+def _serve(end: socket.socket, run: Callable[[Sockets], None], kind: str) -> None:
     children: set[int] = set()
     for how in _IGNORED:
         signal.signal(how, signal.SIG_IGN)
@@ -75,7 +79,7 @@ def _serve(end: socket.socket, run: Callable[[Sockets], None]) -> None:
     poll.register(end, select.POLLIN)
     while True:
         is_asked = poll.poll(_REAP_EVERY_S * 1000)
-        _reap(children)
+        _reap(children, kind)
         if not is_asked:
             continue
         if not (descriptors := socket.recv_fds(end, 1, _SOCKETS)[1]):
@@ -92,11 +96,11 @@ def _serve(end: socket.socket, run: Callable[[Sockets], None]) -> None:
             os.waitpid(pid, 0)
 
 
-def _reap(children: set[int]) -> None:
+def _reap(children: set[int], kind: str) -> None:
     while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
         children.discard(ended[0])
         status = os.waitstatus_to_exitcode(ended[1])
-        log.warning("a front end has ended", pid=ended[0], status=status)
+        log.warning(f"a {kind} has ended", pid=ended[0], status=status)
 
 
 def _run_and_exit(run: Callable[[], None]) -> NoReturn:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,13 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from encoderq_worker.core.errors import ModelError
+from encoderq_worker.core.memo import Memo
 
 _WANTED = ["*.json", "*vocab.txt", "*merges.txt", "*model.safetensors", "*model-*.safetensors"]
 _WANTED += ["*chat_template.jinja", "artifact.metadata"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*"]
+_REMEMBERED_BYTES, _SETTLED_S = 1 << 24, 3.0
+_DIGESTS: dict[str, Path | None] = {"cache": None}
 
 
 def locate(source: str, revision: str | None) -> tuple[Path, str | None]:
@@ -64,6 +69,11 @@ def weight_files(folder: Path) -> list[Path]:
     )
 
 
+def remember_digests(folder: Path) -> None:
+    """From now on, a large file is hashed only if this cache has no digest of it as it is."""
+    _DIGESTS["cache"] = folder
+
+
 def digest(paths: list[Path]) -> str:
     with ThreadPoolExecutor() as threads:
         return hashlib.sha256(b"".join(threads.map(_digest_of, paths))).hexdigest()
@@ -72,6 +82,14 @@ def digest(paths: list[Path]) -> str:
 def _digest_of(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+            stat = os.fstat(file.fileno())
+            # No program can set the time of the last change back. But the clock has coarse ticks.
+            is_settled = time.time() - stat.st_ctime > _SETTLED_S
+            cache = _DIGESTS["cache"] if is_settled and stat.st_size >= _REMEMBERED_BYTES else None
+            state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            memo = Memo(cache, "digest", str(path.resolve()), state)
+            if not (found := memo.read()):
+                memo.write(found := hashlib.file_digest(file, "sha256").digest())
+            return bytes(found)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error}") from error

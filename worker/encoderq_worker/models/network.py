@@ -36,7 +36,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Add:
-    """The sum of two values. The first must come straight from a `Linear` or a `Norm`."""
+    """The sum of two values. It may overwrite the second."""
 
     inputs: tuple[Value, Value]
     out: Value
@@ -106,7 +106,15 @@ class Attention:
         return {"scale": self.scale, "causal": self.causal, "window": self.window}
 
 
-Op = Linear | Add | Norm | Activate | GatedActivation | RoPE | Attention
+@dataclass(frozen=True, eq=False)
+class AllReduce:
+    """The sum of its input over all ranks. Only `sharding` makes it. It may overwrite its input."""
+
+    inputs: tuple[Value]
+    out: Value
+
+
+Op = Linear | Add | Norm | Activate | GatedActivation | RoPE | Attention | AllReduce
 
 
 @dataclass(frozen=True, eq=False)

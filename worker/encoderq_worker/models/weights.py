@@ -4,7 +4,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self, overload
@@ -46,9 +46,21 @@ class WeightFile:
         self.header.pop("__metadata__", None)
         self.data_start = 8 + size
 
-    def read_into(self, out: NDArray[Any], offset: int) -> None:
-        count = os.preadv(self._descriptor, [out.view(np.uint8).data], offset)
-        if count < out.nbytes or os.fstat(self._descriptor).st_mtime_ns != self._written_at:
+    @property
+    def open_path(self) -> str:
+        """A path to this very file, for a library that opens its own."""
+        return f"/proc/self/fd/{self._descriptor}"
+
+    def read_into(self, out: NDArray[Any], offset: int, stride: int = 0) -> None:
+        """Fill rows from bytes that are adjacent, or that start `stride` apart for each row."""
+        rows = out.view(np.uint8).reshape(len(out) if stride else 1, -1)
+        counts = [
+            os.preadv(self._descriptor, [x.data], offset + n * stride) for n, x in enumerate(rows)
+        ]
+        self.check_read(sum(counts), out.nbytes)
+
+    def check_read(self, count: int, wanted: int) -> None:
+        if count < wanted or os.fstat(self._descriptor).st_mtime_ns != self._written_at:
             raise ModelError(f"{self.path} has been rewritten while in use; start the worker again")
 
 
@@ -60,6 +72,8 @@ class Rows(NamedTuple):
     length: int
     stored: np.dtype[Any]
     scale: float = 1.0
+    #: If they are only some of its columns: the bytes from one row to the next.
+    stride: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,10 +116,25 @@ class TensorRef:
         kept = []
         for part in self.parts:
             if (length := min(end, part.length) - (first := max(start, 0))) > 0:
-                offset = part.offset + first * self.width * part.stored.itemsize
+                offset = part.offset + first * self._stride(part)
                 kept.append(part._replace(offset=offset, length=length))
             start, end = start - part.length, end - part.length
         return replace(self, parts=tuple(kept))
+
+    def columns(self, first: int, end: int) -> Self:
+        parts = [
+            x._replace(offset=x.offset + first * x.stored.itemsize, stride=self._stride(x))
+            for x in self.parts
+        ]
+        return replace(self, parts=tuple(parts), width=end - first)
+
+    def pieces(self, most_bytes: int) -> Iterator[Self]:
+        """Its rows in order, in runs of one part, and of up to this size as stored and as read."""
+        for part in self.parts:
+            whole = replace(self, parts=(part,))
+            row_bytes = self.width * max(part.stored.itemsize, self.dtype.itemsize)
+            step = max(most_bytes // max(row_bytes, 1), 1)
+            yield from (whole[first : first + step] for first in range(0, part.length, step))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         out = np.empty(self.shape, dtype or self.dtype)
@@ -114,18 +143,19 @@ class TensorRef:
 
     def read_into(self, out: NDArray[Any]) -> None:
         """Fill a C-ordered array of its size, of any type. Other threads run meanwhile."""
-        values = out.reshape(-1)
-        for file, offset, length, stored, scale in self.parts:
-            own, values = np.split(values, [length * self.width])
-            step = _CHUNK_BYTES // stored.itemsize
-            for first in range(0, len(own), step):
-                chunk = own[first : first + step]
-                raw = chunk if stored == out.dtype else np.empty(len(chunk), stored)
-                file.read_into(raw, offset + first * stored.itemsize)
-                if scale != 1:
-                    chunk[:] = raw.astype(np.float32) * np.float32(scale)
-                elif raw is not chunk:
-                    chunk[:] = raw
+        rows = out.reshape(self.shape)
+        for piece in self.pieces(_CHUNK_BYTES):
+            ((file, offset, length, stored, scale, stride),) = piece.parts
+            chunk, rows = rows[:length], rows[length:]
+            raw = chunk if stored == out.dtype else np.empty(chunk.shape, stored)
+            file.read_into(raw, offset, stride)
+            if scale != 1:
+                chunk[:] = raw.astype(np.float32) * np.float32(scale)
+            elif raw is not chunk:
+                chunk[:] = raw
+
+    def _stride(self, part: Rows) -> int:
+        return part.stride or self.width * part.stored.itemsize
 
 
 Matrix = TensorRef | NDArray[Any]

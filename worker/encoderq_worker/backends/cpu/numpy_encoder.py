@@ -20,6 +20,7 @@ from encoderq_kernels.reference import Activation, Floats, Heads, Ints
 from encoderq_worker.models.network import (
     Activate,
     Add,
+    AllReduce,
     Attention,
     GatedActivation,
     Linear,
@@ -127,6 +128,8 @@ class NumpyEncoder:
     def apply(self, op: Op, inputs: list[Floats], offsets: Ints, attended: Ints | None) -> Floats:
         x = inputs[0] if len(inputs) == 1 else np.add(*inputs)
         match op:
+            case AllReduce():
+                raise NotImplementedError("the CPU runs only whole networks")
             case Add():
                 return x
             case Linear():

@@ -87,6 +87,7 @@ class _Writer:
                 return self._rotate(x, op)
             case Attention():
                 return self._attention(x, op)
+        raise NotImplementedError("the CPU runs only whole networks")
 
     def _attention(self, qkv: str, op: Attention) -> str:
         is_plain = op.window is None and not op.causal and op.heads.keys == op.heads.queries

@@ -7,10 +7,11 @@ import cupy
 import numpy as np
 
 from encoderq_kernels import launch
+from encoderq_worker.backends.cuda.loader import on_device
 from encoderq_worker.backends.cuda.steps import Fp8, Kernel, Step, Tensor, assign_buffers, type_of
-from encoderq_worker.backends.cuda.weights import on_device
 from encoderq_worker.models.network import (
     Activate,
+    Add,
     Attention,
     GatedActivation,
     Network,
@@ -50,6 +51,8 @@ def launch_kernel(
     match op := step.op:
         case None:
             launch.quantise(x, out, scale)
+        case Add():
+            launch.add(x, others[0], out)
         case Activate():
             launch.activate(x, op.activation)
         case GatedActivation():

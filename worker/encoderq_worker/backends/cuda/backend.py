@@ -19,13 +19,15 @@ from encoderq_worker.backends.cuda.calls import (
     opening,
     used_memory_bytes,
 )
+from encoderq_worker.backends.cuda.communicator import Communicator
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.heads import GpuTokenHead, TextHead, open_token_head
+from encoderq_worker.backends.cuda.loader import Loader
 from encoderq_worker.backends.cuda.slot import Buffers, Slot
 from encoderq_worker.backends.cuda.steps import HALF_TYPES, Kernel, Step
 from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.models.network import Network
+from encoderq_worker.models.network import AllReduce, Network
 from encoderq_worker.models.spec import ModelSpec
 
 DEFAULT_NUM_TOKENS = 16384
@@ -52,18 +54,33 @@ class Library(Protocol):
         """Launch, and give the microseconds of the step's parts, if the library can tell."""
 
 
-def open_gpu(spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str) -> "GpuBackend":
+def open_gpu(
+    spec: ModelSpec,
+    network: Network,
+    config: WorkerConfig,
+    matmul: str,
+    communicator: Communicator | None = None,
+) -> "GpuBackend":
     with opening("--max-model-len, --max-num-tokens or --gpu-weights-percent"):
-        return GpuBackend(spec, network, config, matmul)
+        return GpuBackend(spec, network, config, matmul, communicator)
 
 
 class GpuBackend:
     """Runs each batch as one CUDA graph. `config.precision` must not be `auto`."""
 
     def __init__(
-        self, spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str
+        self,
+        spec: ModelSpec,
+        network: Network,
+        config: WorkerConfig,
+        matmul: str,
+        communicator: Communicator | None = None,
     ) -> None:
+        """Load a network. One that is a rank's shard needs a `communicator`."""
         self.name = matmul
+        self._communicator = communicator
+        #: Starts a batch. `Ranks` replaces it, so that every rank does.
+        self.start: Callable[[Slot, PackedBatch], None] = Slot.start
         self.precision: str = config.precision
         self.device: str = runtime.getDeviceProperties(0)["name"].decode()
         self.max_batch_size = config.max_batch_size
@@ -73,14 +90,20 @@ class GpuBackend:
         self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
         # A text that is longer than a batch runs alone.
         self.buckets += [x for x in token_buckets(spec.max_tokens) if x > self.max_num_tokens]
-        self.priority_num_tokens = min(_PRIORITY_NUM_TOKENS, self.max_num_tokens)
-        self._slot_tokens = [*[self.buckets[-1]] * SLOTS, self.priority_num_tokens]
+        self._slot_tokens, self.priority_num_tokens = [self.buckets[-1]] * SLOTS, 0
+        # Ranks run their passes in order, so there no batch can overtake another.
+        if not communicator:
+            self.priority_num_tokens = min(_PRIORITY_NUM_TOKENS, self.max_num_tokens)
+            self._slot_tokens.append(self.priority_num_tokens)
 
         self._model, self._limits_keys = spec.name, spec.attends_to_split
         self._half = half = HALF_TYPES[config.precision]
         self._input, self._output = network.input, network.output
         self.library = self._open_library(spec, network, config)
-        self.weights = DeviceWeights(network, self.library.steps, half, config.gpu_weights_percent)
+        with Loader(config.gpu_direct_storage, spec.name) as loader:
+            self.weights = DeviceWeights(
+                network, self.library.steps, half, loader, config.gpu_weights_percent
+            )
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
         self._watcher = Watcher(f"{spec.name}.watcher")
@@ -108,7 +131,7 @@ class GpuBackend:
             if batch.wants_head:
                 self._start_with_head(slot, batch)
             else:
-                self.slots[slot].start(batch)
+                self.start(self.slots[slot], batch)
 
     def is_done(self, slot: int) -> bool:
         return self.slots[slot].is_done
@@ -145,10 +168,12 @@ class GpuBackend:
             launch.embed(buffers.texts, buffers.ids, x, splits=buffers.splits, **tables)
         for step, weights in self.weights.each(buffers.slot):
             with named(step.name):
-                if isinstance(step, Kernel):
-                    launch_kernel(step, values, weights, buffers.texts, buffers.tiles)
-                else:
+                if not isinstance(step, Kernel):
                     self.library.launch(step, buffers, weights)
+                elif self._communicator and isinstance(step.op, AllReduce):
+                    self._communicator.all_reduce(values[step.inputs[0]])
+                else:
+                    launch_kernel(step, values, weights, buffers.texts, buffers.tiles)
         with named("pool"):
             self._text_head.launch(buffers, values[self._output])
 
@@ -156,7 +181,7 @@ class GpuBackend:
         slot, head = self.slots[number], self._token_head()
         with slot.stream:
             head.reserve(number, batch)
-            slot.start(batch)
+            self.start(slot, batch)
             head.launch(number, slot.texts, slot.hidden[: len(batch.ids)])
         self._with_head[number] = batch
 

@@ -12,8 +12,8 @@ from encoderq_kernels import launch, reference
 from encoderq_kernels.sources import WIDTH_MULTIPLE
 from encoderq_worker.backends.base import ALL_SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.cuda.calls import finish_uploads
+from encoderq_worker.backends.cuda.loader import upload
 from encoderq_worker.backends.cuda.slot import Buffers
-from encoderq_worker.backends.cuda.weights import upload
 from encoderq_worker.models.heads import Dense, Layer, LayerNorm, Normalize, TokenHead
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.spec import ModelSpec

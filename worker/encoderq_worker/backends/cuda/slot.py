@@ -49,7 +49,7 @@ class Slot:
         has_splits: bool,
         scratch_bytes: int,
     ) -> None:
-        self._number = number
+        self.number = number
         self._values = values
         # The blocks of a stream with priority take each multiprocessor as soon as it has room.
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if overtakes else 0)
@@ -87,7 +87,7 @@ class Slot:
     def buffers(self, tokens: int) -> Buffers:
         *_, normalize, splits, ids = cupy.split(self._input, self._cuts)
         return Buffers(
-            slot=self._number,
+            slot=self.number,
             tokens=tokens,
             texts=self.texts,
             normalize=normalize,

@@ -13,6 +13,7 @@ from encoderq_kernels.reference import ACTIVATIONS, Activation
 from encoderq_worker.models.network import (
     Activate,
     Add,
+    AllReduce,
     Attention,
     GatedActivation,
     Linear,
@@ -69,7 +70,7 @@ S = TypeVar("S", bound=Step)
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Kernel(Step):
-    """An op of the network, run by a kernel of ours. With no op, it makes an FP8 copy."""
+    """An op of the network, run by a kernel of ours or NCCL's. With no op, an FP8 copy."""
 
     op: Op | None
     #: For a norm: whether its result is added to its second input, which its output then replaces.
@@ -93,6 +94,10 @@ def kernel_of(op: Op) -> Kernel:
             name = "norm" if len(op.inputs) == 1 else "residual + norm"
             weights = _in(np.float16, op.gain, op.bias)
             return step(name=name, weights=weights, overwrites=op.inputs[-1])
+        case Add():
+            return step(name="residual", overwrites=op.inputs[1])
+        case AllReduce():
+            return step(name="all-reduce", overwrites=op.inputs[0])
     raise NotImplementedError(f"there is no kernel for {type(op).__name__}")
 
 

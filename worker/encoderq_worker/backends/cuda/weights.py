@@ -2,8 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 from typing import Any
 
 import cupy
@@ -12,15 +10,10 @@ from numpy.typing import NDArray
 
 from encoderq_worker.backends.base import ALL_SLOTS
 from encoderq_worker.backends.cuda import pinned
-from encoderq_worker.backends.cuda.calls import finish_uploads
-from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Step
+from encoderq_worker.backends.cuda.loader import Loader, starts, unpack
+from encoderq_worker.backends.cuda.steps import Gemm, Step
 from encoderq_worker.models.network import Network
 from encoderq_worker.models.weights import Matrix, TensorRef
-
-
-def on_device(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type of a CuPy array that holds such values. The kernels take uint16 for BF16."""
-    return np.dtype(np.uint16) if dtype == HALF_TYPES["bf16"] else dtype
 
 
 def device_bytes(*weights: Matrix) -> int:
@@ -53,17 +46,20 @@ def place(
 
 # Copies run this many steps ahead of the work: one layer of a BERT.
 _STEPS_AHEAD = 4
-_ALIGNMENT = 256
-# Each holds one step's weights on the host, which for a model of 8 billion is up to 200 MB.
-_READERS = 4
 
 
 class DeviceWeights:
-    """Reads a network's weights from their files, a step at a time, and holds them for the GPU."""
+    """Holds a network's weights for the GPU. They are whole once the loader has finished."""
 
     def __init__(
-        self, network: Network, steps: Sequence[Step], half: np.dtype[Any], percent: float = 100
+        self,
+        network: Network,
+        steps: Sequence[Step],
+        half: np.dtype[Any],
+        loader: Loader,
+        percent: float = 100,
     ) -> None:
+        upload = loader.upload
         table = network.embeddings.token_embeddings.astype(half)
         self.embeddings_on_host, streamed = place(steps, table, percent)
         self._steps = steps
@@ -72,28 +68,25 @@ class DeviceWeights:
         for name, part in self.embeddings.items():
             if part is table and self.embeddings_on_host:
                 block = _pack([table], pinned.empty((table.nbytes,), np.uint8))
-                (self.embeddings[name],) = _unpack([table], pinned.seen_from_device(block))
+                (self.embeddings[name],) = unpack([table], pinned.seen_from_device(block))
             elif isinstance(part, TensorRef | np.ndarray):
                 dtype = np.float16 if name in ("gain", "bias") else half
                 (self.embeddings[name],) = upload([part.astype(dtype)])
         tables = {id(table): table for step in steps for table in step.tables}
         shared = {key: upload([each.astype(np.float16)])[0] for key, each in tables.items()}
         resident = [step for step in steps if step not in streamed]
-        with ThreadPoolExecutor(_READERS) as threads:
-            placed = threads.map(upload, [step.weights for step in resident])
-            self._resident = {
-                step: [*own, *(shared[id(table)] for table in step.tables)]
-                for step, own in zip(resident, placed, strict=True)
-            }
+        self._resident = {
+            step: [*upload(step.weights), *(shared[id(table)] for table in step.tables)]
+            for step in resident
+        }
         self._blocks = [
-            _pack(step.weights, pinned.empty((_starts(step.weights)[-1],), np.uint8))
+            _pack(step.weights, pinned.empty((starts(step.weights)[-1],), np.uint8))
             for step in streamed
         ]
         # Slots run at once and at different layers, so each has its own copies.
         largest = max(map(len, self._blocks), default=0)
         self._landings = cupy.empty((ALL_SLOTS, _STEPS_AHEAD, largest), np.uint8)
         self._copiers = [cupy.cuda.Stream(non_blocking=True) for _ in range(ALL_SLOTS)]
-        finish_uploads()
 
     def each(self, slot: int) -> Iterator[tuple[Step, list[cupy.ndarray]]]:
         """Give each step with its weights. Launch it on the current stream before the next."""
@@ -116,35 +109,15 @@ class DeviceWeights:
                 continue
             landing, arrived = under_way.popleft()
             stream.wait_event(arrived)
-            yield step, _unpack(step.weights, landing)
+            yield step, unpack(step.weights, landing)
             fetch_next(landing)
 
 
-def _starts(weights: Sequence[Matrix]) -> list[int]:
-    """Where each weight starts in the one block that holds them all, and where the block ends."""
-    return [0, *accumulate(-(-w.nbytes // _ALIGNMENT) * _ALIGNMENT for w in weights)]
-
-
 def _pack(weights: Sequence[Matrix], block: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    for weight, start in zip(weights, _starts(weights), strict=False):
+    for weight, start in zip(weights, starts(weights), strict=False):
         out: NDArray[Any] = block[start : start + weight.nbytes].view(weight.dtype)
         if isinstance(weight, TensorRef):
             weight.read_into(out)
         else:
             out.reshape(weight.shape)[:] = weight
     return block
-
-
-def _unpack(weights: Sequence[Matrix], block: cupy.ndarray) -> list[cupy.ndarray]:
-    return [
-        cupy.ndarray(weight.shape, on_device(weight.dtype), block.data + start)
-        for weight, start in zip(weights, _starts(weights), strict=False)
-    ]
-
-
-def upload(weights: Sequence[Matrix]) -> list[cupy.ndarray]:
-    if not weights:
-        return []
-    block = cupy.empty(_starts(weights)[-1], np.uint8)
-    block.set(_pack(weights, np.empty(len(block), np.uint8)))
-    return _unpack(weights, block)

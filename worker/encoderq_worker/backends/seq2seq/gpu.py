@@ -11,6 +11,7 @@ from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.calls import call, used_memory_bytes
 from encoderq_worker.backends.cuda.graphs import Graphs, token_buckets
+from encoderq_worker.backends.cuda.loader import Loader
 from encoderq_worker.backends.seq2seq.base import (
     DecoderBackend,
     DecoderStep,
@@ -50,10 +51,12 @@ class GpuDecoder(DecoderBackend):
         self._steps: list[DecoderStep] = []
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._chosen = cupy.cuda.Event(disable_timing=True)
+        with Loader(config.gpu_direct_storage) as loader:
+            weights = in_fp16(model._replace(audio_frontend=None), loader)
         with self._stream:
             self._decoder = DecoderPass(
                 OPS,
-                in_fp16(model._replace(audio_frontend=None)),
+                weights,
                 allocate,
                 np.float16,
                 self.max_rows,
@@ -64,7 +67,9 @@ class GpuDecoder(DecoderBackend):
             self._rows = Staged((self.max_rows,), ROW)
             self._rows.host[:] = _PADDING
             self._choices = pinned.empty((self.max_rows,), CHOICE)
-            self._encoder = GpuEncoder(model, self._decoder, self.max_num_tokens, self._stream)
+            self._encoder = GpuEncoder(
+                model, self._decoder, self.max_num_tokens, self._stream, config.gpu_direct_storage
+            )
             sizes = [16, *token_buckets(self.max_rows, fine=True)]
             self._graphs = Graphs(self._stream, sizes, self._enqueue)
 

@@ -13,8 +13,9 @@ from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.activations import allocate_values, launch_kernel
 from encoderq_worker.backends.cuda.graphs import Graphs, token_buckets
+from encoderq_worker.backends.cuda.loader import Loader
 from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Kernel, split
-from encoderq_worker.backends.cuda.weights import DeviceWeights, upload
+from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.backends.seq2seq.base import EncoderInput, places_of
 from encoderq_worker.backends.seq2seq.passes import AudioPass, DecoderPass
 from encoderq_worker.models.stacks import Stacks, map_weights
@@ -41,9 +42,9 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> cupy.ndarray:
     return cupy.zeros(shape, kind)
 
 
-def in_fp16(part: Any) -> Any:
+def in_fp16(part: Any, loader: Loader) -> Any:
     """The same tuples, with each weight on the device."""
-    return map_weights(part, lambda weight: upload([weight.astype(np.float16)])[0])
+    return map_weights(part, lambda weight: loader.upload([weight.astype(np.float16)])[0])
 
 
 #: The launchers, for `AudioPass` and `DecoderPass`.
@@ -57,13 +58,20 @@ class GpuEncoder:
     """
 
     def __init__(
-        self, model: Stacks, decoder: DecoderPass, most_tokens: int, stream: cupy.cuda.Stream
+        self,
+        model: Stacks,
+        decoder: DecoderPass,
+        most_tokens: int,
+        stream: cupy.cuda.Stream,
+        direct: bool,
     ) -> None:
         self._network, self._decoder, self._stream = model.encoder, decoder, stream
         self._done = cupy.cuda.Event(disable_timing=True)
         _, slots, self._slot_tokens, _ = decoder.memory.shape
         steps, half = split(model.encoder), HALF_TYPES["fp16"]
-        self._weights = DeviceWeights(model.encoder, steps, half)
+        with Loader(direct) as loader:
+            self._weights = DeviceWeights(model.encoder, steps, half, loader)
+            audio = in_fp16(model.audio_frontend, loader)
         self._values = allocate_values(model.encoder, steps, half, most_tokens)
         self._ids, self._places = (Staged((most_tokens,), np.int32) for _ in range(2))
         self._places.host[:] = -1
@@ -76,7 +84,7 @@ class GpuEncoder:
         sizes = token_buckets(most_tokens, fine=True)
         if model.audio_frontend:
             shape = most_tokens // self._slot_tokens, self._slot_tokens
-            self._audio = AudioPass(OPS, in_fp16(model.audio_frontend), allocate, np.float16, shape)
+            self._audio = AudioPass(OPS, audio, allocate, np.float16, shape)
             self._filters = cupy.asarray(model.audio_frontend.filters)
             windows, frames, _ = self._audio.features.shape
             self._samples = Staged((windows, frames * HOP_SAMPLES), np.int16)
