@@ -19,6 +19,7 @@ from encoderq_worker import ModelSpec
 
 PEER = "packed PyTorch"
 WAYS = {
+    "auto": [],
     "tensorrt": ["--matmul", "tensorrt"],
     "cublaslt": ["--matmul", "cublaslt"],
     "fp8": ["--precision", "fp8"],

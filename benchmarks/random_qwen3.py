@@ -19,6 +19,9 @@ WORDS, KEY_HEADS, HEAD_SIZE = 151_669, 8, 128
 TEMPLATE = """<|im_start|>system
 Say whether the document answers the query, with yes or no.<|im_end|>
 <|im_start|>user
+{% for message in messages if message.role == "system" %}
+Instruction: {{ message.content }}
+{% endfor %}
 Query: {{ (messages | selectattr("role", "eq", "query") | first).content }}
 Document: {{ (messages | selectattr("role", "eq", "document") | first).content }}<|im_end|>
 <|im_start|>assistant

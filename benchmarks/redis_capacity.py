@@ -30,7 +30,7 @@ from tests.support.models import MINILM, source
 
 class NullBackend:
     name, device, precision = "cpu", "nothing", "fp32"
-    max_batch_size, priority_num_tokens, buckets = 1024, 0, ()
+    max_batch_size, priority_num_tokens, buckets, shares_prefixes = 1024, 0, (), False
     max_num_tokens = capped_num_tokens = overtaken_num_tokens = 32768
 
     def __init__(self, *_arguments: object) -> None:

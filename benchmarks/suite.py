@@ -108,6 +108,7 @@ def cpu(precision: str = "auto") -> None:
 
 ON_A_GPU = {
     "minilm": minilm,
+    "bert-auto": partial(bert, "auto"),
     "bert-tensorrt": partial(bert, "tensorrt"),
     "bert-cublaslt": partial(bert, "cublaslt"),
 }

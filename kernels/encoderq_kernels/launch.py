@@ -28,6 +28,8 @@ _SMALL_TILE_UP_TO_ROWS = 64
 # On Hopper, the first of these that gives most multiprocessors a block is the fastest.
 _TILES = [Tile(128, 128, 256, stages=3), Tile(64, 64, 128, stages=4), Tile(64, 32, 128, stages=8)]
 _ENOUGH_BLOCKS = 90
+# The size of tiles.cuh's structure.
+_TILE_WORDS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Texts:
 
     count: cupy.ndarray
     offsets: cupy.ndarray
+    #: For each text, the first row and the length of a prefix that it takes from an earlier text.
+    #: Only RoPE and causal attention heed it.
+    prefixes: cupy.ndarray | None = None
 
 
 def compile_for(source: sources.KernelSource, capability: int) -> tuple[bytes, str]:
@@ -43,7 +48,7 @@ def compile_for(source: sources.KernelSource, capability: int) -> tuple[bytes, s
 
     `cupy.RawKernel` would do, but cannot name Hopper's own target, which some kernels need.
     """
-    target = "sm_90a" if capability == sources.HOPPER else f"sm_{capability}"
+    target = "sm_90a" if capability == HOPPER else f"sm_{capability}"
     program = nvrtc.createProgram(source.code, source.name, [], [])
     try:
         nvrtc.compileProgram(program, [f"-arch={target}", "--std=c++17", "--ftz=true"])
@@ -137,13 +142,13 @@ def rotate(
     kernel(sources.rotate(heads, gains is not None, _is_bf16(qkv)))(
         (math.ceil(len(qkv) * _WARP / _THREADS),),
         (_THREADS,),
-        (texts.count, texts.offsets, cos_sin_cache, gains, np.float32(eps), qkv),
+        (texts.count, texts.offsets, texts.prefixes, cos_sin_cache, gains, np.float32(eps), qkv),
     )
 
 
 def norm(
     x: cupy.ndarray,
-    out: cupy.ndarray,
+    out: cupy.ndarray | None,
     gain: cupy.ndarray,
     bias: cupy.ndarray | None,
     eps: float,
@@ -157,12 +162,13 @@ def norm(
     """The norm of `x`, or of `x + residual`, from any type to any. `out` may be either of them.
 
     With `accumulate`, it is added to `out`. Columns past `used_width` do not count, and must be
-    zero in every input.
+    zero in every input. With `fp8_out`, `out` may be None.
     """
-    rows, width = out.shape
+    written = x if out is None else out
+    rows, width = written.shape
     source = sources.norm(
         width,
-        (_ELEMENTS[x.dtype.name], _ELEMENTS[out.dtype.name]),
+        (_ELEMENTS[x.dtype.name], _ELEMENTS[written.dtype.name]),
         rms=bias is None,
         add=residual is not None,
         accumulate=accumulate,
@@ -179,19 +185,34 @@ def norm(
 
 def quantise(values: cupy.ndarray, out: cupy.ndarray, fp8_scale: float) -> None:
     vectors = values.size // sources.WIDTH_MULTIPLE
-    kernel(sources.quantise())(
+    kernel(sources.quantise(_is_bf16(values)))(
         (math.ceil(vectors / _THREADS),),
         (_THREADS,),
         (values, np.int32(vectors), out, np.float32(fp8_scale)),
     )
 
 
+def quantise_rows(
+    x: cupy.ndarray,
+    out: cupy.ndarray,
+    scales: cupy.ndarray,
+    gate: Activation | None = None,
+    factor: float = 1.0,
+) -> None:
+    """Round rows to FP8, each with its FP32 scale. With `gate`, they are a gated activation's."""
+    rows, width = out.shape
+    kernel(sources.quantise_rows(width, gate, _is_bf16(x)))(
+        (rows,), (sources.row_threads(width),), (x, np.float32(factor), out, scales)
+    )
+
+
 def allocate_tiles(max_tokens: int, max_texts: int) -> cupy.ndarray:
-    return cupy.zeros((1 + max_tokens // sources.TILE_ROWS + max_texts, 4), np.int32)
+    return cupy.zeros((1 + max_tokens // sources.TILE_ROWS + max_texts, _TILE_WORDS), np.int32)
 
 
 def plan_tiles(texts: Texts, tiles: cupy.ndarray, attended: cupy.ndarray | None = None) -> None:
-    kernel(sources.plan_tiles())((1,), (_THREADS,), (texts.count, texts.offsets, attended, tiles))
+    arguments = (texts.count, texts.offsets, texts.prefixes, attended, tiles)
+    kernel(sources.plan_tiles())((1,), (_THREADS,), arguments)
 
 
 def attention(
@@ -205,13 +226,19 @@ def attention(
     causal: bool = False,
     window: int | None = None,
     bias: cupy.ndarray | None = None,
+    prefixes: bool = False,
 ) -> None:
-    """Run attention in FP16 or BF16, or into FP8. Rows past the last text are left as they are."""
+    """Run attention in FP16 or BF16, or into FP8. Rows past the last text are left as they are.
+
+    `prefixes` says whether the tiles may be of texts that have them.
+    """
     # Enough that a batch of long texts has a block for each tile. With short ones, blocks loop.
     blocks = math.ceil(1.5 * len(out) / sources.TILE_ROWS)
     in_bits = np.float32(math.log2(math.e) * (scale or heads.size**-0.5))
     reach, fp8 = 0 if bias is None else bias.shape[1] // 2, out.dtype == np.uint8
-    source = sources.attention(heads.size, fp8, window, reach, causal=causal, bf16=_is_bf16(qkv))
+    source = sources.attention(
+        heads.size, fp8, window, reach, causal=causal, bf16=_is_bf16(qkv), prefixes=prefixes
+    )
     kernel(source)(
         (heads.queries * sources.attention_parts(heads.size), blocks),
         (sources.TILE_ROWS // 16 * _WARP,),

@@ -288,8 +288,15 @@ def list_terms(weights: Floats) -> NDArray[np.void]:
 LARGEST = 448.0
 
 
-def quantise(values: Floats, scale: float) -> NDArray[np.uint8]:
+def quantise(values: Floats, scale: float | Floats) -> NDArray[np.uint8]:
     """Round `values * scale` to FP8. What is too large for it becomes NaN."""
     scaled = np.multiply(values, scale, dtype=np.float32)
     scaled[np.abs(scaled) > LARGEST] = np.nan
     return scaled.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+
+
+def quantise_rows(values: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """Round each row to FP8 with a scale of its own. The rows times their scales restore it."""
+    # A little under the largest, so that rounding cannot pass it.
+    scales = np.abs(values).max(axis=1, keepdims=True, initial=1e-20) / (0.999 * LARGEST)
+    return quantise(values, 1 / scales), scales

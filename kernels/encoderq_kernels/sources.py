@@ -119,6 +119,7 @@ def attention(
     *,
     causal: bool = False,
     bf16: bool = False,
+    prefixes: bool = False,
 ) -> KernelSource:
     """The attention kernel. `reach` is the farthest distance that has a bias of its own."""
     # The most blocks for which each thread still has the registers that it needs.
@@ -127,7 +128,7 @@ def attention(
     shape = {"HEAD": head_size, "COLUMNS": columns, "ROWS": TILE_ROWS, "BLOCKS_PER_SM": blocks}
     mask = {"WINDOW": -1 if window is None else window, "REACH": reach, "CAUSAL": causal}
     two_stages = 2 * TILE_ROWS * (head_size + columns) * 2
-    return source("attention", two_stages, FP8=fp8, BF16=bf16, **shape, **mask)
+    return source("attention", two_stages, FP8=fp8, BF16=bf16, PREFIXES=prefixes, **shape, **mask)
 
 
 def norm(
@@ -146,8 +147,18 @@ def norm(
     return source("norm_rows", 0, IN_T=types[0], OUT_T=types[1], **widths, **ways)
 
 
-def quantise() -> KernelSource:
-    return source("quantise")
+def quantise(bf16: bool = False) -> KernelSource:
+    return source("quantise", BF16=bf16)
+
+
+def row_threads(width: int) -> int:
+    """The threads of a block of `quantise_rows`, which hold a whole row in their registers."""
+    return THREADS if width > MAX_WIDTH else THREADS // 2
+
+
+def quantise_rows(width: int, gate: Activation | None = None, bf16: bool = False) -> KernelSource:
+    gated = {"GATED": gate is not None, "ACTIVATION": ACTIVATIONS.index(gate or "identity")}
+    return source("quantise_rows", 0, WIDTH=width, THREADS=row_threads(width), BF16=bf16, **gated)
 
 
 def pool(width: int, mode: PoolingMode, fp32: bool = True) -> KernelSource:

@@ -227,7 +227,9 @@ def test_on_the_cpu_bulk_steps_wait_for_another_models_live_work(tiny_t5):
 def test_an_encoders_live_work_may_overtake_a_decoders_bulk_work(tiny_t5):
     rig = Rig(tiny_t5, decoder_slots=SLOTS, activity=(activity := LaneActivity()))
     sizes = ("max_batch_size", "max_num_tokens", "capped_num_tokens", "priority_num_tokens")
-    limits = SimpleNamespace(**dict.fromkeys(sizes, 64), overtaken_num_tokens=64, buckets=[])
+    limits = SimpleNamespace(
+        **dict.fromkeys(sizes, 64), overtaken_num_tokens=64, buckets=[], shares_prefixes=False
+    )
     encoder = MicroBatchScheduler(limits, lambda: rig.now, activity)
     assert not encoder.may_overtake
     bulk = rig.submit(lane="bulk", texts=["a"], max_new_tokens=100)

@@ -22,6 +22,7 @@ SOURCES = [
     sources.attention(64, window=64),
     sources.attention(32, reach=91),
     sources.attention(128, causal=True, bf16=True),
+    sources.attention(128, causal=True, bf16=True, prefixes=True),
     sources.norm(56, used_width=50),
     sources.norm(1024, ("float", "bf16_t"), rms=True),
     sources.norm(768, ("bf16_t", "float"), rms=True, accumulate=True),
@@ -50,6 +51,9 @@ SOURCES = [
 ]
 FP8_SOURCES = [
     sources.quantise(),
+    sources.quantise_rows(768),
+    sources.quantise_rows(12288, "silu", bf16=True),
+    sources.attention(128, fp8=True, causal=True, bf16=True),
     sources.norm(sources.MAX_WIDTH, fp8=True),
     *(sources.attention(size, fp8=True) for size in (32, 64)),
 ]

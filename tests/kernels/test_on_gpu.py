@@ -1,5 +1,7 @@
 """Each kernel against its reference in FP64. Outputs start as NaN, so an unwritten one shows."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -36,6 +38,21 @@ def launch():
     from encoderq_kernels import launch
 
     return launch
+
+
+@pytest.fixture(scope="module")
+def other_kernels():
+    from encoderq_kernels import launch
+
+    return cache(launch.kernel.__wrapped__)
+
+
+@pytest.fixture(params=["its own", "other GPUs'"])
+def branch(request, monkeypatch, launch, other_kernels):
+    """Hopper can run the kernels' branches for other GPUs too, if it is not named as the target."""
+    if request.param != "its own":
+        monkeypatch.setattr(launch, "HOPPER", None)
+        monkeypatch.setattr(launch, "kernel", other_kernels)
 
 
 @pytest.fixture
@@ -193,6 +210,10 @@ def test_norm_also_writes_fp8(cupy, launch, halves, width):
 
     np.testing.assert_allclose(out.get(), expected, rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(restore(narrow.get(), 7.5), expected, rtol=1 / 16, atol=1e-3)
+    launch.norm(
+        x, None, gain, bias, 1e-5, fp8_out=(alone := poisoned_fp8(cupy, 37, width)), fp8_scale=7.5
+    )
+    np.testing.assert_array_equal(alone.get(), narrow.get())
 
 
 @pytest.mark.parametrize("scale", [1, 3.7])
@@ -207,6 +228,51 @@ def test_quantise_every_half_and_overflow_gives_nan(cupy, launch, scale):
     assert np.isnan(expected[values > 449]).all()
 
 
+@pytest.mark.parametrize("width", [16, 1536, 12288])
+@pytest.mark.parametrize("gate", [None, "silu"])
+@each_half
+@np.errstate(invalid="ignore")
+def test_quantise_rows(cupy, launch, halves, width, gate, half):
+    skip_without_fp8(cupy)
+    sizes = np.float32([[1], [1e-3], [50], [0], [1]])
+    x = (halves(5, width * (2 if gate else 1)) * sizes).astype(half)
+    x[4, 3] = np.nan
+    (exact,) = exactly(x)
+    expected = reference.gated_activation(exact, gate, 0.5) if gate else exact
+    out, scales = poisoned_fp8(cupy, 5, width), poisoned(cupy, 5, 1, dtype=np.float32)
+
+    launch.quantise_rows(up(cupy, x), out, scales, gate, 0.5)
+
+    np.testing.assert_allclose(scales.get()[:4], reference.quantise_rows(expected[:4])[1], 1e-4)
+    # In units of each row's scale, FP8's finest step is 2 ** -9.
+    np.testing.assert_allclose(restore(out.get(), 1), expected / scales.get(), 1 / 16, 2**-9)
+
+
+@pytest.mark.parametrize("shared", [1, 30, 64, 100, 128])
+@pytest.mark.parametrize(("head_size", "window"), [(64, None), (128, None), (32, 40)])
+def test_a_shared_prefix_gives_what_whole_texts_give(
+    cupy, launch, branch, halves, shared, head_size, window
+):
+    heads, table = Heads(2, 1, head_size), halves(300, 2, head_size // 2, spread=0.7)
+    lengths = np.int32([9, shared + 5, shared + 1, shared + 64, shared + 130, 20])
+    prefixes = np.int32([[0, 0], [0, 0], *[[9, shared]] * 3, [0, 0]])
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    qkv = halves(offsets[-1], heads.qkv_width)
+    for start in offsets[2:5]:
+        qkv[start : start + shared] = qkv[9 : 9 + shared]
+    is_own = reference.places(offsets) >= prefixes[:, 1].repeat(lengths)
+    options = {"causal": True, "window": window}
+    turned = reference.rotate(offsets, *exactly(qkv), heads, *exactly(table))
+    expected = reference.attention(offsets, turned, heads, **options)[is_own]
+
+    packed = np.cumsum([0, *lengths - prefixes[:, 1]], dtype=np.int32)
+    texts = launch.Texts(*map(cupy.asarray, (np.int32([len(lengths)]), packed, prefixes)))
+    launch.rotate(texts, own := cupy.asarray(qkv[is_own]), heads, cupy.asarray(table))
+    out = attend(cupy, launch, texts, own.get(), heads, prefixes=True, **options)
+
+    np.testing.assert_allclose(out, expected, rtol=3e-3, atol=3e-3)
+
+
 @each_batch
 def test_plan_tiles(launch, offsets, texts):
     tiles = launch.allocate_tiles(int(offsets[-1]), len(offsets) - 1)
@@ -219,7 +285,7 @@ def test_plan_tiles(launch, offsets, texts):
 @each_batch
 @pytest.mark.parametrize("head_size", sources.HEAD_SIZES)
 @pytest.mark.parametrize("spread", [1, 4], ids=["flat", "peaked"])
-def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
+def test_attention(cupy, launch, branch, halves, offsets, texts, head_size, spread):
     heads = Heads(3, 3, head_size)
     qkv = halves(offsets[-1], heads.qkv_width, spread=spread)
     expected = reference.attention(offsets, qkv.astype(np.float64), heads)
@@ -235,7 +301,9 @@ def test_attention(cupy, launch, halves, offsets, texts, head_size, spread):
     ids=str,
 )
 @each_half
-def test_grouped_query_attention(cupy, launch, halves, offsets, texts, head_size, options, half):
+def test_grouped_query_attention(
+    cupy, launch, branch, halves, offsets, texts, head_size, options, half
+):
     heads, error = Heads(6, 2, head_size), ROUNDING[half]
     qkv = halves(offsets[-1], heads.qkv_width, spread=2).astype(half)
     expected = reference.attention(offsets, *exactly(qkv), heads, **options)
@@ -357,20 +425,13 @@ def test_norm_leaves_spare_columns_out(cupy, launch, halves):
     np.testing.assert_allclose(x.get(), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.fixture(params=["its own", "Ampere's"])
-def products(request, monkeypatch, launch):
-    """Hopper has a kernel of its own, and can run the others too."""
-    if request.param == "Ampere's":
-        monkeypatch.setattr(launch, "HOPPER", None)
-
-
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 8, 1), (130, 56, 250), (256, 768, 128)])
 @pytest.mark.parametrize(
     ("activation", "dtype"),
     [*((x, np.float32) for x in reference.ACTIVATIONS), ("gelu", np.float16)],
 )
 @np.errstate(invalid="ignore")
-def test_linear(cupy, launch, products, halves, rows, depth, columns, activation, dtype):
+def test_linear(cupy, launch, branch, halves, rows, depth, columns, activation, dtype):
     given = [halves(rows, depth), halves(columns, depth, spread=depth**-0.5), halves(columns)]
     given[0][5:6, 3] = np.nan
     x, weight, bias = map(cupy.asarray, given)
@@ -390,7 +451,7 @@ def test_linear(cupy, launch, products, halves, rows, depth, columns, activation
 @pytest.mark.parametrize(
     ("rows", "depth"), [(1, 512), (17, 240), (131, 1032), (2001, 72), (6001, 264)]
 )
-def test_linear_accumulates_and_places_rows(cupy, launch, products, halves, rows, depth, few_rows):
+def test_linear_accumulates_and_places_rows(cupy, launch, branch, halves, rows, depth, few_rows):
     given = [halves(rows, depth), halves(136, depth, spread=0.05), halves(136)]
     (x, weight, bias), before = map(cupy.asarray, given), halves(rows, 136)
     expected = reference.linear(*exactly(*given))
@@ -406,7 +467,7 @@ def test_linear_accumulates_and_places_rows(cupy, launch, products, halves, rows
     np.testing.assert_allclose(out.get(), before, rtol=2e-3, atol=3e-3)
 
 
-def test_a_rows_product_is_the_same_in_any_batch(cupy, launch, products, halves):
+def test_a_rows_product_is_the_same_in_any_batch(cupy, launch, branch, halves):
     x, weight = cupy.asarray(halves(3000, 1024)), cupy.asarray(halves(512, 1024))
     few, *more = outs = [poisoned(cupy, n, 512, dtype=np.float32) for n in (3, 100, 1000, 3000)]
     for out in outs:

@@ -27,7 +27,7 @@ class Bench(Driver):
     """Is both the engine and the caller. Each text is a run of one number, which is its output."""
 
     max_batch_size, max_num_tokens, capped_num_tokens = TEXTS, TOKENS, CAPPED
-    buckets = (10, 20, 40)
+    buckets, shares_prefixes = (10, 20, 40), False
     #: With several tenants, admission may go up to twice its limits.
     slack = 1
 

@@ -15,7 +15,8 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, source, write_saved_model
 
 WAYS = {
-    "tensorrt": {},
+    "auto": {},
+    "tensorrt": {"matmul": "tensorrt"},
     "cublaslt": {"matmul": "cublaslt"},
     "fp8": {"precision": "fp8"},
 }
@@ -42,6 +43,7 @@ def test_an_option_that_cannot_be_honoured_is_refused(monkeypatch, gpus, setting
 
 
 T4 = devices.Gpu(0, "GPU-aa11", "T4", 75)
+OLD_DRIVER = devices.Gpu(0, "GPU-aa11", "H100", 90, cuda_version=12_040)
 
 
 def open_on(monkeypatch, gpus, folder, **settings):
@@ -54,7 +56,12 @@ def open_on(monkeypatch, gpus, folder, **settings):
 
 @pytest.mark.parametrize(
     ("name", "gpus", "settings"),
-    [("bert-masked", [T4], {}), ("mistral", [T4], {"backend": "cpu"}), ("mistral", [], {})],
+    [
+        ("bert-masked", [T4], {}),
+        ("bert-masked", [OLD_DRIVER], {}),
+        ("mistral", [T4], {"backend": "cpu"}),
+        ("mistral", [], {}),
+    ],
 )
 def test_who_may_run_on_the_cpu(monkeypatch, tmp_path, name, gpus, settings):
     assert open_on(monkeypatch, gpus, write_saved_model(name, tmp_path), **settings).name == "cpu"
@@ -65,7 +72,7 @@ def test_who_may_run_on_the_cpu(monkeypatch, tmp_path, name, gpus, settings):
     [
         ("mistral", [T4], {}, r"cannot use this GPU: the T4 is older.*\. --backend cpu needs"),
         ("gte", [T4], {"matmul": "cublaslt"}, "Without --matmul cublaslt, --backend cpu"),
-        ("mistral", [devices.Gpu(0, "GPU-aa11", "H100", 90)], {"precision": "fp8"}, "FP8 is not"),
+        ("mistral", [OLD_DRIVER], {}, "supports only CUDA 12.4; install driver 580"),
     ],
 )
 def test_a_newer_family_does_not_fall_back(monkeypatch, tmp_path, name, gpus, settings, message):
@@ -158,4 +165,7 @@ class TestOnGpu:
         ops = {op["name"]: op for op in measure.profile(opened(way), [text(100)] * 4)}
         assert len(ops["attention"]["each_us"]) == 6
         assert min(op["total_us"] for op in ops.values()) > 0
-        assert any(op["parts_us"] for op in ops.values()) == (way == "tensorrt")
+        assert all(bool(op["parts_us"]) == (op["library"] == "tensorrt") for op in ops.values())
+        winners = {op["library"] for name, op in ops.items() if "linear" in name}
+        assert None not in winners
+        assert way == "auto" or winners == {"cublaslt" if way == "fp8" else way}

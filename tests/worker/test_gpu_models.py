@@ -7,7 +7,7 @@ import pytest
 
 from encoderq_ops.verify.compare import BF16, FP16, line
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
-from encoderq_worker.backends import select
+from encoderq_worker.backends import check, devices, select
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.models.architectures import ARCHITECTURES
@@ -17,7 +17,7 @@ from tests import reference
 from tests.support.models import write_saved_model
 from tests.support.recordings import findings_of, real_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("matmul", ["tensorrt", "cublaslt"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("matmul", ["auto", "tensorrt", "cublaslt"])]
 
 
 # Random weights leave these in near ties.
@@ -96,6 +96,20 @@ def test_a_tiny_decoder_equals_the_reference_in_bf16(open_gpu, name, tmp_path):
     backend = open_gpu(spec, gpu_weights_percent=50 if name == "mistral" else 100)
     assert backend.precision == "bf16"
     assert_near_the_reference(name, spec, backend)
+
+
+@pytest.mark.parametrize("name", ["qwen3-embedding", "qwen2-yarn", "mistral", "gte"])
+def test_a_gated_model_runs_in_fp8(open_gpu, matmul, name, tmp_path):
+    if matmul != "auto" or devices.visible_gpus()[0].compute_capability < 89:
+        pytest.skip("FP8 always runs through cuBLASLt, and needs a GPU that has it")
+    spec, rng = ModelSpec.load(write_saved_model(name, tmp_path)), np.random.default_rng(0)
+    gpu, cpu = open_gpu(spec, "fp8"), CpuEncoder(spec, load_network(spec))
+    batch = replace(random_batch(spec, [40, 2, 65], rng), splits=None)
+    for slot, each in enumerate([batch, PackedBatch.of([batch.ids[:40]])]):
+        gpu.forward_async(slot, each)
+    among, alone = (gpu.forward_sync(slot).pooled for slot in range(2))
+    assert check.cosines(among, cpu.forward(batch).pooled).min() > 0.95
+    assert check.cosines(alone, among[:1]) > 0.9999
 
 
 def test_an_older_family_runs_in_bf16_when_asked(open_gpu, tmp_path):

@@ -1,41 +1,39 @@
 """The steps that a GPU is given, run here by the reference ops in their own buffers."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 
 from encoderq_kernels import reference
-from encoderq_worker import ModelSpec
+from encoderq_worker import ModelSpec, WorkerConfig
 from encoderq_worker.backends import check
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
-from encoderq_worker.backends.cpu.numpy_encoder import NumpyEncoder
-from encoderq_worker.backends.cuda.cublaslt.bounds import bounds
-from encoderq_worker.backends.cuda.cublaslt.fp8 import narrow
+from encoderq_worker.backends.cuda.bounds import bounds
+from encoderq_worker.backends.cuda.fp8 import narrow
 from encoderq_worker.backends.cuda.graphs import token_buckets
-from encoderq_worker.backends.cuda.steps import (
-    HALF_TYPES,
-    Fp8,
-    Gemm,
-    Kernel,
-    assign_buffers,
-    split,
-    type_of,
-)
-from encoderq_worker.backends.cuda.tensorrt import builder
+from encoderq_worker.backends.cuda.plan import half_type, plan_steps
+from encoderq_worker.backends.cuda.steps import Gemm, Kernel, assign_buffers, split
 from encoderq_worker.backends.cuda.weights import device_bytes, place
 from encoderq_worker.models.loading import load_network
-from encoderq_worker.models.network import Activate, Linear, Network, RoPE
+from encoderq_worker.models.network import Activate, Attention, Linear, Network, RoPE
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.fp8 import restore
 from tests.support.models import MINILM, source, write_saved_model
+from tests.support.steps import last_states
 
 PLANS = {
-    "tensorrt": builder.split_for_tensorrt,
-    "cublaslt": split,
-    "fp8": lambda network: narrow(split(network), bounds(network)),
+    "auto": {},
+    "cublaslt": {"matmul": "cublaslt"},
+    "fp8": {"matmul": "cublaslt", "precision": "fp8"},
 }
+
+
+def plan(spec, network, way, scales_by_row=True):
+    config = WorkerConfig(**{"precision": spec.architecture.precision} | PLANS[way])
+    return plan_steps(spec, network, config, scales_by_row)
 
 
 @pytest.fixture(scope="module")
@@ -53,81 +51,86 @@ def batch(spec):
     return PackedBatch.of(Tokenizer(spec).encode(check.PROBE_TEXTS)[0])
 
 
-def run_step(encoder, step, inputs, offsets):
-    match step:
-        case Gemm():
-            weight, *bias = map(np.asarray, step.weights)
-            weight = restore(weight, 1) if weight.dtype == np.uint8 else np.float32(weight)
-            out = step.factor * inputs[0] @ weight.T + sum(map(np.float32, bias)) + sum(inputs[1:])
-            return reference.activate(out, step.activation)
-        case Kernel(op=None):
-            return inputs[0]
-        case Kernel(accumulates=True):
-            return encoder.apply(step.op, inputs[:1], offsets, None) + inputs[1]
-        case Kernel():
-            return encoder.apply(step.op, inputs, offsets, None)
-
-
-def run(network, steps, batch, precision="fp16"):
-    """The mean of each text's last states. Every value is rounded as the GPU stores it."""
-    owners, encoder = assign_buffers(network.input, steps), NumpyEncoder(network)
-    memory = {network.input: reference.embed(batch.offsets, batch.ids, **vars(network.embeddings))}
-    for step in steps:
-        out = run_step(encoder, step, [memory[owners[x]] for x in step.inputs], batch.offsets)
-        for tensor in step.outputs:
-            if isinstance(tensor, Fp8):
-                memory[owners[tensor]] = restore(reference.quantise(out, tensor.scale), 1)
-            else:
-                rounded = out.astype(type_of(tensor, HALF_TYPES[precision]))
-                memory[owners[tensor]] = np.float32(rounded)
-    return reference.pool(batch.offsets, batch.normalize, memory[owners[network.output]], "mean")
+def run(network, steps, batch, half=np.float16):
+    states = last_states(network, steps, batch, np.dtype(half))
+    return reference.pool(batch.offsets, batch.normalize, states, "mean")
 
 
 def tiny_network(name, folder):
-    """Its network, a batch, and what `run` should give."""
+    """Its spec and network, a batch, and what `run` should give."""
     spec = ModelSpec.load(write_saved_model(name, folder))
     spec = replace(spec, tasks=("embed",), pooling="mean", layers=())
     network, (texts, _) = load_network(spec), Tokenizer(spec).encode(check.PROBE_TEXTS)
     batch = PackedBatch.of(texts)
-    return network, batch, CpuEncoder(spec, network).forward(batch).pooled
+    return spec, network, batch, CpuEncoder(spec, network).forward(batch).pooled
 
 
 @pytest.mark.parametrize(
-    ("way", "least"), [("tensorrt", 0.99999), ("cublaslt", 0.99999), ("fp8", 0.98)]
+    ("way", "least"), [("auto", 0.99999), ("cublaslt", 0.99999), ("fp8", 0.98)]
 )
 def test_the_steps_compute_the_network(spec, network, batch, way, least):
     expected = CpuEncoder(spec, network).forward(batch).pooled
-    assert check.cosines(run(network, PLANS[way](network), batch), expected).min() > least
+    assert check.cosines(run(network, plan(spec, network, way), batch), expected).min() > least
+
+
+@pytest.mark.parametrize(
+    ("way", "activation"), [("auto", "gelu"), ("cublaslt", "gelu_tanh"), ("fp8", "gelu_tanh")]
+)
+def test_gelu_is_exact_unless_a_flag_asks_otherwise(spec, network, way, activation):
+    gemms = [step for step in plan(spec, network, way) if isinstance(step, Gemm)]
+    assert {step.activation for step in gemms} == {"identity", activation}
 
 
 @pytest.mark.parametrize("way", PLANS)
 @pytest.mark.parametrize("name", ["mpnet-masked", "modernbert-masked", "with-biases", "gte"])
 def test_the_steps_compute_the_other_architectures(tmp_path, name, way):
-    network, batch, expected = tiny_network(name, tmp_path)
-    steps, least = PLANS[way](network), 0.95 if way == "fp8" else 0.99999
+    spec, network, batch, expected = tiny_network(name, tmp_path)
+    steps, least = plan(spec, network, way), 0.95 if way == "fp8" else 0.99999
     assert check.cosines(run(network, steps, batch), expected).min() > least
-    assert buffers_of(network, steps) <= 8
+    assert buffers_of(network, steps) <= 10
 
 
-@pytest.mark.parametrize("way", ["tensorrt", "cublaslt"])
-@pytest.mark.parametrize("name", ["llama-classifier", "qwen3-embedding", "gemma-overflowing"])
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *product(["llama-classifier", "qwen3-embedding", "gemma-classifier"], PLANS),
+        ("gemma-overflowing", "auto"),
+        ("gemma-overflowing", "cublaslt"),
+    ],
+)
 def test_the_steps_compute_a_decoder_in_bf16(tmp_path, name, way):
-    network, batch, expected = tiny_network(name, tmp_path)
-    steps = PLANS[way](network, HALF_TYPES["bf16"])
-    assert check.cosines(run(network, steps, batch, "bf16"), expected).min() > 0.999
-    assert buffers_of(network, steps) <= 8
+    spec, network, batch, expected = tiny_network(name, tmp_path)
+    steps, least = plan(spec, network, way), 0.95 if way == "fp8" else 0.999
+    pooled = run(network, steps, batch, half_type(spec, "fp8"))
+    assert check.cosines(pooled, expected).min() > least
+    assert buffers_of(network, steps) <= 10
+
+
+@pytest.mark.parametrize("scales_by_row", [True, False])
+def test_an_input_with_no_bound_is_scaled_by_token_where_the_gpu_can(tmp_path, scales_by_row):
+    spec, network, batch, expected = tiny_network("qwen3-embedding", tmp_path)
+    steps = plan(spec, network, "fp8", scales_by_row)
+    *bounded, down = [step for step in steps if isinstance(step, Gemm)][:4]
+    assert [(x.weights[0].dtype, x.token_scales) for x in bounded] == [(np.uint8, None)] * 3
+    assert (down.weights[0].dtype == np.uint8) == bool(down.token_scales) == scales_by_row
+    assert not [step for step in steps if step.name.startswith("quantise")]
+
+    half, alone = half_type(spec, "fp8"), PackedBatch.of([batch.ids[: batch.offsets[1]]])
+    pooled = run(network, steps, batch, half)
+    assert check.cosines(pooled, expected).min() > 0.95
+    assert check.cosines(run(network, steps, alone, half), pooled[:1]) > 0.9999
 
 
 @np.errstate(all="ignore")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_overflowing_model_does_overflow_fp16(tmp_path):
-    network, batch, _ = tiny_network("gemma-overflowing", tmp_path)
+    _, network, batch, _ = tiny_network("gemma-overflowing", tmp_path)
     assert np.isnan(run(network, split(network), batch)).all()
 
 
 @pytest.mark.parametrize("way", PLANS)
-def test_no_buffer_is_written_while_its_value_is_still_needed(network, way):
-    assert buffers_of(network, PLANS[way](network)) <= 5
+def test_no_buffer_is_written_while_its_value_is_still_needed(spec, network, way):
+    assert buffers_of(network, plan(spec, network, way)) <= 5
 
 
 def buffers_of(network, steps):
@@ -144,8 +147,8 @@ def buffers_of(network, steps):
     return len(holds)
 
 
-def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(network):
-    steps = PLANS["fp8"](network)
+def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(spec, network):
+    steps = plan(spec, network, "fp8")
     products = [step for step in steps if isinstance(step, Gemm)]
     assert [step.weights[0].dtype for step in products] == [np.uint8] * 24
     assert [step.inputs for step in steps if step.name == "quantise"] == [(network.input,)]
@@ -156,7 +159,7 @@ def test_a_product_with_a_loose_bound_or_none_stays_in_fp16(spec, network, batch
     first, second, *_ = (op.out for op in network.ops if isinstance(op, Activate))
     del known[first]
     known[second] = 1e5
-    steps = narrow(split(network), known)
+    steps = narrow(split(network), known, scales_by_row=False)
     wide = [x for x in steps if isinstance(x, Gemm) and x.weights[0].dtype != np.uint8]
     assert [step.inputs[0] for step in wide] == [first, second]
     expected = CpuEncoder(spec, network).forward(batch).pooled
@@ -175,6 +178,16 @@ def test_the_worst_row_for_each_column_stays_within_the_bound_and_comes_near_it(
     assert 0.7 < np.abs(x @ weight.T + linear.bias).max() / known[out] <= 1
 
 
+def test_the_bound_of_grouped_attention_is_that_of_its_values(tmp_path):
+    _, network, *_ = tiny_network("qwen3-embedding", tmp_path)
+    norm, qkv = network.ops[:2]
+    attention = next(op for op in network.ops if isinstance(op, Attention))
+    assert attention.heads.keys < attention.heads.queries
+    weight = np.asarray(qkv.weight)[-attention.heads.keys * attention.heads.size :]
+    worst = reference.norm(weight * norm.gain, norm.gain, None, 0) @ weight.T
+    assert np.abs(worst).max() == pytest.approx(bounds(network)[attention.out], rel=1e-4)
+
+
 def test_what_fp8_cannot_hold_becomes_nan():
     stored = reference.quantise(np.float32([1.0, -224, 225, np.inf, np.nan]), 2)
     np.testing.assert_array_equal(restore(stored, 2), [1, -224, np.nan, np.nan, np.nan])
@@ -182,8 +195,8 @@ def test_what_fp8_cannot_hold_becomes_nan():
 
 @pytest.mark.parametrize("way", PLANS)
 @pytest.mark.parametrize("percent", [0, 10, 25, 100])
-def test_the_share_of_weights_on_the_gpu_is_as_asked(network, way, percent):
-    steps, words = PLANS[way](network), network.embeddings.token_embeddings.astype(np.float16)
+def test_the_share_of_weights_on_the_gpu_is_as_asked(spec, network, way, percent):
+    steps, words = plan(spec, network, way), network.embeddings.token_embeddings.astype(np.float16)
     embeddings_on_host, streamed = place(steps, words, percent)
     total = device_bytes(words, *(weight for step in steps for weight in step.weights))
     on_host = device_bytes(*(weight for step in streamed for weight in step.weights))

@@ -1,14 +1,18 @@
+import re
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from structlog.testing import capture_logs
 
 from encoderq_worker import ModelSpec, StartupError, WorkerConfig
-from encoderq_worker.backends import check, devices, select
+from encoderq_worker.backends import check, select
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
-from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm
-from encoderq_worker.backends.cuda.tensorrt import builder
-from encoderq_worker.backends.cuda.tensorrt.engines import EngineCache
+from encoderq_worker.backends.cuda.gemm.base import GemmError, Problem
+from encoderq_worker.backends.cuda.gemm.tensorrt import package
+from encoderq_worker.backends.cuda.plan import half_type, plan_steps
+from encoderq_worker.backends.cuda.steps import Gemm
 from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import write_saved_model, write_tiny_model
@@ -24,37 +28,52 @@ def network(spec):
     return load_network(spec)
 
 
-def shapes_of(network, precision="fp16"):
-    steps = builder.split_for_tensorrt(network, HALF_TYPES[precision])
-    return {builder.shape_of(x) for x in steps if isinstance(x, Gemm)}
+def problems_of(spec, precision="fp16"):
+    config = WorkerConfig(precision=precision, matmul="tensorrt")
+    steps = plan_steps(spec, load_network(spec), config, scales_by_row=False)
+    return {Problem.of(x, half_type(spec, precision), 128) for x in steps if isinstance(x, Gemm)}
 
 
-def test_all_layers_share_four_engines(network):
-    assert len(shapes_of(network)) == 4
+def test_all_layers_share_four_engines(spec):
+    assert len(problems_of(spec)) == 4
 
 
 @pytest.mark.parametrize(("name", "precision"), [("bert-masked", "fp16"), ("qwen2-yarn", "bf16")])
-def test_every_product_builds_without_a_gpu(tmp_path, name, precision):
+def test_every_gemm_builds_as_one_kernel_that_sums_in_fp32(tmp_path, name, precision):
     pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
-    network = load_network(ModelSpec.load(write_saved_model(name, tmp_path)))
-    shapes = shapes_of(network, precision)
-    plans = {builder.build_plan(shape, 128, target="SM89") for shape in shapes}
-    assert len(plans) == len(shapes) > 2
-    assert min(map(len, plans)) > 1000
+    from encoderq_worker.backends.cuda.gemm.tensorrt import builder
+
+    problems = problems_of(ModelSpec.load(write_saved_model(name, tmp_path)), precision)
+    plans = {builder.build_plan(problem, target="SM89") for problem in problems}
+    assert len(plans) == len(problems) > 2
+    # A plan describes its kernels in text. Without our casts, this type is 0. A cast that was not
+    # folded into the GEMM would bring a kernel of its own, of some hundred kilobytes.
+    for plan in plans:
+        assert re.findall(rb"accumulation_type=\d", plan) == [b"accumulation_type=2"]
+        assert len(plan) < 20_000
 
 
-def test_the_cache_refuses_a_cut_file_and_another_version(tmp_path):
-    cache = EngineCache(tmp_path, "H100", "version 1")
-    cache.write("key", b"plan", b"compiled")
-    assert cache.read("key") == (b"plan", b"compiled")
-    with pytest.raises(FileNotFoundError):
-        EngineCache(tmp_path, "L4", "version 1").read("key")
-    with pytest.raises(ValueError, match="built for version 1"):
-        EngineCache(tmp_path, "H100", "version 2").read("key")
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes()[:-3])
-    with pytest.raises(ValueError, match="damaged"):
-        cache.read("key")
+@pytest.mark.parametrize(
+    ("installed", "wanted", "expected"),
+    [
+        ({"tensorrt": "10.13.2.6", "tensorrt_rtx": "1.6.1.120"}, "", "tensorrt"),
+        ({"tensorrt": "10.13.2.6", "tensorrt_rtx": "1.6.1.120"}, "tensorrt_rtx", "tensorrt_rtx"),
+        ({"tensorrt": "8.6.1.post1", "tensorrt_rtx": "1.6.1.120"}, "", "tensorrt_rtx"),
+        ({"tensorrt": "10.9.0"}, "", "tensorrt 10.9.0 is older than 10.13; tensorrt_rtx cannot"),
+        ({"tensorrt_rtx": "1.6.1.120"}, "tensorrt", "tensorrt cannot be imported"),
+        ({"tensorrt_rtx": "1.6.1.120"}, "rtx", "must be tensorrt or tensorrt_rtx"),
+    ],
+)
+def test_which_package_is_used(monkeypatch, installed, wanted, expected):
+    monkeypatch.setenv(package.VARIABLE, wanted)
+    for name in ("tensorrt", "tensorrt_rtx"):
+        module = SimpleNamespace(__name__=name, __version__=installed.get(name))
+        monkeypatch.setitem(sys.modules, name, module if name in installed else None)
+    if expected in installed:
+        assert package.import_tensorrt().__name__ == expected
+    else:
+        with pytest.raises(GemmError, match=expected):
+            package.import_tensorrt()
 
 
 def test_a_back_end_that_disagrees_with_the_cpu_may_not_serve(spec, network):
@@ -85,30 +104,50 @@ def test_a_head_that_disagrees_with_the_cpu_may_not_serve(tmp_path, name):
         check_all()
 
 
-def test_a_gpu_is_chosen_by_index_or_uuid():
-    gpus = [devices.Gpu(0, "GPU-aa11", "H100", 90), devices.Gpu(1, "GPU-ab22", "L4", 89)]
-    assert devices.choose(gpus, None) == gpus[0]
-    assert devices.choose(gpus, "1") == devices.choose(gpus, "GPU-ab") == gpus[1]
-    for wanted in ("2", "GPU-a"):
-        with pytest.raises(StartupError, match="1: L4, GPU-ab22"):
-            devices.choose(gpus, wanted)
-
-
 @pytest.mark.gpu
 class TestOnGpu:
     @pytest.fixture
     def open_backend(self, spec, tmp_path):
-        config = WorkerConfig(backend="tensorrt", engine_cache=tmp_path, max_num_tokens=100)
-        return lambda: select.open_backend(spec, Tokenizer(spec), config, select.find_gpu(config))
+        def opened(matmul):
+            config = WorkerConfig(matmul=matmul, engine_cache=tmp_path, max_num_tokens=100)
+            with capture_logs() as lines:
+                backend = select.open_backend(
+                    spec, Tokenizer(spec), config, select.find_gpu(config)
+                )
+            return backend, lines
+
+        return opened
 
     def test_a_cut_engine_is_rebuilt_with_one_log_line(self, open_backend, tmp_path):
         def builds():
-            with capture_logs() as lines:
-                open_backend()
-            return [(x["engines"], x["why"]) for x in lines if x["event"] == "building engines"]
+            _, lines = open_backend("tensorrt")
+            return [x["engines"] for x in lines if x["event"] == "building engines"]
 
-        assert builds() == [(12, "not in the cache")]
-        for file in list(tmp_path.iterdir())[:2]:
+        assert builds() == [12]
+        for file in list(tmp_path.glob("*.engine"))[:2]:
             file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-        assert builds() == [(2, "a cached engine is damaged")]
+        assert builds() == [2]
         assert builds() == []
+
+    def test_auto_times_every_library_once(self, open_backend):
+        choices = open_backend("auto")[0].autotuner.choices
+        assert len(choices) == 12
+        for problem, choice in choices.items():
+            ours = ["encoderq"] * (problem.activation == "gelu")
+            assert sorted(choice.microseconds) == ["cublaslt", *ours, "tensorrt"]
+        assert open_backend("auto")[0].autotuner.choices == choices
+
+    def test_auto_goes_on_where_tensorrt_cannot_build(self, open_backend, monkeypatch):
+        from encoderq_worker.backends.cuda.gemm.tensorrt import builder
+
+        def refuse(_problem):
+            raise GemmError("this GPU is not supported")
+
+        monkeypatch.setattr(builder, "build_plan", refuse)
+        backend, lines = open_backend("auto")
+        assert backend.name == "cublaslt"
+        assert [x["why"] for x in lines if x.get("library") == "tensorrt"] == [
+            "this GPU is not supported"
+        ]
+        with pytest.raises(StartupError, match="not supported"):
+            open_backend("tensorrt")

@@ -2,7 +2,8 @@
 //
 // A block takes one head of one tile (see plan_tiles.cu) and walks through that text's keys, KEYS
 // at a time, with a running softmax. It reads no other text's rows, so a text's result is the same
-// in any batch, and a NaN stays in the text that made it.
+// in any batch, and a NaN stays in the text that made it. With PREFIXES, the keys and values of a
+// shared prefix are the exception: they come from the text that computes it.
 //
 // A row of qkv has the queries' heads, then `kv_heads` of keys and of values, which groups of
 // queries share. out is [tokens, heads, HEAD]. A query sees the keys up to WINDOW places away, or all
@@ -11,6 +12,7 @@
 #include "common.cuh"
 #include "fp8.cuh"
 #include "tensor_core.cuh"
+#include "tiles.cuh"
 #include "warp_group.cuh"
 
 // A warp owns 16 queries.
@@ -38,8 +40,9 @@ __device__ __forceinline__ int place(unsigned row, unsigned vector) {
 }
 
 // Starts copying KEYS rows of WIDTH values into shared memory. Those from `present` on become zero.
+// The first `shared` lie `jump` rows away.
 template <int WIDTH>
-__device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride, int present) {
+__device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride, int present, int shared = 0, int jump = 0) {
     const int first = threadIdx.x / VECTORS_PER_ROW, vector = threadIdx.x % VECTORS_PER_ROW;
     to += place(first, vector);
     from += vector * VECTOR;
@@ -47,6 +50,7 @@ __device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride
     for (int base = 0; base < KEYS; base += THREADS / VECTORS_PER_ROW) {
         const int row = base + first;
         const half_t* source = from + min(row, present - 1) * stride;
+        if (PREFIXES && row < shared) source += (long long)jump * stride;
 #pragma unroll
         for (int column = 0; column < WIDTH; column += PANEL)
             copy_async(to + column * KEYS + base * PANEL, source + column, row < present);
@@ -245,7 +249,7 @@ struct Queries {
 // `scale` is the softmax's scale times log2(e). `out_scale` is for FP8 alone. The grid is
 // [heads * PARTS, any number].
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-attention(const int4* tiles, const half_t* qkv, int kv_heads, float scale, out_t* out, float out_scale,
+attention(const Tile* tiles, const half_t* qkv, int kv_heads, float scale, out_t* out, float out_scale,
           const fp16_t* bias) {
     // Two stages: one is fetched while the other is used.
     extern __shared__ __align__(1024) half_t stages[][STAGE];
@@ -255,7 +259,7 @@ attention(const int4* tiles, const half_t* qkv, int kv_heads, float scale, out_t
     const int key_column = width + head / (heads / kv_heads) * HEAD;
     const int value_column = key_column + kv_heads * HEAD + first_column;
     const int warp_row = threadIdx.x / WARP * 16;
-    const int tile_count = tiles[0].x;
+    const int tile_count = tiles[0].start;
 
     // Scores are scaled later and the bias must not be, so it is made that much larger.
     __shared__ float head_bias[2 * REACH + 1];
@@ -264,19 +268,19 @@ attention(const int4* tiles, const half_t* qkv, int kv_heads, float scale, out_t
             head_bias[i] = load(bias + head * (2 * REACH + 1) + i) * (1.44269504f / scale);
 
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
-        const int4 tile = tiles[1 + index];
-        const int start = tile.x, length = tile.y, first = tile.z;
+        const Tile tile = tiles[1 + index];
+        const int start = tile.start, length = tile.length, first = tile.first_query;
         const half_t* text = qkv + size_t(start) * stride;
         const int my_rows = length - first - warp_row;
         // Every query sees a key of the first stage, so its highest score is finite from then on.
         const int first_key = WINDOW < 0 ? 0 : max(first - WINDOW, 0);
-        const int end = CAUSAL || WINDOW >= 0 ? min(first + ROWS + (CAUSAL ? 0 : WINDOW), tile.w) : tile.w;
+        const int end = CAUSAL || WINDOW >= 0 ? min(first + ROWS + (CAUSAL ? 0 : WINDOW), tile.keys) : tile.keys;
         const auto distances_from = [&](int key) { return Distances{head_bias, key - first - warp_row}; };
 
         const auto fetch_stage = [&](int stage, int key) {
             const half_t* row = text + size_t(key) * stride;
-            fetch<HEAD>(stages[stage], row + key_column, stride, end - key);
-            fetch<COLUMNS>(stages[stage] + KEYS * HEAD, row + value_column, stride, end - key);
+            fetch<HEAD>(stages[stage], row + key_column, stride, end - key, tile.shared - key, tile.jump);
+            fetch<COLUMNS>(stages[stage] + KEYS * HEAD, row + value_column, stride, end - key, tile.shared - key, tile.jump);
         };
         const auto wait_for_stage = [] {
             wait_for_copies();

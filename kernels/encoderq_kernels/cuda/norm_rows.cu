@@ -1,7 +1,8 @@
 // out = norm(x), or with ADD, of x + residual; a warp a token. `out` may be either input.
 //
 // It is a layer norm, or with RMS a root-mean-square norm, which has no bias. With ACCUMULATE the
-// result is added to `out`. With FP8 it also writes out * scale to `narrow`, for the product that follows.
+// result is added to `out`. With FP8 it also writes out * scale to `narrow`, for the product that follows,
+// and then `out` may be null.
 
 #include "common.cuh"
 #include "fp8.cuh"
@@ -19,7 +20,7 @@ extern "C" __global__ void norm_rows(const IN_T* x, const IN_T* residual, const 
     if (ADD) row.add(residual + start);
     row.norm<RMS, USED_WIDTH>(gain, bias, eps);
     if (ACCUMULATE) row.add(out + start);
-    row.store(out + start);
+    if (!FP8 || out) row.store(out + start);
     if constexpr (FP8)
         row.each([&](float(&mine)[VECTOR], int column) { store_fp8(narrow + start + column, mine, scale); });
 }

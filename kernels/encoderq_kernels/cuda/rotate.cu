@@ -3,6 +3,7 @@
 //
 // A row of qkv has HEADS queries, KV_HEADS keys and as many values, each of HEAD numbers.
 // cos_sin_cache is [places, 2, HEAD / 2]: cosines, then sines. `gains` is [2, HEAD]: queries', keys'.
+// `prefixes` may be null; see `launch.Texts`.
 
 #include "common.cuh"
 #include "texts.cuh"
@@ -27,12 +28,13 @@ __device__ __forceinline__ void rms_norm(float (&a)[VECTOR], float (&b)[VECTOR],
     }
 }
 
-extern "C" __global__ void rotate(const int* count, const int* offsets, const fp16_t* cos_sin_cache,
+extern "C" __global__ void rotate(const int* count, const int* offsets, const int* prefixes, const fp16_t* cos_sin_cache,
                                   const fp16_t* gains, float eps, half_t* qkv) {
     // Last block first, for the reason given in activation.cu.
     const int token = ((gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / WARP;
     if (token >= offsets[*count]) return;
-    const int place = token - offsets[text_of(offsets, *count, token)];
+    const int text = text_of(offsets, *count, token);
+    const int place = token - offsets[text] + (prefixes ? prefixes[2 * text + 1] : 0);
     const int lane = threadIdx.x % WARP, column = lane % LANES_PER_HEAD * VECTOR;
 
     float cosines[VECTOR], sines[VECTOR];

@@ -12,9 +12,9 @@ from encoderq_ops.flags import worker_package
 @click.argument("model", metavar="ID")
 @engine_flags
 def command(model: str, **settings: Any) -> None:
-    """Build and check a model's engines, so that workers start fast.
+    """Build, tune and check a model's engines, so that workers start fast.
 
-    Engines suit one kind of GPU, so run this on that kind, with the workers' --max-num-tokens.
+    Run it on an idle GPU of the workers' kind, with their --max-num-tokens.
     """
     with worker_package():
         from encoderq_worker.backends.select import find_gpu, open_backend
@@ -24,8 +24,4 @@ def command(model: str, **settings: Any) -> None:
         gpu = find_gpu(config)
         spec = load_spec(model, settings["max_model_len"])
         backend = open_backend(spec, Tokenizer(spec), config, gpu)
-    if backend.name == "tensorrt":
-        where = config.engine_cache
-        click.echo(f"The engines of {spec.name} for the {backend.device} are in {where}")
-    else:
-        click.echo(f"{spec.name} runs on the {backend.device}. cuBLASLt has no engines to keep")
+    click.echo(f"The engines of {spec.name} for the {backend.device} are in {config.engine_cache}")

@@ -74,5 +74,8 @@ def _lines(figures: dict[str, Any]) -> Iterator[str]:
     for op in figures["ops"]:
         steps, total = len(op["each_us"]), op["total_us"]
         yield f"{steps:6}{total / steps:9.1f}{total:9.0f}{op['share']:7.1%}  {op['name']}"
+        if op["library"]:
+            tried = ", ".join(f"{name} {us:.1f}" for name, us in sorted(op["libraries_us"].items()))
+            yield f"{'':35}by {op['library']}" + (f" (when tuned: {tried})" if tried else "")
         for part, us in op["parts_us"].items():
             yield f"{us:15.1f}{'':20}{part}"

@@ -30,6 +30,9 @@ class PackedBatch:
     #: For each text, where its second part starts: for a classifier the second segment of a pair,
     #: and for a model that does not pool its prompt, what is pooled. 0 and None mean one part.
     splits: NDArray[np.int32] | None = None
+    #: For each text, the first row and the length of a prefix that an earlier text has too. The
+    #: text's own rows, and its split, leave that prefix out.
+    prefixes: NDArray[np.int32] | None = None
 
     @classmethod
     def of(cls, texts: list[TokenIds], wants_hidden: bool = False) -> Self:
@@ -70,6 +73,8 @@ class Backend(Protocol):
     priority_num_tokens: int
     #: The numbers of tokens that batches are padded to, smallest first. Empty if none is padded.
     buckets: list[int]
+    #: Whether a batch may have `prefixes`.
+    shares_prefixes: bool
 
     def forward_async(self, slot: int, batch: PackedBatch) -> None:
         """Start a batch in a free slot, and return at once."""

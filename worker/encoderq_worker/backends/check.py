@@ -94,6 +94,19 @@ def check_buckets(
     return seconds
 
 
+def check_prefixes(backend: Backend, expected: Expected, precision: str) -> None:
+    """Run a probe twice in one batch, where the second takes its first half from the first."""
+    fitting = [ids for ids in expected.probes if 2 * len(ids) <= backend.max_num_tokens]
+    if not fitting or backend.max_batch_size < 2:
+        return
+    ids = max(fitting, key=len)
+    shared, number = len(ids) // 2, [each is ids for each in expected.probes].index(True)
+    batch = _batch_of([ids, ids[shared:]], expected.reference)
+    backend.forward_async(0, replace(batch, prefixes=np.array([[0, 0], [0, shared]], np.int32)))
+    pooled = backend.forward_sync(0).pooled
+    _compare_logits(pooled, expected.pooled[[number] * 2], "shared prefixes", precision)
+
+
 def check_int8(backend: Backend, expected: Expected) -> None:
     backend.forward_async(0, _batch_of(expected.probes, expected.reference))
     compare = _compare_logits if expected.reference.spec.scores_texts else _compare_vectors

@@ -22,6 +22,9 @@ class OpTime(TypedDict):
     share: float
     #: One step's time by TensorRT's own profiler, for each of its layers. Empty for other steps.
     parts_us: dict[str, float]
+    #: For a GEMM, the library that runs it, and each library's time when they were compared.
+    library: str | None
+    libraries_us: dict[str, float]
 
 
 def full_batches(backend: Backend, texts: list[TokenIds]) -> list[PackedBatch]:
@@ -63,7 +66,7 @@ def profile(backend: Backend, texts: list[TokenIds]) -> list[OpTime]:
     times: dict[str, list[float]] = {}
     for name, us in timing.time_steps(backend, batch):
         times.setdefault(name, []).append(us)
-    parts = timing.time_parts(backend, batch)
+    gemms = timing.time_gemms(backend, batch)
     whole = sum(map(sum, times.values()))
     return [
         OpTime(
@@ -71,7 +74,9 @@ def profile(backend: Backend, texts: list[TokenIds]) -> list[OpTime]:
             each_us=each,
             total_us=sum(each),
             share=sum(each) / whole,
-            parts_us=parts.get(name, {}),
+            parts_us=gemms[name][1] if name in gemms else {},
+            library=gemms[name][0].library if name in gemms else None,
+            libraries_us=gemms[name][0].microseconds if name in gemms else {},
         )
         for name, each in times.items()
     ]

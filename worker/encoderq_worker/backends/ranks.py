@@ -50,16 +50,14 @@ class Ranks:
         self._numbers = count()
         self._launching = threading.Lock()
 
-    def open(
-        self, spec: ModelSpec, network: Network, config: WorkerConfig, matmul: str
-    ) -> "GpuBackend":
+    def open(self, spec: ModelSpec, network: Network, config: WorkerConfig) -> "GpuBackend":
         """Have every rank load its part of a model, and give our own."""
         from encoderq_worker.backends.cuda.backend import open_gpu
 
         ours, number = shard(network, 0, len(self._gpus)), next(self._numbers)
         communicator = self._communicator = self._communicator or self._start()
-        self._tell("open", number, spec, config, matmul)
-        backend = open_gpu(spec, ours, config, matmul, communicator)
+        self._tell("open", number, spec, config)
+        backend = open_gpu(spec, ours, config, communicator)
         for _ in self._channels:
             if why := self._opened.get():
                 raise StartupError(why)
@@ -121,12 +119,12 @@ class _Rank:
         self._communicator = Communicator(unique_id, rank, len(gpus), shares_gpu)
         log.info("a rank has joined", rank=rank, gpu=gpus[rank].uuid, pid=os.getpid())
 
-    def open(self, model: int, spec: ModelSpec, config: WorkerConfig, matmul: str) -> None:
+    def open(self, model: int, spec: ModelSpec, config: WorkerConfig) -> None:
         from encoderq_worker.backends.cuda.backend import open_gpu
 
         try:
             ours = shard(load_network(spec), self._rank, self._ranks)
-            self._backends[model] = open_gpu(spec, ours, config, matmul, self._communicator)
+            self._backends[model] = open_gpu(spec, ours, config, self._communicator)
         except StartupError as error:
             self._first.opened(f"rank {self._rank}: {error}")
         else:

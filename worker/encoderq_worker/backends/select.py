@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Literal
 
 import structlog
 
@@ -35,10 +36,8 @@ _OVERTAKEN_BATCH_S = 0.01
 _CAPPED_OVER_SMALLEST = 1.25
 _LEAST_CAPPED_TOKENS = 512
 
-_LIBRARIES = {
-    "tensorrt": ("TensorRT", ["tensorrt_rtx", "tensorrt"]),
-    "cublaslt": ("nvmath-python", ["nvmath"]),
-}
+_PACKAGES = {"tensorrt": ["tensorrt_rtx", "tensorrt"], "cublaslt": ["nvmath"]}
+_PACKAGES["auto"] = [*_PACKAGES["tensorrt"], *_PACKAGES["cublaslt"]]
 
 
 def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
@@ -56,11 +55,8 @@ def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
     if not (gpus := devices.visible_gpus()):
         return _fall_back(config, "no NVIDIA GPU is visible")
     gpu = _first_rank(gpus, config)
-    library, modules = _LIBRARIES[_matmul(config, config.precision, gpu)]
-    if not (find_spec("cupy") and any(map(find_spec, modules))):
-        return _fall_back(config, f"CuPy or {library} is missing; install encoderq's gpu extra")
-    if gpu.compute_capability < sources.MIN_COMPUTE_CAPABILITY:
-        return _fall_back(config, f"the {gpu.name} is older than compute capability 8.0")
+    if why := _unusable(gpu, config):
+        return _fall_back(config, why)
     if config.precision == "fp8" and gpu.compute_capability < sources.FP8_COMPUTE_CAPABILITY:
         raise StartupError(
             f"the {gpu.name} has no FP8, which came with compute capability 8.9 (Ada and Hopper); "
@@ -77,21 +73,21 @@ def open_backend(
     gpu: devices.Gpu | str,
     ranks: Ranks | None = None,
 ) -> Backend:
-    network, usual = load_network(spec), spec.architecture.precision
+    network = load_network(spec)
     own = shard(network, 0, config.tensor_parallel_size) if ranks else network
-    if config.precision == "fp8" and usual == "bf16":
-        kind = spec.config["model_type"]
-        raise StartupError(f"FP8 is not supported for {kind}; leave out --precision fp8")
-    precision = usual if config.precision == "auto" else config.precision
-    matmul = _matmul(config, precision, gpu)
-    if _takes_gpu(spec, config, gpu, _obstacle(own), matmul, precision):
+    may_share = spec.scores_last_token and network.can_share_prefixes
+    resolved = replace(
+        config,
+        precision=spec.architecture.precision if config.precision == "auto" else config.precision,
+        matmul=_matmul(config),
+        share_prefixes=config.share_prefixes and may_share,
+    )
+    if _takes_gpu(spec, config, gpu, _obstacle(own), resolved.precision):
         try:
-            return _open_gpu(
-                spec, network, tokenizer, replace(config, precision=precision), matmul, ranks
-            )
+            return _open_gpu(spec, network, tokenizer, resolved, ranks)
         except check.Disagreement as error:
-            raise StartupError(f"{error}. {_advice(precision, config)}") from None
-    return _open_cpu(spec, network, tokenizer, config)
+            raise StartupError(f"{error}. {_advice(resolved.precision, config)}") from None
+    return _open_cpu(spec, network, tokenizer, resolved)
 
 
 def open_decoder(
@@ -102,7 +98,7 @@ def open_decoder(
         raise StartupError(f"{spec.name} is an encoder-decoder; leave out --tensor-parallel-size")
     _check_batch_size(spec, config)
     model, search = load_stacks(spec)
-    if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "cuda", "fp16"):
+    if _takes_gpu(spec, config, gpu, decoder_check.obstacle(model), "fp16"):
         try:
             return _open_gpu_decoder(spec, model, search, tokenizer, config)
         except check.Disagreement as error:
@@ -126,7 +122,6 @@ def _takes_gpu(
     config: WorkerConfig,
     gpu: devices.Gpu | str,
     obstacle: str | None,
-    backend: str,
     precision: str,
 ) -> bool:
     """Whether a model goes to the GPU. It logs the choice and its reason."""
@@ -140,7 +135,7 @@ def _takes_gpu(
         why = _fall_back(config, obstacle)
     else:
         why = f"GPU {gpu.index} is usable: {gpu.name}, {gpu.uuid}"
-        log.info("chose a back end", model=spec.name, backend=backend, precision=precision, why=why)
+        log.info("chose a back end", model=spec.name, backend="cuda", precision=precision, why=why)
         return True
     log.info("chose a back end", model=spec.name, backend="cpu", why=why)
     if config.gpu_direct_storage:
@@ -152,9 +147,22 @@ def _first_rank(gpus: list[devices.Gpu], config: WorkerConfig) -> devices.Gpu:
     gpu, *others = devices.groups(gpus, config.gpu, config.tensor_parallel_size)
     if others:
         raise StartupError(f"--gpu {config.gpu} names the GPUs of several workers; give one's")
+    if gpu.peers and any(each.is_mig for each in (gpu, *gpu.peers)):
+        raise StartupError("--tensor-parallel-size needs whole GPUs: NCCL cannot join MIG slices")
     if any(peer.name != gpu.name for peer in gpu.peers):
         raise StartupError(f"all ranks need the same kind of GPU as the first, the {gpu.name}")
     return gpu
+
+
+def _unusable(gpu: devices.Gpu, config: WorkerConfig) -> str | None:
+    if not (find_spec("cupy") and any(map(find_spec, _PACKAGES[_matmul(config)]))):
+        return "the GPU's packages are missing; install encoderq's gpu extra"
+    if gpu.compute_capability < sources.MIN_COMPUTE_CAPABILITY:
+        return f"the {gpu.name} is older than compute capability 8.0"
+    if gpu.cuda_version < devices.MIN_CUDA_VERSION:
+        cuda = f"{gpu.cuda_version // 1000}.{gpu.cuda_version % 1000 // 10}"
+        return f"the NVIDIA driver supports only CUDA {cuda}; install driver 580 or later"
+    return None
 
 
 def _refuse_beside_ranks(config: WorkerConfig) -> None:
@@ -176,13 +184,8 @@ def _check_batch_size(spec: ModelSpec, config: WorkerConfig) -> None:
         raise StartupError(f"--max-num-tokens must hold one whole text: {spec.max_tokens} or more")
 
 
-def _matmul(config: WorkerConfig, precision: str, gpu: devices.Gpu | str) -> str:
-    if config.matmul != "auto":
-        return config.matmul
-    # In BF16 cuBLASLt is the faster on Hopper, and as exact. No other GPU has been measured.
-    is_hopper = not isinstance(gpu, str) and gpu.compute_capability == sources.HOPPER
-    is_faster = precision == "bf16" and is_hopper and find_spec("nvmath")
-    return "cublaslt" if precision == "fp8" or is_faster else "tensorrt"
+def _matmul(config: WorkerConfig) -> Literal["auto", "tensorrt", "cublaslt"]:
+    return "cublaslt" if config.precision == "fp8" else config.matmul
 
 
 def _cpu_flag(config: WorkerConfig) -> str:
@@ -239,7 +242,9 @@ def _open_cpu(
     spec: ModelSpec, network: Network, tokenizer: Tokenizer, config: WorkerConfig
 ) -> Backend:
     int8 = config.precision == "int8"
-    backend = CpuBackend(spec, network, config.max_batch_size, config.max_num_tokens, int8)
+    backend = CpuBackend(
+        spec, network, config.max_batch_size, config.max_num_tokens, int8, config.share_prefixes
+    )
     if int8:
         probes, _ = tokenizer.encode(check.PROBE_TEXTS)
         try:
@@ -257,7 +262,6 @@ def _open_gpu(
     network: Network,
     tokenizer: Tokenizer,
     config: WorkerConfig,
-    matmul: str,
     ranks: Ranks | None,
 ) -> Backend:
     from encoderq_worker.backends.cuda.backend import open_gpu
@@ -266,13 +270,15 @@ def _open_gpu(
     with ThreadPoolExecutor(1) as thread:
         reference = CpuEncoder(spec, network, from_files=True)
         expected = thread.submit(check.Expected, reference, probes, config.engine_cache)
-        backend = (ranks.open if ranks else open_gpu)(spec, network, config, matmul)
+        backend = (ranks.open if ranks else open_gpu)(spec, network, config)
     try:
         seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
     except check.Disagreement:
         if not expected.result().renew():
             raise
         seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
+    if backend.shares_prefixes:
+        check.check_prefixes(backend, expected.result(), config.precision)
     # A plain checkpoint is served for its vectors, and its large head waits until it is wanted.
     if network.token_head and not {"embed", "embed_sparse"} <= set(spec.tasks):
         check.check_token_head(backend, expected.result(), config.precision)

@@ -44,7 +44,9 @@ class WorkerConfig:
     backend: Literal["auto", "tensorrt", "cpu"] = _setting(
         "auto", "auto takes the GPU if it can; tensorrt never falls back."
     )
-    gpu: str | None = _setting(None, "The GPU to use.", shown="the first", metavar="N|UUID")
+    gpu: str | None = _setting(
+        None, "The GPU or MIG slice to use.", shown="the first", metavar="N|UUID"
+    )
     engine_cache: Path = field(
         default_factory=default_engine_cache,
         metadata={"help": "Where engines are kept.", "shown": "~/.cache/encoderq"},
@@ -53,11 +55,14 @@ class WorkerConfig:
     max_num_tokens: int | None = _setting(None, "Tokens in a batch.", shown="by model and device")
     matmul: Literal["auto", "tensorrt", "cublaslt"] = _setting(
         "auto",
-        "Does a GPU's products. auto is TensorRT, or cuBLASLt for FP8 and for BF16 on Hopper.",
+        "The library for a GPU's matrix multiplications. auto times them and keeps the fastest.",
     )
     precision: Literal["auto", "fp16", "bf16", "fp8", "int8"] = _setting(
         "auto",
         "auto is what is safe. fp8, on a GPU, and int8, on the CPU, are faster and less exact.",
+    )
+    share_prefixes: bool = _setting(
+        True, "Have a causal reranker or classifier compute a request's common prefix once."
     )
     gpu_weights_percent: float = _setting(
         100.0, "Weights kept on the GPU. The rest stream from host memory.", least=0, most=100

@@ -1,4 +1,4 @@
-"""Small results that are slow to compute, kept in the engine cache from one start to the next."""
+"""Results that are slow to compute, kept in the engine cache from one start to the next."""
 
 import hashlib
 import os
@@ -29,12 +29,17 @@ class Memo:
                 return msgpack.unpackb(body)
         return None
 
-    def write(self, value: Any) -> None:
-        if self._path:
-            body = msgpack.packb(value)
-            # Several workers may write at once, and none must see another's half-written file.
-            partial = self._path.with_suffix(f".{os.urandom(4).hex()}.partial")
-            with suppress(OSError):
-                partial.parent.mkdir(parents=True, exist_ok=True)
-                partial.write_bytes(hashlib.sha256(body).digest() + body)
-                partial.replace(self._path)
+    def write(self, value: Any) -> bool:
+        """Whether it could be kept."""
+        if not self._path:
+            return False
+        body = msgpack.packb(value)
+        # Several workers may write at once, and none must see another's half-written file.
+        partial = self._path.with_suffix(f".{os.urandom(4).hex()}.partial")
+        try:
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(hashlib.sha256(body).digest() + body)
+            partial.replace(self._path)
+        except OSError:
+            return False
+        return True

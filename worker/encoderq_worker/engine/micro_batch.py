@@ -10,6 +10,7 @@ from msgspec import Struct
 from encoderq.keys import LANES, Lane
 from encoderq_worker.backends.base import Backend
 from encoderq_worker.engine.fair_queue import FairQueue, Requests
+from encoderq_worker.engine.prefix import shared_prefix
 from encoderq_worker.engine.request import RequestState, Stage
 
 # Bulk work gets at least this share of the tokens, however much live work there is.
@@ -65,6 +66,7 @@ class MicroBatchScheduler:
         self._overtaken_num_tokens = limits.overtaken_num_tokens
         self._priority_num_tokens = min(limits.priority_num_tokens, limits.capped_num_tokens)
         self._buckets = limits.buckets
+        self._shares_prefixes = limits.shares_prefixes
         self._waiting_tokens = dict.fromkeys(LANES, 0)
         self._clock = clock
         self._queues = {lane: FairQueue() for lane in LANES}
@@ -86,8 +88,10 @@ class MicroBatchScheduler:
         )
 
     def add(self, state: RequestState) -> None:
+        if self._shares_prefixes and (tokens := shared_prefix(state.request)):
+            state.share_prefix(tokens)
         self._queues[state.lane].add(state)
-        self._waiting_tokens[state.lane] += state.offsets[-1]
+        self._waiting_tokens[state.lane] += _tokens_left(state)
 
     def remove(self, state: RequestState) -> None:
         if self._queues[state.lane].remove(state):
@@ -174,18 +178,20 @@ class MicroBatchScheduler:
         free, long_ones, tries = tokens, [], _TRIES_TO_FILL
         for state in requests:
             offsets, first = state.offsets, state.scheduled
-            end = len(state.lengths)
-            if offsets[end] - offsets[first] > free or end - first > texts:
-                end = min(bisect_right(offsets, offsets[first] + free) - 1, first + texts)
+            end, last_token = len(state.lengths), offsets[first] + free - state.prefix
+            if offsets[end] > last_token or end - first > texts:
+                end = min(bisect_right(offsets, last_token) - 1, first + texts)
             if end <= first and not batch:
                 end = first + 1
             if end > first:
                 batch.append(RequestSlice(state, first, end))
                 state.scheduled = end
-                free -= offsets[end] - offsets[first]
+                free -= state.prefix + offsets[end] - offsets[first]
                 texts -= end - first
                 if end == len(state.lengths):
                     continue
+                # Its next slice will compute the prefix again.
+                self._waiting_tokens[state.lane] += state.prefix
                 if self._needs_whole_batches(state):
                     long_ones.append(state)
             tries -= 1
@@ -202,4 +208,4 @@ class MicroBatchScheduler:
 
 
 def _tokens_left(state: RequestState) -> int:
-    return state.offsets[-1] - state.offsets[state.scheduled]
+    return state.prefix + state.offsets[-1] - state.offsets[state.scheduled]

@@ -1,6 +1,7 @@
 """Packs slices into one batch, and cuts the batch's output back into each slice's rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -19,15 +20,22 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
     texts: list[TokenIds] = []
     lengths = [0]
     normalize: list[bool] = []
+    sharing: list[tuple[int, int, int]] = []
     wants = 0
     for part in slices:
         state, first, end = part.state, part.first, part.end
         request = state.request
-        texts.append(request.ids[state.offsets[first] : state.offsets[end]])
-        lengths += state.lengths[first:end]
+        if state.prefix:
+            rests = [state.ids_of(text)[state.prefix :] for text in range(first + 1, end)]
+            texts += [state.ids_of(first), *rests]
+            lengths += [state.lengths[first], *map(len, rests)]
+            sharing.append((len(normalize), len(normalize) + end - first, state.prefix))
+        else:
+            texts.append(request.ids[state.offsets[first] : state.offsets[end]])
+            lengths += state.lengths[first:end]
         normalize += [request.normalize] * (end - first)
         wants |= request.wants
-    return PackedBatch(
+    batch = PackedBatch(
         ids=np.concatenate(texts, dtype=np.int32),
         offsets=np.fromiter(accumulate(lengths), np.int32, len(lengths)),
         normalize=np.array(normalize, np.int32),
@@ -35,6 +43,7 @@ def pack(slices: list[RequestSlice]) -> PackedBatch:
         wants_head=bool(wants & WANTS_HEAD),
         splits=_splits(slices) if wants & WANTS_SPLITS else None,
     )
+    return _with_prefixes(batch, sharing) if sharing else batch
 
 
 def unpack(
@@ -56,6 +65,15 @@ def unpack(
             broken = part.state.item_of(part.first + int(finite[start:stop].argmin()))
         yield part, rows, broken
         start = stop
+
+
+def _with_prefixes(batch: PackedBatch, sharing: list[tuple[int, int, int]]) -> PackedBatch:
+    """`sharing` has runs of texts: the first, which is whole, their end, and the tokens shared."""
+    prefixes = np.zeros((len(batch.normalize), 2), np.int32)
+    for first, end, length in sharing:
+        prefixes[first + 1 : end] = batch.offsets[first], length
+    splits = None if batch.splits is None else np.maximum(batch.splits - prefixes[:, 1], 0)
+    return replace(batch, prefixes=prefixes, splits=splits)
 
 
 def _splits(slices: list[RequestSlice]) -> NDArray[np.int32]:

@@ -119,13 +119,15 @@ class RequestState:
 
     __slots__ = (
         *("request", "lane", "tenant", "lengths", "offsets", "stage", "scheduled", "finished"),
-        *("parts", "submitted_at", "started_at"),
+        *("parts", "submitted_at", "started_at", "prefix"),
     )
 
     def __init__(self, request: EngineRequest, now: float = 0.0) -> None:
         self.request, self.lane, self.tenant = request, request.lane, request.share.tenant
         self.lengths = lengths = request.lengths
-        #: `offsets[i]` tokens come before text `i`.
+        #: How many tokens all texts start with, if each slice is to compute them only once.
+        self.prefix = 0
+        #: `offsets[i]` tokens come before text `i`, not counting the prefix in any text.
         self.offsets = [0, lengths[0]] if len(lengths) == 1 else [0, *accumulate(lengths)]
         self.stage = Stage.WAITING
         #: How many texts have been put in batches, and how many have come back.
@@ -133,12 +135,17 @@ class RequestState:
         self.parts: dict[int, Any] = {}
         self.submitted_at, self.started_at = now, 0.0
 
+    def share_prefix(self, tokens: int) -> None:
+        self.prefix = tokens
+        self.offsets = [0, *accumulate(length - tokens for length in self.lengths)]
+
     def mark_running(self, now: float) -> None:
         if self.stage is not Stage.RUNNING:
             self.started_at, self.stage = now, Stage.RUNNING
 
     def ids_of(self, text: int) -> TokenIds:
-        return self.request.ids[self.offsets[text] : self.offsets[text + 1]]
+        start = self.offsets[text] + text * self.prefix
+        return self.request.ids[start : start + self.lengths[text]]
 
     def item_of(self, text: int) -> int:
         return self.request.items[text] if self.request.items else text

@@ -152,6 +152,12 @@ class Network:
     def output(self) -> Value:
         return self.ops[-1].out if self.ops else self.input
 
+    @property
+    def can_share_prefixes(self) -> bool:
+        """Whether a token's state depends only on the tokens up to it, with RoPE for positions."""
+        is_causal = all(op.causal for op in self.ops if isinstance(op, Attention))
+        return is_causal and self.embeddings.positions is None
+
     def linear(
         self, x: Value, weight: Matrix, bias: Weight | None = None, scale: float = 1.0
     ) -> Value:

@@ -190,6 +190,12 @@ class ModelSpec:
         return self.architecture.classifier_skips_id if has_own_head else None
 
     @cached_property
+    def scores_last_token(self) -> bool:
+        """Whether a text's logits come from one token at its end."""
+        is_last = self.pooling_modes == ("lasttoken",) or self.classifier_skips_id is not None
+        return self.scores_texts and is_last and self.include_prompt
+
+    @cached_property
     def pools_from_split(self) -> bool:
         """Whether a batch's `splits` say where each text's pooling starts."""
         return not self.include_prompt or self.classifier_skips_id is not None

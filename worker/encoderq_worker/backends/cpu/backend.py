@@ -30,7 +30,12 @@ class CpuEncoder:
     """Runs a batch in the caller's thread."""
 
     def __init__(
-        self, spec: ModelSpec, network: Network, from_files: bool = False, int8: bool = False
+        self,
+        spec: ModelSpec,
+        network: Network,
+        from_files: bool = False,
+        int8: bool = False,
+        shares_prefixes: bool = False,
     ) -> None:
         """Load a network. `from_files` leaves its matrices on disk, and reads them for each batch.
 
@@ -42,7 +47,7 @@ class CpuEncoder:
         if from_files:
             self._encoder = NumpyEncoder(network)
         else:
-            self._encoder = OnnxEncoder(network, spec.attends_to_split, int8)
+            self._encoder = OnnxEncoder(network, spec.attends_to_split, int8, shares_prefixes)
             table = np.asarray(network.embeddings.token_embeddings)
             self._embeddings = replace(network.embeddings, token_embeddings=table)
         self._text_layers = OnnxLayers(network.text_layers) if network.text_layers else None
@@ -52,7 +57,10 @@ class CpuEncoder:
         tables = vars(self._embeddings)
         tokens = reference.embed(batch.offsets, batch.ids, splits=batch.splits, **tables)
         attended = batch.splits if self.spec.attends_to_split else None
-        hidden = self._encoder.run(tokens, batch.offsets, attended)
+        if isinstance(self._encoder, OnnxEncoder):
+            hidden = self._encoder.run(tokens, batch.offsets, attended, batch.prefixes)
+        else:
+            hidden = self._encoder.run(tokens, batch.offsets, attended)
         logits = terms = None
         if batch.wants_head and self._head:
             if self._head.sparse:
@@ -107,9 +115,11 @@ class CpuBackend:
         max_batch_size: int,
         max_num_tokens: int | None,
         int8: bool = False,
+        shares_prefixes: bool = False,
     ) -> None:
+        self.shares_prefixes = shares_prefixes
         self.precision = "int8" if int8 else "fp32"
-        self._encoder = CpuEncoder(spec, network, int8=int8)
+        self._encoder = CpuEncoder(spec, network, int8=int8, shares_prefixes=shares_prefixes)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=f"{spec.name}.cpu")
         self._running: dict[int, Future[BatchOutput]] = {}
         least = min(spec.max_tokens, _LEAST_TOKENS)

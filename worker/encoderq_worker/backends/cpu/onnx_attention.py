@@ -82,14 +82,27 @@ def in_blocks(graph: GraphBuilder, qkv: str, op: Attention) -> str:
     return graph.node("ConcatFromSequence", graph.node("SequenceMap", blocks, body=body), axis=1)
 
 
+def rows_of_whole_texts(offsets: reference.Ints, prefixes: reference.Ints) -> NDArray[np.int64]:
+    """The rows that make up each text in turn: those of its shared prefix, and then its own."""
+    starts = np.column_stack([prefixes[:, 0], offsets[:-1]]).ravel()
+    lengths = np.column_stack([prefixes[:, 1], np.diff(offsets)]).ravel()
+    return reference.places(np.cumsum([0, *lengths])) + starts.astype(np.int64).repeat(lengths)
+
+
 def block_inputs(
-    offsets: reference.Ints, reach: Reach, attended: reference.Ints | None
+    offsets: reference.Ints, reach: Reach, attended: reference.Ints | None, shared: reference.Ints
 ) -> dict[str, NDArray[Any]]:
-    """What `in_blocks` needs for a batch: where each block's queries and keys start and end."""
+    """What `in_blocks` needs for a batch: where each block's queries and keys start and end.
+
+    They count rows of whole texts. A text's first `shared` tokens are keys, but not queries.
+    """
     start, length, first = np.array(reference.plan_tiles(offsets, _BLOCK_ROWS), np.int64).T
+    text = offsets.searchsorted(start)
+    offsets = offsets + np.cumsum([0, *shared])
+    start, length, first = offsets[text], length + shared[text], first + shared[text]
     end, keys = np.minimum(first + _BLOCK_ROWS, length), length
     if attended is not None:
-        given = attended[offsets.searchsorted(start)]
+        given = attended[text]
         keys = np.where(given, given, length)
     last_key = np.minimum(end + reach[1], keys)
     edges = first, end, np.clip(first - reach[0], 0, last_key - 1), last_key

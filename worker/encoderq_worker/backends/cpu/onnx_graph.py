@@ -28,9 +28,15 @@ from encoderq_worker.models.weights import Weight
 class OnnxEncoder:
     """Runs a network's ops. Within the graph, an activation is `[1, tokens, width]`."""
 
-    def __init__(self, network: Network, limits_keys: bool = False, int8: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        limits_keys: bool = False,
+        int8: bool = False,
+        shares_prefixes: bool = False,
+    ) -> None:
         """Build the graph. With `limits_keys`, `run` is told how many tokens are attended to."""
-        writer = _Writer(network, limits_keys, int8)
+        writer = _Writer(network, limits_keys, int8, shares_prefixes)
         values = {network.input: writer.graph.input("tokens")}
         for op in network.ops:
             values[op.out] = writer.add(op, [values[value] for value in op.inputs])
@@ -43,24 +49,33 @@ class OnnxEncoder:
         tokens: reference.Floats,
         offsets: reference.Ints,
         attended: reference.Ints | None = None,
+        prefixes: reference.Ints | None = None,
     ) -> NDArray[np.float32]:
         inputs: dict[str, Any] = {"tokens": tokens[None]}
+        if prefixes is None:
+            prefixes = np.zeros((len(offsets) - 1, 2), np.int32)
+        shared = prefixes[:, 1]
+        if "rows" in self._needs:
+            inputs["rows"] = onnx_attention.rows_of_whole_texts(offsets, prefixes)
         if "lengths" in self._needs:
             inputs["lengths"] = np.diff(offsets).astype(np.int64)
         if "places" in self._needs:
-            inputs["places"] = reference.places(offsets).astype(np.int64)[:, None]
+            places = reference.places(offsets) + shared.repeat(np.diff(offsets))
+            inputs["places"] = places.astype(np.int64)[:, None]
         for reach in self._reaches:
-            inputs |= onnx_attention.block_inputs(offsets, reach, attended)
+            inputs |= onnx_attention.block_inputs(offsets, reach, attended, shared)
         return np.asarray(self._session.run(None, inputs)[0][0])
 
 
 class _Writer:
-    def __init__(self, network: Network, limits_keys: bool, int8: bool) -> None:
+    def __init__(
+        self, network: Network, limits_keys: bool, int8: bool, shares_prefixes: bool
+    ) -> None:
         self.graph = GraphBuilder()
         self._linear = onnx_int8.linear if int8 else GraphBuilder.linear
         #: Those of the attention that runs in blocks.
         self.reaches: set[onnx_attention.Reach] = set()
-        self._limits_keys = limits_keys
+        self._limits_keys, self._shares_prefixes = limits_keys, shares_prefixes
         positions = network.embeddings.positions
         self._longest = 0 if positions is None else len(positions)
         # Layers share these tables, so the graph holds each once. By the table's `id`.
@@ -97,6 +112,9 @@ class _Writer:
         if op.bias is not None:
             raise ModelError("query expansion is not supported with relative position biases")
         self.reaches.add(onnx_attention.reach_of(op))
+        if self._shares_prefixes:
+            rows = self.graph.input("rows", TensorProto.INT64, rank=1)
+            qkv = self.graph.node("Gather", qkv, rows, axis=1)
         return onnx_attention.in_blocks(self.graph, qkv, op)
 
     def _bias(self, bias: Weight) -> str:

@@ -8,7 +8,15 @@ import numpy as np
 
 from encoderq_kernels import launch
 from encoderq_worker.backends.cuda.loader import on_device
-from encoderq_worker.backends.cuda.steps import Fp8, Kernel, Step, Tensor, assign_buffers, type_of
+from encoderq_worker.backends.cuda.steps import (
+    Fp8,
+    Kernel,
+    Step,
+    Tensor,
+    TokenScales,
+    assign_buffers,
+    type_of,
+)
 from encoderq_worker.models.network import (
     Activate,
     Add,
@@ -45,16 +53,22 @@ def launch_kernel(
     tiles: cupy.ndarray,
 ) -> None:
     x, *others = (values[tensor] for tensor in step.inputs)
-    out, *copies = (values[tensor] for tensor in step.outputs)
-    scale = next((tensor.scale for tensor in step.outputs if isinstance(tensor, Fp8)), 1.0)
+    out, *more = (values[tensor] for tensor in step.outputs)
+    copy = next((tensor for tensor in step.outputs if isinstance(tensor, Fp8)), None)
+    scale = (copy and copy.scale) or 1.0
+    is_by_token = isinstance(step.outputs[-1], TokenScales)
     first, second, *_ = *weights, None, None
     match op := step.op:
+        case None if is_by_token:
+            launch.quantise_rows(x, out, more[0])
         case None:
             launch.quantise(x, out, scale)
         case Add():
             launch.add(x, others[0], out)
         case Activate():
             launch.activate(x, op.activation)
+        case GatedActivation() if is_by_token:
+            launch.quantise_rows(x, out, more[0], op.activation, op.scale)
         case GatedActivation():
             launch.gated_activation(x, out, op.activation, op.scale)
         case RoPE():
@@ -62,17 +76,18 @@ def launch_kernel(
                 texts, x, op.heads, weights[-1], None if second is None else first, op.eps
             )
         case Attention():
-            launch.attention(tiles, x, out, op.heads, scale, bias=first, **op.options)
+            options = {**op.options, "prefixes": texts.prefixes is not None}
+            launch.attention(tiles, x, out, op.heads, scale, bias=first, **options)
         case Norm():
             launch.norm(
                 x,
-                out,
+                None if step.outputs[0] is copy else out,
                 first,
                 second,
                 op.eps,
                 residual=None if step.accumulates else next(iter(others), None),
                 accumulate=step.accumulates,
-                fp8_out=next(iter(copies), None),
+                fp8_out=copy and values[copy],
                 fp8_scale=scale,
             )
         case _:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Protocol
 
 import cupy
 from cupy.cuda import runtime
 
-from encoderq_kernels import launch
+from encoderq_kernels import launch, sources
 from encoderq_worker.backends.base import PRIORITY_SLOT, SLOTS, BatchOutput, PackedBatch
 from encoderq_worker.backends.cuda.activations import allocate_values, launch_kernel
 from encoderq_worker.backends.cuda.calls import (
@@ -20,11 +19,14 @@ from encoderq_worker.backends.cuda.calls import (
     used_memory_bytes,
 )
 from encoderq_worker.backends.cuda.communicator import Communicator
+from encoderq_worker.backends.cuda.gemm.base import Operands, Problem
+from encoderq_worker.backends.cuda.gemm.libraries import open_autotuner
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.heads import GpuTokenHead, TextHead, open_token_head
 from encoderq_worker.backends.cuda.loader import Loader
+from encoderq_worker.backends.cuda.plan import half_type, plan_steps
 from encoderq_worker.backends.cuda.slot import Buffers, Slot
-from encoderq_worker.backends.cuda.steps import HALF_TYPES, Kernel, Step
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Kernel, Step
 from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.network import AllReduce, Network
@@ -36,48 +38,27 @@ _NARROW = 512
 _PRIORITY_NUM_TOKENS = 4096
 
 
-class Library(Protocol):
-    """What does the matrix products. It cuts the network into steps, and runs all but `Kernel`s."""
-
-    @property
-    def steps(self) -> Sequence[Step]: ...
-
-    @property
-    def scratch_bytes(self) -> int: ...
-
-    def launch(self, step: Any, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
-        """Enqueue on the current stream."""
-
-    def profile(
-        self, step: Any, buffers: Buffers, weights: Sequence[cupy.ndarray]
-    ) -> dict[str, float]:
-        """Launch, and give the microseconds of the step's parts, if the library can tell."""
-
-
 def open_gpu(
     spec: ModelSpec,
     network: Network,
     config: WorkerConfig,
-    matmul: str,
     communicator: Communicator | None = None,
 ) -> "GpuBackend":
     with opening("--max-model-len, --max-num-tokens or --gpu-weights-percent"):
-        return GpuBackend(spec, network, config, matmul, communicator)
+        return GpuBackend(spec, network, config, communicator)
 
 
 class GpuBackend:
-    """Runs each batch as one CUDA graph. `config.precision` must not be `auto`."""
+    """Runs each batch as one CUDA graph. `config` must be one that `select` has resolved."""
 
     def __init__(
         self,
         spec: ModelSpec,
         network: Network,
         config: WorkerConfig,
-        matmul: str,
         communicator: Communicator | None = None,
     ) -> None:
         """Load a network. One that is a rank's shard needs a `communicator`."""
-        self.name = matmul
         self._communicator = communicator
         #: Starts a batch. `Ranks` replaces it, so that every rank does.
         self.start: Callable[[Slot, PackedBatch], None] = Slot.start
@@ -87,7 +68,7 @@ class GpuBackend:
         usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)
         self.max_num_tokens = config.max_num_tokens or usual
         self.capped_num_tokens = self.overtaken_num_tokens = self.max_num_tokens
-        self.buckets = token_buckets(self.max_num_tokens, fine=matmul == "cublaslt")
+        self.buckets = token_buckets(self.max_num_tokens, fine=config.matmul != "tensorrt")
         # A text that is longer than a batch runs alone.
         self.buckets += [x for x in token_buckets(spec.max_tokens) if x > self.max_num_tokens]
         self._slot_tokens, self.priority_num_tokens = [self.buckets[-1]] * SLOTS, 0
@@ -97,13 +78,18 @@ class GpuBackend:
             self._slot_tokens.append(self.priority_num_tokens)
 
         self._model, self._limits_keys = spec.name, spec.attends_to_split
-        self._half = half = HALF_TYPES[config.precision]
+        self._half = half = half_type(spec, config.precision)
         self._input, self._output = network.input, network.output
-        self.library = self._open_library(spec, network, config)
+        self.shares_prefixes = config.share_prefixes
+        steps = plan_steps(spec, network, config, launch.capability() == sources.HOPPER)
+        gemms = [step for step in steps if isinstance(step, Gemm)]
+        shapes = {Problem.of(step, half, 0) for step in gemms}
+        problems = [x._replace(tokens=tokens) for x in shapes for tokens in self.buckets]
+        self.autotuner = open_autotuner(config.matmul, problems, config.engine_cache, self.device)
+        #: The first of the libraries that may run its GEMMs.
+        self.name = self.autotuner.names[0]
         with Loader(config.gpu_direct_storage, spec.name) as loader:
-            self.weights = DeviceWeights(
-                network, self.library.steps, half, loader, config.gpu_weights_percent
-            )
+            self.weights = DeviceWeights(network, steps, half, loader, config.gpu_weights_percent)
         self._text_head = TextHead(spec, network, self.max_batch_size)
         self._token_head = self._lazy_token_head(network)
         self._watcher = Watcher(f"{spec.name}.watcher")
@@ -114,11 +100,12 @@ class GpuBackend:
                 max_texts=self.max_batch_size,
                 max_tokens=most,
                 overtakes=number == PRIORITY_SLOT,
-                values=allocate_values(network, self.library.steps, half, most),
+                values=allocate_values(network, steps, half, most),
                 output=network.output,
                 pooled_width=spec.pooled_width,
                 has_splits=spec.scores_texts or spec.pools_from_split or spec.attends_to_split,
-                scratch_bytes=self.library.scratch_bytes,
+                has_prefixes=self.shares_prefixes,
+                scratch_bytes=self.autotuner.scratch_bytes,
             )
             for number, most in enumerate(self._slot_tokens)
         ]
@@ -168,14 +155,25 @@ class GpuBackend:
             launch.embed(buffers.texts, buffers.ids, x, splits=buffers.splits, **tables)
         for step, weights in self.weights.each(buffers.slot):
             with named(step.name):
-                if not isinstance(step, Kernel):
-                    self.library.launch(step, buffers, weights)
-                elif self._communicator and isinstance(step.op, AllReduce):
-                    self._communicator.all_reduce(values[step.inputs[0]])
-                else:
-                    launch_kernel(step, values, weights, buffers.texts, buffers.tiles)
+                self.launch_step(step, buffers, weights)
         with named("pool"):
             self._text_head.launch(buffers, values[self._output])
+
+    def launch_step(self, step: Step, buffers: Buffers, weights: Sequence[cupy.ndarray]) -> None:
+        match step:
+            case Gemm():
+                problem, operands = self.gemm_of(step, buffers, weights)
+                self.autotuner.kernel(problem, operands).launch(operands)
+            case Kernel(op=AllReduce()) if self._communicator:
+                self._communicator.all_reduce(buffers.values[step.inputs[0]])
+            case Kernel():
+                launch_kernel(step, buffers.values, weights, buffers.texts, buffers.tiles)
+
+    def gemm_of(
+        self, step: Gemm, buffers: Buffers, weights: Sequence[cupy.ndarray]
+    ) -> tuple[Problem, Operands]:
+        operands = Operands.of(step, buffers.values, weights, buffers.scratch, buffers.slot)
+        return Problem.of(step, self._half, buffers.tokens), operands
 
     def _start_with_head(self, number: int, batch: PackedBatch) -> None:
         slot, head = self.slots[number], self._token_head()
@@ -193,7 +191,7 @@ class GpuBackend:
             head
             and head.ends_in(network.embeddings.token_embeddings)
             and not self.weights.embeddings_on_host
-            and self.precision != "bf16"
+            and self._half == HALF_TYPES["fp16"]
         ):
             words = self.weights.embeddings["token_embeddings"]
 
@@ -204,14 +202,3 @@ class GpuBackend:
             return open_token_head(head, words, sizes)
 
         return opened
-
-    def _open_library(self, spec: ModelSpec, network: Network, config: WorkerConfig) -> Library:
-        if self.name == "cublaslt":
-            from encoderq_worker.backends.cuda.cublaslt.library import CublasLt
-
-            # The tanh form of GELU leaves vectors alone, but can move a logit by 0.02.
-            exact_gelu = spec.scores_texts or "tag" in spec.tasks
-            return CublasLt(network, self.max_num_tokens, config.precision, exact_gelu)
-        from encoderq_worker.backends.cuda.tensorrt.engines import Engines
-
-        return Engines(network, self._half, self.buckets, config.engine_cache, self.device)

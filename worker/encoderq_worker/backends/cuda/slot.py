@@ -47,6 +47,7 @@ class Slot:
         output: Value,
         pooled_width: int,
         has_splits: bool,
+        has_prefixes: bool,
         scratch_bytes: int,
     ) -> None:
         self.number = number
@@ -56,12 +57,13 @@ class Slot:
         self._graphs: Graphs
         self._batch: PackedBatch | None = None
 
-        # All input is one array, so that one copy brings it: count, offsets, flags, splits, ids.
-        self._cuts = list(accumulate([1, max_texts + 1, max_texts, max_texts * has_splits]))
-        self._has_splits = has_splits
+        # All input is one array, so that one copy brings it.
+        for_texts = [2 * max_texts * has_prefixes, max_texts, max_texts * has_splits]
+        self._cuts = list(accumulate([1, max_texts + 1, *for_texts]))
+        self._has_splits, self._has_prefixes = has_splits, has_prefixes
         self._host_input = cupyx.zeros_pinned(self._cuts[-1] + max_tokens, np.int32)
-        self._count, self._offsets, self._normalize, self._splits, self._ids = np.split(
-            self._host_input, self._cuts
+        self._count, self._offsets, self._prefixes, self._normalize, self._splits, self._ids = (
+            np.split(self._host_input, self._cuts)
         )
         self._host_pooled = cupyx.empty_pinned((max_texts, pooled_width), np.float32)
         self._host_hidden = cupyx.empty_pinned((max_tokens, output.width), np.float16)
@@ -71,7 +73,8 @@ class Slot:
             self._tiles = launch.allocate_tiles(max_tokens, max_texts)
             self._scratch = cupy.zeros(max(scratch_bytes, 1), np.uint8)
         self.hidden = values[output]
-        self.texts = launch.Texts(*cupy.split(self._input, self._cuts)[:2])
+        count, offsets, prefixes, *_ = cupy.split(self._input, self._cuts)
+        self.texts = launch.Texts(count, offsets, prefixes if has_prefixes else None)
 
     def capture(self, buckets: list[int], forward: Callable[[Buffers], None]) -> None:
         def enqueue(tokens: int) -> None:
@@ -108,6 +111,8 @@ class Slot:
         self._normalize[:texts] = batch.normalize
         if self._has_splits:
             self._splits[:texts] = 0 if batch.splits is None else batch.splits
+        if self._has_prefixes:
+            self._prefixes[: 2 * texts] = 0 if batch.prefixes is None else batch.prefixes.ravel()
         self._ids[:tokens] = batch.ids
         self._batch = batch
         self._graphs.launch(tokens)

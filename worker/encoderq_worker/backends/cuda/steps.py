@@ -1,7 +1,7 @@
 """What a pass on the GPU is made of, and which memory its values share. It needs no GPU."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import ml_dtypes
 import numpy as np
 
-from encoderq_kernels.reference import ACTIVATIONS, Activation
+from encoderq_kernels.reference import Activation
 from encoderq_worker.models.network import (
     Activate,
     Add,
@@ -25,11 +25,10 @@ from encoderq_worker.models.network import (
 )
 from encoderq_worker.models.weights import Matrix, Weight
 
-#: The type of activations and matrices, by `--precision`. FP8 starts from FP16.
+#: The types of activations and matrices.
 HALF_TYPES: dict[str, np.dtype[Any]] = {
     "fp16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp8": np.dtype(np.float16),
 }
 
 
@@ -38,16 +37,24 @@ class Fp8(NamedTuple):
 
     number: int
     width: int
-    scale: float
+    #: None if each token has its own, in the `TokenScales` of the same number.
+    scale: float | None
 
 
-Tensor = Value | Fp8
+class TokenScales(NamedTuple):
+    """For each token, the FP32 factor that restores its row of an `Fp8`."""
+
+    number: int
+    width: int = 1
+
+
+Tensor = Value | Fp8 | TokenScales
 
 
 def type_of(tensor: Tensor, half: np.dtype[Any]) -> np.dtype[Any]:
     if isinstance(tensor, Fp8):
         return np.dtype(np.uint8)
-    return np.dtype(np.float32) if tensor.is_fp32 else half
+    return np.dtype(np.float32) if isinstance(tensor, TokenScales) or tensor.is_fp32 else half
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -133,17 +140,32 @@ def _layout(tensor: Tensor) -> tuple[int, np.dtype[Any]]:
 class Gemm(Step):
     """`activation(factor * x @ weight.T + bias)`, or that with no activation plus a second input.
 
-    Its weights are the matrix and, if it has one, the bias.
+    Its inputs are x, the residual and the tokens' scales, and its weights are the matrix, the bias
+    and `Operands.scales`. Of each three, only the first is always there.
     """
 
     activation: Activation = "identity"
     factor: float = 1.0
 
+    @property
+    def residual(self) -> Value | None:
+        return next((x for x in self.inputs[1:] if isinstance(x, Value)), None)
 
-def split(
-    network: Network, half: Any = np.float16, fused: Collection[Activation] = ACTIVATIONS
-) -> list[Step]:
-    """Cut a network into steps. A product takes in a sum after it, or an activation of `fused`."""
+    @property
+    def token_scales(self) -> TokenScales | None:
+        return next((x for x in self.inputs if isinstance(x, TokenScales)), None)
+
+    @property
+    def has_scales(self) -> bool:
+        return self.token_scales is not None or isinstance(self.outputs[0], Fp8)
+
+    @property
+    def bias(self) -> Matrix | None:
+        return self.weights[1] if len(self.weights) > 1 + self.has_scales else None
+
+
+def split(network: Network, half: Any = np.float16) -> list[Step]:
+    """Cut a network into steps. A GEMM takes in the sum or the activation that follows it."""
     readers = Counter(value for op in network.ops for value in op.inputs)
     steps: list[Step] = []
     for op in network.ops:
@@ -155,7 +177,7 @@ def split(
                 name, weights = f"linear {x.width}x{op.out.width}", _in(half, op.weight, op.bias)
                 ends: dict[str, Any] = {"inputs": op.inputs, "outputs": (op.out,)}
                 steps.append(Gemm(name=name, weights=weights, factor=op.scale, **ends))
-            case Activate(), Gemm(activation="identity") as gemm if op.activation in fused:
+            case Activate(), Gemm(activation="identity") as gemm:
                 name = f"{gemm.name} + {op.activation}"
                 steps[-1] = replace(gemm, name=name, outputs=(op.out,), activation=op.activation)
             case Add(inputs=(_, residual)), Gemm(activation="identity") as gemm:

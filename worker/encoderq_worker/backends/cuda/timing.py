@@ -7,10 +7,10 @@ from itertools import pairwise
 import cupy
 
 from encoderq_worker.backends.base import PackedBatch
-from encoderq_worker.backends.cuda.activations import launch_kernel
 from encoderq_worker.backends.cuda.backend import GpuBackend
+from encoderq_worker.backends.cuda.gemm.autotuner import Choice
 from encoderq_worker.backends.cuda.slot import Buffers
-from encoderq_worker.backends.cuda.steps import Kernel
+from encoderq_worker.backends.cuda.steps import Gemm
 
 _REPEATS = 5
 # Python launches steps more slowly than a GPU runs short ones. So this many whole passes go first,
@@ -33,23 +33,29 @@ def time_steps(backend: GpuBackend, batch: PackedBatch) -> list[tuple[str, float
     ]
 
 
-def time_parts(backend: GpuBackend, batch: PackedBatch) -> dict[str, dict[str, float]]:
-    """The median microseconds of the layers that TensorRT runs each kind of step as."""
+def time_gemms(
+    backend: GpuBackend, batch: PackedBatch
+) -> dict[str, tuple[Choice, dict[str, float]]]:
+    """For each kind of GEMM: who won, and the median microseconds of TensorRT's layers."""
     slot = backend.slots[0]
     slot.start(batch)
     buffers = slot.buffers(slot.bucket_of(batch))
+    choices: dict[str, Choice] = {}
     seen: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with slot.stream:
         for step, weights in backend.weights.each(0):
-            if isinstance(step, Kernel):
-                launch_kernel(step, buffers.values, weights, buffers.texts, buffers.tiles)
-                continue
-            for part, us in backend.library.profile(step, buffers, weights).items():
-                seen[step.name][part].append(us)
+            if isinstance(step, Gemm):
+                problem, operands = backend.gemm_of(step, buffers, weights)
+                choices[step.name] = backend.autotuner.choices[problem]
+                for part, us in (
+                    backend.autotuner.kernel(problem, operands).profile(operands).items()
+                ):
+                    seen[step.name][part].append(us)
+            backend.launch_step(step, buffers, weights)
     slot.finish()
     return {
-        name: {part: statistics.median(times) for part, times in parts.items()}
-        for name, parts in seen.items()
+        name: (choice, {part: statistics.median(times) for part, times in seen[name].items()})
+        for name, choice in choices.items()
     }
 
 

@@ -1,20 +1,14 @@
-"""TensorRT where it is installed, else TensorRT for RTX. Their differences end here."""
+"""TensorRT, or TensorRT for RTX. Their differences end here."""
 
 from typing import Any
 
 import structlog
 
-try:
-    import tensorrt as trt
+from encoderq_worker.backends.cuda.gemm.base import GemmError
+from encoderq_worker.backends.cuda.gemm.tensorrt.package import import_tensorrt
 
-    IS_RTX = False
-except ImportError:
-    import tensorrt_rtx as trt
-
-    IS_RTX = True
-
-__all__ = ["LOGGER", "VERSION", "Loader", "Profiler", "aim", "trt"]
-
+trt: Any = import_tensorrt()
+IS_RTX = trt.__name__ == "tensorrt_rtx"
 VERSION = f"{trt.__name__} {trt.__version__}"
 
 
@@ -56,20 +50,20 @@ class Loader:
         self._runtime = trt.Runtime(LOGGER)
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         if self.engine is None:
-            raise ValueError("TensorRT could not read the engine")
+            raise GemmError("TensorRT could not read the engine")
         self._config = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if IS_RTX:
             strategy, self._config = self._config, self.engine.create_runtime_config()
             self._config.set_execution_context_allocation_strategy(strategy)
             self._cache = self._config.create_runtime_cache()
             if compiled and not self._cache.deserialize(compiled):
-                raise ValueError("TensorRT could not use the engine's compiled kernels")
+                raise GemmError("TensorRT could not use the engine's compiled kernels")
             self._config.set_runtime_cache(self._cache)
 
     def new_context(self) -> Any:
         context = self.engine.create_execution_context(self._config)
         if context is None:
-            raise ValueError("TensorRT could not prepare the engine")
+            raise GemmError("TensorRT could not prepare the engine")
         return context
 
     def save_compiled(self) -> bytes:

@@ -1,0 +1,68 @@
+"""Opens the libraries that `--matmul` names, and times their kernels on the GPU."""
+
+import statistics
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import cupy
+import structlog
+
+from encoderq_worker.backends.cuda.gemm.autotuner import Autotuner
+from encoderq_worker.backends.cuda.gemm.base import Candidate, GemmError, Library, Operands, Problem
+from encoderq_worker.backends.cuda.gemm.fused import FusedKernels
+
+log = structlog.get_logger()
+
+_LAUNCHES = 4
+_ROUNDS = 3
+
+
+def open_autotuner(matmul: str, problems: Collection[Problem], cache: Path, gpu: str) -> Autotuner:
+    device = f"{gpu}, CUDA {cupy.cuda.runtime.driverGetVersion()}"
+    libraries: list[Library] = []
+    faults = {}
+    for name in ("tensorrt", "cublaslt") if matmul == "auto" else (matmul,):
+        try:
+            libraries.append(_open(name, cache, device))
+        except (ImportError, OSError, RuntimeError, GemmError) as error:
+            faults[name] = str(error)
+    if not libraries:
+        raise GemmError("; ".join(f"{name} cannot be used: {why}" for name, why in faults.items()))
+    for name, why in faults.items():
+        log.warning("going on without a library", library=name, why=why)
+    if matmul == "auto":
+        libraries.append(FusedKernels())
+    return Autotuner(libraries, problems, cache, device, _microseconds)
+
+
+def _open(name: str, cache: Path, device: str) -> Library:
+    if name == "cublaslt":
+        from encoderq_worker.backends.cuda.gemm.cublaslt import CublasLt
+
+        return CublasLt()
+    from encoderq_worker.backends.cuda.gemm.tensorrt.engines import TensorRt
+
+    return TensorRt(cache, device)
+
+
+def _microseconds(candidates: Sequence[Candidate], operands: Operands) -> list[float]:
+    """Each runs in a graph, so that Python's time is left out."""
+    stream = cupy.cuda.get_current_stream()
+    graphs = []
+    for candidate in candidates:
+        stream.begin_capture()
+        for _ in range(_LAUNCHES):
+            candidate.launch(operands)
+        graphs.append(stream.end_capture())
+    times: list[list[float]] = [[] for _ in graphs]
+    # They take turns, because the GPU's clock drifts.
+    for _ in range(_ROUNDS):
+        for graph, own in zip(graphs, times, strict=True):
+            start, end = cupy.cuda.Event(), cupy.cuda.Event()
+            graph.launch(stream)
+            start.record(stream)
+            graph.launch(stream)
+            end.record(stream)
+            end.synchronize()
+            own.append(1000 * cupy.cuda.get_elapsed_time(start, end) / _LAUNCHES)
+    return list(map(statistics.median, times))

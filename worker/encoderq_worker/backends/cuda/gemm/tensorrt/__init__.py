@@ -1,0 +1,1 @@
+"""GEMMs through TensorRT, with an engine for each shape and bucket."""

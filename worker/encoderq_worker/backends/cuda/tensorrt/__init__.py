@@ -1,1 +1,0 @@
-"""The default way to run the matrix products: a TensorRT engine for each shape."""
