@@ -14,7 +14,10 @@ from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, assert_vectors_of, source, write_saved_model
 
 
-def test_a_product_is_close_whatever_the_size_of_its_rows():
+@pytest.mark.parametrize("lacks_vnni", [False, True], ids=["this CPU", "unsigned weights"])
+def test_a_product_is_close_whatever_the_size_of_its_rows(monkeypatch, lacks_vnni):
+    if lacks_vnni:
+        monkeypatch.setattr(onnx_int8, "saturates", lambda: True)
     rng, graph = np.random.default_rng(0), GraphBuilder()
     sizes = np.float32([0, 1e-6, 1, 1e6])[:, None]
     # Rows of one sign are those whose sums would saturate.

@@ -101,8 +101,6 @@ class GraphBuilder:
             options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), max(cores, 2))
         # Between batches the cores are needed for tokenising.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Without VNNI, sums of 8-bit products would else saturate, and be wrong.
-        options.add_session_config_entry("session.x64quantprecision", "1")
         weights = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._outside.values()))
         if weights:
             options.add_external_initializers(list(self._outside), weights)
