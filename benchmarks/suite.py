@@ -28,6 +28,8 @@ from tests.support.models import MINILM, source
 
 BERT = "google-bert/bert-base-uncased"
 PEERS = Path(__file__).parent / "peers"
+# On the CPU, PyTorch is a quarter faster if glibc does not give its freed memory back.
+KEEP_MEMORY = "MALLOC_MMAP_THRESHOLD_=2000000000 MALLOC_TRIM_THRESHOLD_=4000000000"
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def peer(name: str, script: str, texts: str, *flags: object) -> list[str]:
     if not given.peer_python:
         return []
     words = shlex.join(map(str, [PEERS / script, source(MINILM), texts, *flags]))
-    return ["--peer", f"{name}={given.peer_python} {words}"]
+    return ["--peer", f"{name}=env {KEEP_MEMORY} {given.peer_python} {words}"]
 
 
 def minilm() -> None:
@@ -98,9 +100,10 @@ def bert(matmul: str) -> None:
 
 def cpu(precision: str = "auto") -> None:
     """Hide any GPU from the peer, with CUDA_VISIBLE_DEVICES."""
+    works = ("long", given.long, 128, (4, 8, 32)), ("short", given.short, 2048, (32, 64, 128))
     with serving(MINILM, "--backend", "cpu", "--precision", precision) as url:
-        for name, texts, most in (("long", given.long, 256), ("short", given.short, 2048)):
-            sizes = ["--batch-sizes", 8, 32, 128, "--most-texts", most]
+        for name, texts, most, batch_sizes in works:
+            sizes = ["--batch-sizes", *batch_sizes, "--most-texts", most]
             reference = peer("sentence-transformers", "in_process.py", texts, *sizes)
             load = "--producers=1", "--window=3", *reference
             bench(f"cpu-{precision}-{name}", url, texts, "throughput", *load)
