@@ -19,13 +19,13 @@ def last_states(network, steps, batch, half):
     owners, encoder = assign_buffers(network.input, steps), NumpyEncoder(network)
     memory = {network.input: reference.embed(batch.offsets, batch.ids, **vars(network.embeddings))}
     for step in steps:
-        out = _run(encoder, step, [memory[owners[x]] for x in step.inputs], batch.offsets)
+        out = run_step(encoder, step, [memory[owners[x]] for x in step.inputs], batch.offsets)
         for tensor in step.outputs:
             memory[owners[tensor]] = _rounded(out, tensor, half)
     return memory[owners[network.output]]
 
 
-def _run(encoder, step, inputs, offsets):
+def run_step(encoder, step, inputs, offsets):
     match step:
         case Gemm():
             weight = np.asarray(step.weights[0])

@@ -104,6 +104,8 @@ def test_a_gated_model_runs_in_fp8(open_gpu, matmul, name, tmp_path):
         pytest.skip("FP8 always runs through cuBLASLt, and needs a GPU that has it")
     spec, rng = ModelSpec.load(write_saved_model(name, tmp_path)), np.random.default_rng(0)
     gpu, cpu = open_gpu(spec, "fp8"), CpuEncoder(spec, load_network(spec))
+    is_by_token = any(problem.is_scaled_by_row for problem in gpu.autotuner.choices)
+    assert is_by_token == (devices.visible_gpus()[0].compute_capability == 90)
     batch = replace(random_batch(spec, [40, 2, 65], rng), splits=None)
     for slot, each in enumerate([batch, PackedBatch.of([batch.ids[:40]])]):
         gpu.forward_async(slot, each)

@@ -17,7 +17,7 @@ def rank_1(worker):
     return psutil.Process(lines[0]["pid"])
 
 
-@pytest.mark.parametrize("matmul", ["tensorrt", "cublaslt"])
+@pytest.mark.parametrize("matmul", ["auto", "tensorrt", "cublaslt"])
 def test_two_models_on_two_ranks_give_the_cpus_answers(site, tmp_path, matmul):
     qwen = write_saved_model("qwen3-embedding", tmp_path)
     worker = site.start_worker(*RANKS, "--matmul", matmul, "--model", qwen)

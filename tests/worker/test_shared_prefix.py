@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ from encoderq_worker.backends import check, select
 from encoderq_worker.backends.cpu.backend import CpuBackend, CpuEncoder
 from encoderq_worker.engine.admission import CapacityScheduler
 from encoderq_worker.engine.executor import Executor
+from encoderq_worker.engine.micro_batch import MicroBatchScheduler
+from encoderq_worker.engine.packing import pack
 from encoderq_worker.engine.prefix import shared_prefix
-from encoderq_worker.engine.request import WANTS_HIDDEN, WANTS_SPLITS, EngineRequest
+from encoderq_worker.engine.request import WANTS_HIDDEN, WANTS_SPLITS, EngineRequest, RequestState
 from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import write_saved_model
@@ -91,6 +94,15 @@ def test_sharing_gives_the_same_logits_from_fewer_tokens(tmp_path, name, backend
     np.testing.assert_allclose(logits, whole, atol=error)
     assert all_tokens == sum(len(request.ids) for request in requests)
     assert tokens < all_tokens / 2
+
+
+def test_a_long_prefix_is_not_read_by_ever_more_texts_at_once():
+    sizes = ("max_batch_size", "max_num_tokens", "capped_num_tokens", "overtaken_num_tokens")
+    limits = dict.fromkeys(sizes, 8192) | {"priority_num_tokens": 0, "buckets": []}
+    scheduler = MicroBatchScheduler(SimpleNamespace(**limits, shares_prefixes=True), lambda: 0)
+    scheduler.add(RequestState(request_of([[7] * 4096 + [n] for n in range(100)])))
+    batches = [pack(slices) for slices in iter(scheduler.next_batch, [])]
+    assert [len(batch.ids) - 4096 for batch in batches] == [16] * 6 + [4]
 
 
 def test_a_back_end_that_ignores_prefixes_may_not_serve(tmp_path, monkeypatch):

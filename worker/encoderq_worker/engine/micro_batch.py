@@ -23,6 +23,9 @@ _LEAST_FILL = 0.75
 _TRIES_TO_FILL = 8
 # Live work that would fill so many of the largest batches gets them.
 _BACKLOG_BATCHES = 4
+# A shared prefix is computed once, but attention reads it for each text, and on the CPU copies it.
+# So a slice's texts have at most this many prefix tokens for each token of the budget.
+_PREFIX_READS = 8
 
 
 class RequestSlice(Struct, frozen=True, gc=False):
@@ -179,8 +182,9 @@ class MicroBatchScheduler:
         for state in requests:
             offsets, first = state.offsets, state.scheduled
             end, last_token = len(state.lengths), offsets[first] + free - state.prefix
-            if offsets[end] > last_token or end - first > texts:
-                end = min(bisect_right(offsets, last_token) - 1, first + texts)
+            most = min(texts, _PREFIX_READS * free // state.prefix) if state.prefix else texts
+            if offsets[end] > last_token or end - first > most:
+                end = min(bisect_right(offsets, last_token) - 1, first + most)
             if end <= first and not batch:
                 end = first + 1
             if end > first:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import cupy
+import structlog
 from cupy.cuda import runtime
 
 from encoderq_kernels import launch, sources
@@ -19,7 +20,7 @@ from encoderq_worker.backends.cuda.calls import (
     used_memory_bytes,
 )
 from encoderq_worker.backends.cuda.communicator import Communicator
-from encoderq_worker.backends.cuda.gemm.base import Operands, Problem
+from encoderq_worker.backends.cuda.gemm.base import GemmError, Operands, Problem
 from encoderq_worker.backends.cuda.gemm.libraries import open_autotuner
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.heads import GpuTokenHead, TextHead, open_token_head
@@ -31,6 +32,8 @@ from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.core.config import WorkerConfig
 from encoderq_worker.models.network import AllReduce, Network
 from encoderq_worker.models.spec import ModelSpec
+
+log = structlog.get_logger()
 
 DEFAULT_NUM_TOKENS = 16384
 # A model up to this wide gets twice as many, or a batch would be done before the next was packed.
@@ -45,6 +48,11 @@ def open_gpu(
     communicator: Communicator | None = None,
 ) -> "GpuBackend":
     with opening("--max-model-len, --max-num-tokens or --gpu-weights-percent"):
+        if config.precision == "fp8" and launch.capability() == sources.HOPPER:
+            try:
+                return GpuBackend(spec, network, config, communicator, scales_by_row=True)
+            except GemmError as error:
+                log.warning("going on without FP8 scales for each token", why=str(error))
         return GpuBackend(spec, network, config, communicator)
 
 
@@ -57,6 +65,7 @@ class GpuBackend:
         network: Network,
         config: WorkerConfig,
         communicator: Communicator | None = None,
+        scales_by_row: bool = False,
     ) -> None:
         """Load a network. One that is a rank's shard needs a `communicator`."""
         self._communicator = communicator
@@ -81,7 +90,7 @@ class GpuBackend:
         self._half = half = half_type(spec, config.precision)
         self._input, self._output = network.input, network.output
         self.shares_prefixes = config.share_prefixes
-        steps = plan_steps(spec, network, config, launch.capability() == sources.HOPPER)
+        steps = plan_steps(spec, network, config, scales_by_row)
         gemms = [step for step in steps if isinstance(step, Gemm)]
         shapes = {Problem.of(step, half, 0) for step in gemms}
         problems = [x._replace(tokens=tokens) for x in shapes for tokens in self.buckets]

@@ -1,6 +1,7 @@
 """Chooses the fastest kernel for each GEMM and bucket, and remembers it in the engine cache."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,7 +77,8 @@ class Autotuner:
         if choice.place < len(candidates) and not _fault(candidates[choice.place], operands):
             return candidates[choice.place]
         for library in self._libraries.values():
-            library.prepare([problem])
+            with suppress(GemmError):
+                library.prepare([problem])
         return None
 
     def _fastest(self, problem: Problem, operands: Operands) -> Candidate:

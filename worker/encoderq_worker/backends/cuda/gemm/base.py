@@ -108,4 +108,4 @@ class Library(Protocol):
         """Build what these need, or raise `GemmError`. Gives the bytes of scratch memory."""
 
     def candidates(self, problem: Problem, operands: Operands) -> Sequence[Candidate]:
-        """For a problem that was prepared. It must not be called during a capture."""
+        """Call it once after `prepare`. It must not be called during a capture."""

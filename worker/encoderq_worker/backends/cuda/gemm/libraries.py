@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import cupy
+import ml_dtypes
+import numpy as np
 import structlog
 
 from encoderq_worker.backends.cuda.gemm.autotuner import Autotuner
@@ -15,6 +17,9 @@ log = structlog.get_logger()
 
 _LAUNCHES = 4
 _ROUNDS = 3
+_NOISE_VALUES = 1 << 16
+#: What CuPy's integer arrays stand for.
+_FLOAT_TYPES = {"uint8": ml_dtypes.float8_e4m3fn, "uint16": ml_dtypes.bfloat16}
 
 
 def open_autotuner(matmul: str, problems: Collection[Problem], cache: Path, gpu: str) -> Autotuner:
@@ -48,6 +53,7 @@ def _open(name: str, cache: Path, device: str) -> Library:
 def _microseconds(candidates: Sequence[Candidate], operands: Operands) -> list[float]:
     """Each runs in a graph, so that Python's time is left out."""
     stream = cupy.cuda.get_current_stream()
+    _fill_with_noise(operands.x)
     graphs = []
     for candidate in candidates:
         stream.begin_capture()
@@ -66,3 +72,10 @@ def _microseconds(candidates: Sequence[Candidate], operands: Operands) -> list[f
             end.synchronize()
             own.append(1000 * cupy.cuda.get_elapsed_time(start, end) / _LAUNCHES)
     return list(map(statistics.median, times))
+
+
+def _fill_with_noise(x: cupy.ndarray) -> None:
+    """The pass that tunes has no texts, and a GPU multiplies zeros faster than real values."""
+    noise = np.random.default_rng(0).standard_normal(_NOISE_VALUES)
+    x.set(np.resize(noise.astype(_FLOAT_TYPES.get(x.dtype.name, x.dtype)).view(x.dtype), x.shape))
+    cupy.cuda.get_current_stream().synchronize()

@@ -86,7 +86,8 @@ class TensorRt:
         return max((engine.scratch_bytes for engine in self._engines.values()), default=0)
 
     def candidates(self, problem: Problem, _operands: Operands) -> list[Engine]:
-        return [self._engines[problem]]
+        """The caller holds the engine from here on, so one that loses is freed."""
+        return [self._engines.pop(problem)] if problem in self._engines else []
 
     def _load(self, problem: Problem) -> str | None:
         """Load an engine from the cache, or tell why not."""
