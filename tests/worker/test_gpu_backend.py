@@ -30,9 +30,9 @@ A100 = devices.Gpu(0, "GPU-aa11", "A100", 80)
         ([A100], {"precision": "fp8", "matmul": "tensorrt"}, "leave out --matmul tensorrt"),
         ([A100], {"precision": "fp8", "backend": "cpu"}, "fp8 and --backend cpu contradict"),
         ([A100], {"gpu_weights_percent": float("nan")}, "must be from 0 to 100"),
-        ([], {"precision": "fp8"}, "no NVIDIA GPU is visible. Without --precision fp8"),
-        ([], {"matmul": "cublaslt"}, "Without --matmul cublaslt"),
-        ([], {"gpu_weights_percent": 50}, "Without --gpu-weights-percent"),
+        ([], {"precision": "fp8"}, "no NVIDIA GPU is visible.*without --precision fp8"),
+        ([], {"matmul": "cublaslt"}, "without --matmul cublaslt"),
+        ([], {"gpu_weights_percent": 50}, "without --gpu-weights-percent"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused(monkeypatch, gpus, settings, message):
@@ -70,8 +70,8 @@ def test_who_may_run_on_the_cpu(monkeypatch, tmp_path, name, gpus, settings):
 @pytest.mark.parametrize(
     ("name", "gpus", "settings", "message"),
     [
-        ("mistral", [T4], {}, r"cannot use this GPU: the T4 is older.*\. --backend cpu needs"),
-        ("gte", [T4], {"matmul": "cublaslt"}, "Without --matmul cublaslt, --backend cpu"),
+        ("mistral", [T4], {}, r"cannot use this GPU: the T4 is older.*\. To serve on the CPU"),
+        ("gte", [T4], {"matmul": "cublaslt"}, "--backend cpu and without --matmul cublaslt"),
         ("mistral", [OLD_DRIVER], {}, "supports only CUDA 12.4; install driver 580"),
     ],
 )

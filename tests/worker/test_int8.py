@@ -12,6 +12,7 @@ from encoderq_worker.backends.cpu.onnx_session import GraphBuilder
 from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import MINILM, assert_vectors_of, source, write_saved_model
+from tests.support.site import log_of
 
 
 @pytest.mark.parametrize("lacks_vnni", [False, True], ids=["this CPU", "unsigned weights"])
@@ -59,3 +60,12 @@ def test_a_worker_says_so_in_its_replies(site):
     result = site.client.embed("a b")
     assert result.precision == "int8"
     assert_vectors_of(site.model_folder, ["a b"], result.vectors, atol=0.1)
+
+
+@pytest.mark.slow
+def test_a_worker_warns_when_it_joins_others_of_another_precision(site):
+    workers = [site.start_worker("--precision", each) for each in ("auto", "int8", "int8")]
+    warned = [
+        [x["precision"] for x in log_of(each) if "earlier_precision" in x] for each in workers
+    ]
+    assert warned == [[], ["int8"], []]

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from encoderq_ops.engine_flags import configure, engine_flags, load_spec
+from encoderq_ops.engine_flags import configure, engine_flags, load_spec, setting_flags
 from encoderq_ops.flags import POSITIVE, flag, worker_package
 from encoderq_ops.reading.reader import read_texts
 
@@ -21,6 +21,7 @@ from encoderq_ops.reading.reader import read_texts
 @flag("--seconds", type=POSITIVE, default=3.0, help="How long the rate is measured.")
 @flag("--head", is_flag=True, help="Include the head of tag or embed_sparse in the rate.")
 @flag("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@setting_flags("backend")
 @engine_flags
 def command(
     model: str, file: Path, column: str, seconds: float, head: bool, as_json: bool, **settings: Any

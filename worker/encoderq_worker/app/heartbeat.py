@@ -63,11 +63,15 @@ class Heartbeat:
     def join(self, specs: Sequence[ModelSpec]) -> None:
         reads = self._broker.redis.pipeline(transaction=False)
         fingerprints, descriptions = reads.hgetall(keys.WEIGHTS).hgetall(keys.MODELS).execute()
-        _refuse(self._send("replace" if self._config.replace else "join", specs, self._reports()))
+        reports = self._reports()
+        _refuse(self._send("replace" if self._config.replace else "join", specs, reports))
         self._specs = {spec.name: spec for spec in specs}
         for name, spec in self._specs.items():
+            earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
+            _warn_of_precisions(
+                name, earlier.get("precision"), reports.get(name, {}).get("precision")
+            )
             if fingerprints.get(name.encode()) not in (None, spec.fingerprint.encode()):
-                earlier = msgpack.unpackb(descriptions.get(name.encode(), b"\x80"))
                 log.warning(
                     "this name was last served with OTHER WEIGHTS OR SETTINGS. Requests that are "
                     "queued for it get our answers, which cannot be compared with earlier ones. "
@@ -113,6 +117,17 @@ class Heartbeat:
             arguments += [spec.name, msgpack.packb(about)]
         flat = self._script([keys.WORKERS, keys.MODELS, keys.WEIGHTS], arguments)
         return {a.decode(): b.decode() for a, b in zip(flat[::2], flat[1::2], strict=True)}
+
+
+def _warn_of_precisions(name: str, earlier: str | None, ours: str | None) -> None:
+    if earlier and ours and earlier != ours and {earlier, ours} & {"fp8", "int8"}:
+        log.warning(
+            "this name was last served in another precision, and 8-bit answers differ measurably "
+            "from others. To keep them apart, choose another name with --model NAME=ID",
+            model=name,
+            earlier_precision=earlier,
+            precision=ours,
+        )
 
 
 def _refuse(rivals: dict[str, str]) -> None:

@@ -210,7 +210,8 @@ def _gpu_flags(config: WorkerConfig) -> str:
 def _on_the_cpu(config: WorkerConfig) -> str:
     """How to run on the CPU instead."""
     flags = _gpu_flags(config)
-    return f"Without {flags}, --backend cpu needs no GPU" if flags else "--backend cpu needs no GPU"
+    advice = "To serve on the CPU, start the worker with --backend cpu"
+    return f"{advice} and without {flags}" if flags else advice
 
 
 def _advice(precision: str, config: WorkerConfig) -> str:
