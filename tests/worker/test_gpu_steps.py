@@ -87,7 +87,7 @@ def test_the_steps_compute_the_other_architectures(tmp_path, name, way):
     spec, network, batch, expected = tiny_network(name, tmp_path)
     steps, least = plan(spec, network, way), 0.95 if way == "fp8" else 0.99999
     assert check.cosines(run(network, steps, batch), expected).min() > least
-    assert buffers_of(network, steps) <= 10
+    assert buffers_of(network, steps) <= 8
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_steps_compute_a_decoder_in_bf16(tmp_path, name, way):
     steps, least = plan(spec, network, way), 0.95 if way == "fp8" else 0.999
     pooled = run(network, steps, batch, half_type(spec, "fp8"))
     assert check.cosines(pooled, expected).min() > least
-    assert buffers_of(network, steps) <= 10
+    assert buffers_of(network, steps) <= 8
 
 
 @pytest.mark.parametrize("scales_by_row", [True, False])

@@ -64,7 +64,13 @@ def test_a_worker_says_so_in_its_replies(site):
 
 @pytest.mark.slow
 def test_a_worker_warns_when_it_joins_others_of_another_precision(site):
-    workers = [site.start_worker("--precision", each) for each in ("auto", "int8", "int8")]
+    workers = [site.start_worker("--precision", each) for each in ("auto", "int8")]
+    # Each heartbeat writes its worker's precision, so a third could find either of the two.
+    for worker in workers:
+        worker.stop()
+    with site.new_worker("--precision", "int8"):
+        pass
+    workers.append(site.start_worker("--precision", "int8"))
     warned = [
         [x["precision"] for x in log_of(each) if "earlier_precision" in x] for each in workers
     ]

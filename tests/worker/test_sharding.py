@@ -13,14 +13,14 @@ from encoderq_worker import ModelSpec, StartupError, WorkerConfig
 from encoderq_worker.backends import check, devices, select
 from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.numpy_encoder import NumpyEncoder
-from encoderq_worker.backends.cuda.steps import HALF_TYPES, assign_buffers, split, type_of
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, assign_buffers, type_of
 from encoderq_worker.models.loading import load_network
 from encoderq_worker.models.network import AllReduce, Attention, Embeddings, Linear, Network
 from encoderq_worker.models.sharding import shard
 from encoderq_worker.models.tokenization.tokenizer import Tokenizer
 from tests.support.models import write_saved_model
 from tests.support.steps import run_step
-from tests.worker.test_gpu_steps import buffers_of
+from tests.worker.test_gpu_steps import buffers_of, plan
 
 FAMILIES = [
     *("bert-masked", "roberta-masked", "xlm-roberta-masked", "distilbert-masked", "mpnet-masked"),
@@ -76,11 +76,12 @@ def test_the_shards_give_the_whole_models_answers(tmp_path, name, ranks):
 @pytest.mark.parametrize(
     "name", ["mpnet-masked", "with-biases", "qwen3-embedding", "gemma-classifier"]
 )
-def test_so_do_the_steps_that_each_gpu_is_given(tmp_path, name):
+@pytest.mark.parametrize("way", ["auto", "cublaslt"])
+def test_so_do_the_steps_that_each_gpu_is_given(tmp_path, name, way):
     network, batch = with_four_heads(name, tmp_path)
     half = HALF_TYPES["bf16" if network.has_fp32_residual else "fp16"]
     plans, encoder = (
-        [split(shard(network, x, 2), half) for x in range(2)],
+        [plan(ModelSpec.load(tmp_path / name), shard(network, x, 2), way) for x in range(2)],
         NumpyEncoder(network),
     )
     assert buffers_of(network, plans[0]) <= 8

@@ -50,7 +50,25 @@ def test_every_gemm_builds_as_one_kernel_that_sums_in_fp32(tmp_path, name, preci
     # folded into the GEMM would bring a kernel of its own, of some hundred kilobytes.
     for plan in plans:
         assert re.findall(rb"accumulation_type=\d", plan) == [b"accumulation_type=2"]
-        assert len(plan) < 20_000
+        assert 1000 < len(plan) < 20_000
+
+
+def test_the_cache_refuses_a_cut_file_and_another_gpu_or_version(spec, tmp_path, monkeypatch):
+    pytest.importorskip("tensorrt_rtx", reason="TensorRT has no build for this platform")
+    from encoderq_worker.backends.cuda.gemm.tensorrt.engines import TensorRt
+
+    def cache(device="H100"):
+        return TensorRt(tmp_path, device)._memo(min(problems_of(spec)))
+
+    cache().write([b"plan", b"compiled"])
+    assert cache().read() == [b"plan", b"compiled"]
+    assert cache("L4").read() is None
+    with monkeypatch.context() as patch:
+        patch.setattr(TensorRt, "version", "another")
+        assert cache().read() is None
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-3])
+    assert cache().read() is None
 
 
 @pytest.mark.parametrize(
@@ -121,12 +139,13 @@ class TestOnGpu:
     def test_a_cut_engine_is_rebuilt_with_one_log_line(self, open_backend, tmp_path):
         def builds():
             _, lines = open_backend("tensorrt")
-            return [x["engines"] for x in lines if x["event"] == "building engines"]
+            return [(x["engines"], x["why"]) for x in lines if x["event"] == "building engines"]
 
-        assert builds() == [12]
+        why = "missing from the cache, or damaged"
+        assert builds() == [(12, why)]
         for file in list(tmp_path.glob("*.engine"))[:2]:
             file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-        assert builds() == [2]
+        assert builds() == [(2, why)]
         assert builds() == []
 
     def test_auto_times_every_library_once(self, open_backend):
