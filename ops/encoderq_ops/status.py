@@ -89,7 +89,7 @@ def render(now: Status, earlier: Status | None = None) -> str:
     if not now["workers"]:
         parts.append("No worker is alive. Start one with: encoderq worker --model ID")
     if empty := [worker for worker, beat in now["workers"].items() if not beat["models"]]:
-        names = ", ".join(map(_cell, empty))
+        names = ", ".join(map(printable, empty))
         parts.append(f"No model is served by {names}. Add one with: encoderq models add ID")
     if (memory := now["redis"]) and 0 < memory["maxmemory"] < memory["used_bytes"]:
         parts.append(
@@ -126,13 +126,16 @@ def _tenants(now: Status) -> list[str]:
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Empty if there are no rows."""
-    cells = [[head.upper() for head in heads], *([_cell(value) for value in row] for row in rows)]
+    cells = [
+        [head.upper() for head in heads],
+        *([printable(value) for value in row] for row in rows),
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join(lines) if rows else ""
 
 
-def _cell(value: object) -> str:
+def printable(value: object) -> str:
     text = f"{value:,}" if isinstance(value, int) else str(value)
     return text if text.isprintable() else ascii(text)
 

@@ -46,6 +46,10 @@ class Depth(NamedTuple):
     #: Of the oldest waiting request whose age is known.
     age_s: float
 
+    @property
+    def total(self) -> int:
+        return self.waiting + self.held + self.delayed
+
 
 def keys_of(queues: Iterable[Queue]) -> list[str]:
     """As the scripts take them that include each_queue.lua."""

@@ -36,5 +36,5 @@ def command(name: str, redis: str) -> None:
             writes.hdel(names, name)
         if not any(writes.execute()):
             raise click.ClickException(f"there is no queue for {name}; see encoderq status")
-    count = sum(depth.waiting + depth.held + depth.delayed for depth in depths)
+    count = sum(depth.total for depth in depths)
     click.echo(f"Dropped {name}, with {count:,} request(s).")

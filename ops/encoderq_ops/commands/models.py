@@ -15,7 +15,7 @@ from encoderq.presence import live_workers, served_models
 from encoderq.retries import retry_outages
 from encoderq_ops.engine_flags import max_model_len_flag
 from encoderq_ops.flags import POSITIVE, flag, redis_flag, served_name
-from encoderq_ops.status import table
+from encoderq_ops.status import printable, table
 
 _LOOK_EVERY_S, _RECONNECT_S = 0.05, 15.0
 
@@ -48,7 +48,7 @@ def list_models(redis: str, as_json: bool) -> None:
     click.echo(table(["model", "from", "revision", "workers"], cells) or "None.")
     for row in rows:
         for worker, why in row["not_served"].items():
-            click.echo(f"{row['name']} is not served by {worker}: {_printable(why)}")
+            click.echo(f"{row['name']} is not served by {worker}: {printable(why)}")
 
 
 def _read_prompts(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
@@ -133,7 +133,7 @@ def remove(name: str, redis: str, timeout: float) -> None:
             _tell_of_others(left, "removed")
             raise click.ClickException(f"{len(left)} worker(s) may still serve {name}")
         connection.hdel(keys.MODELS, name)
-        queued = sum(sum(depth[:3]) for depth in queues.depths(connection, [name]).values())
+        queued = sum(depth.total for depth in queues.depths(connection, [name]).values())
     click.echo(f"Removed {name}.")
     if queued:
         click.echo(f"{queued:,} request(s) wait until it is served again, or: encoderq drop {name}")
@@ -182,7 +182,7 @@ def _ask(
 def _tell_of_others(answers: dict[str, Answer], wanted: str) -> None:
     for worker, (_, state, why) in sorted(answers.items()):
         if state != wanted:
-            told = "has not finished" if state == "loading" else f"{state}: {_printable(why)}"
+            told = "has not finished" if state == "loading" else f"{state}: {printable(why)}"
             click.echo(f"{worker} {told}", err=True)
 
 
@@ -201,7 +201,3 @@ def _row(name: str, model: DesiredModel | None, workers: dict[str, Any]) -> dict
 def _revision(name: str, workers: dict[str, Any]) -> str | None:
     reports = (beat["reports"][name] for beat in workers.values() if name in beat["models"])
     return next((report["revision"] for report in reports), None)
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)

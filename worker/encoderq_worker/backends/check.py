@@ -51,11 +51,16 @@ class Expected:
             *probes,
             *(ids[:_SHORTEST_PROBE] for ids in probes if len(ids) > _SHORTEST_PROBE),
         ]
-        self._batch = _batch_of(self.probes, reference)
-        self._memo = Memo(cache, "probes", reference.spec.fingerprint, self._batch.ids.tolist())
+        self.batch = _batch_of(self.probes, reference)
+        self._memo = Memo(cache, "probes", reference.spec.fingerprint, self.batch.ids.tolist())
         stored = self._memo.read()
         self._is_cached = stored is not None
         self.pooled = self._compute() if stored is None else wire.array(stored)
+
+    def compare(self, pooled: NDArray[Any], probes: list[int], what: str, precision: str) -> None:
+        """Raise `Disagreement` unless these are the answers for the probes of these numbers."""
+        compare = _compare_logits if self.reference.spec.scores_texts else _compare_vectors
+        compare(pooled, self.pooled[probes], what, precision)
 
     def renew(self) -> bool:
         """Compute what came from the cache, since another release may have written that."""
@@ -64,7 +69,7 @@ class Expected:
         return was_cached
 
     def _compute(self) -> NDArray[np.float32]:
-        pooled = self.reference.forward(self._batch).pooled
+        pooled = self.reference.forward(self.batch).pooled
         self._memo.write(wire.tensor(pooled))
         return pooled
 
@@ -87,8 +92,7 @@ def check_buckets(
             backend.forward_async(slot, batch)
         for slot in slots:
             pooled = backend.forward_sync(slot).pooled
-            compare = _compare_logits if reference.spec.scores_texts else _compare_vectors
-            compare(pooled, expected.pooled[chosen], f"{tokens}-token engines", precision)
+            expected.compare(pooled, chosen, f"{tokens}-token engines", precision)
         is_timed = len(seconds) < 2 or max(seconds.values()) < _LONGEST_TIMED_S
         seconds[tokens] = min(_time(backend, batch) for _ in range(3)) if is_timed else math.inf
     return seconds
@@ -96,21 +100,21 @@ def check_buckets(
 
 def check_prefixes(backend: Backend, expected: Expected, precision: str) -> None:
     """Run a probe twice in one batch, where the second takes its first half from the first."""
-    fitting = [ids for ids in expected.probes if 2 * len(ids) <= backend.max_num_tokens]
+    probes = expected.probes
+    fitting = [n for n, ids in enumerate(probes) if 2 * len(ids) <= backend.max_num_tokens]
     if not fitting or backend.max_batch_size < 2:
         return
-    ids = max(fitting, key=len)
-    shared, number = len(ids) // 2, [each is ids for each in expected.probes].index(True)
+    number = max(fitting, key=lambda n: len(probes[n]))
+    ids, shared = probes[number], len(probes[number]) // 2
     batch = _batch_of([ids, ids[shared:]], expected.reference)
     backend.forward_async(0, replace(batch, prefixes=np.array([[0, 0], [0, shared]], np.int32)))
-    pooled = backend.forward_sync(0).pooled
-    _compare_logits(pooled, expected.pooled[[number] * 2], "shared prefixes", precision)
+    expected.compare(backend.forward_sync(0).pooled, [number] * 2, "shared prefixes", precision)
 
 
 def check_int8(backend: Backend, expected: Expected) -> None:
-    backend.forward_async(0, _batch_of(expected.probes, expected.reference))
-    compare = _compare_logits if expected.reference.spec.scores_texts else _compare_vectors
-    compare(backend.forward_sync(0).pooled, expected.pooled, "8-bit products", "int8")
+    backend.forward_async(0, expected.batch)
+    probes = list(range(len(expected.probes)))
+    expected.compare(backend.forward_sync(0).pooled, probes, "8-bit products", "int8")
 
 
 def check_token_head(backend: Backend, probed: Expected, precision: str = "fp16") -> None:

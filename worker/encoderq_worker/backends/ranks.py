@@ -50,11 +50,11 @@ class Ranks:
         self._numbers = count()
         self._launching = threading.Lock()
 
-    def open(self, spec: ModelSpec, network: Network, config: WorkerConfig) -> "GpuBackend":
-        """Have every rank load its part of a model, and give our own."""
+    def open(self, spec: ModelSpec, ours: Network, config: WorkerConfig) -> "GpuBackend":
+        """Have every rank load its shard of a model, and give the back end of `ours`."""
         from encoderq_worker.backends.cuda.backend import open_gpu
 
-        ours, number = shard(network, 0, len(self._gpus)), next(self._numbers)
+        number = next(self._numbers)
         communicator = self._communicator = self._communicator or self._start()
         self._tell("open", number, spec, config)
         backend = open_gpu(spec, ours, config, communicator)

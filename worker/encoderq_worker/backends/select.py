@@ -84,7 +84,7 @@ def open_backend(
     )
     if _takes_gpu(spec, config, gpu, _obstacle(own), resolved.precision):
         try:
-            return _open_gpu(spec, network, tokenizer, resolved, ranks)
+            return _open_gpu(spec, network, own, tokenizer, resolved, ranks)
         except check.Disagreement as error:
             raise StartupError(f"{error}. {_advice(resolved.precision, config)}") from None
     return _open_cpu(spec, network, tokenizer, resolved)
@@ -261,17 +261,19 @@ def _open_cpu(
 def _open_gpu(
     spec: ModelSpec,
     network: Network,
+    own: Network,
     tokenizer: Tokenizer,
     config: WorkerConfig,
     ranks: Ranks | None,
 ) -> Backend:
+    """`own` is what this GPU runs: the whole network, or with `ranks` the first shard."""
     from encoderq_worker.backends.cuda.backend import open_gpu
 
     probes, _ = tokenizer.encode(check.PROBE_TEXTS)
     with ThreadPoolExecutor(1) as thread:
         reference = CpuEncoder(spec, network, from_files=True)
         expected = thread.submit(check.Expected, reference, probes, config.engine_cache)
-        backend = (ranks.open if ranks else open_gpu)(spec, network, config)
+        backend = (ranks.open if ranks else open_gpu)(spec, own, config)
     try:
         seconds = check.check_buckets(backend, backend.buckets, expected.result(), config.precision)
     except check.Disagreement:

@@ -22,10 +22,8 @@ class Memo:
         """None if there is nothing, or if it is damaged."""
         with suppress(OSError):
             content = self._path.read_bytes() if self._path else b""
-            if (
-                content[:_CHECKSUM_BYTES]
-                == hashlib.sha256(body := content[_CHECKSUM_BYTES:]).digest()
-            ):
+            checksum, body = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == hashlib.sha256(body).digest():
                 return msgpack.unpackb(body)
         return None
 

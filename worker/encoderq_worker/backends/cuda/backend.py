@@ -92,8 +92,7 @@ class GpuBackend:
         self.shares_prefixes = config.share_prefixes
         steps = plan_steps(spec, network, config, scales_by_row)
         gemms = [step for step in steps if isinstance(step, Gemm)]
-        shapes = {Problem.of(step, half, 0) for step in gemms}
-        problems = [x._replace(tokens=tokens) for x in shapes for tokens in self.buckets]
+        problems = {Problem.of(step, half, tokens) for step in gemms for tokens in self.buckets}
         self.autotuner = open_autotuner(config.matmul, problems, config.engine_cache, self.device)
         #: The first of the libraries that may run its GEMMs.
         self.name = self.autotuner.names[0]

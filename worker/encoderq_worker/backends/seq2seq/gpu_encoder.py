@@ -133,7 +133,7 @@ class GpuEncoder:
             elif isinstance(step, Gemm):
                 ends = values[step.inputs[0]], values[step.outputs[0]]
                 weight, bias, *_ = *weights, None
-                has_residual = len(step.inputs) > 1
+                has_residual = step.residual is not None
                 launch.linear(
                     *ends, weight, bias, step.activation, step.factor, accumulate=has_residual
                 )

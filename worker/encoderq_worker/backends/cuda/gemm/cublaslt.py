@@ -92,12 +92,11 @@ class Matmul:
     def point_at(self, operands: Operands) -> None:
         """Set the addresses that the descriptor holds. Both the offers and a launch read them."""
         is_by_row = self._problem.is_scaled_by_row
+        scales = _Attribute.A_SCALE_POINTER if is_by_row else _Attribute.D_SCALE_POINTER
         arrays = {
             _Attribute.BIAS_POINTER: operands.bias,
             _Attribute.B_SCALE_POINTER: operands.token_scales,
-            _Attribute.A_SCALE_POINTER
-            if is_by_row
-            else _Attribute.D_SCALE_POINTER: operands.scales,
+            scales: operands.scales,
         }
         for attribute, array in arrays.items():
             if array is not None:
@@ -143,12 +142,13 @@ class Matmul:
             lt.matmul_preference_set_attribute(
                 preference, attribute, value.ctypes.data, value.nbytes
             )
+        layouts = self._layouts if tokens == self._problem.tokens else self._layouts_for(tokens)
         offers, found = lt.MatmulHeuristicResult(most), np.zeros(1, np.int32)
         with suppress(lt.cuBLASLtError):
             lt.matmul_algo_get_heuristic(
                 self._library.handle,
                 self._operation,
-                *self._layouts_for(tokens),
+                *layouts,
                 preference,
                 most,
                 offers.ptr,
