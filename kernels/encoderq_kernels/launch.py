@@ -21,7 +21,12 @@ from encoderq_kernels.sources import HOPPER, Element, Tile
 
 _WARP = 32
 _THREADS = sources.THREADS
-_ELEMENTS: dict[str, Element] = {"float16": "fp16_t", "uint16": "bf16_t", "float32": "float"}
+ELEMENTS: dict[str, Element] = {
+    "float16": "fp16_t",
+    "uint16": "bf16_t",
+    "float32": "float",
+    "uint8": "fp8_t",
+}
 # A linear layer with this many columns fills the GPU with large tiles, however few its rows.
 _MANY_COLUMNS = 16_384
 _SMALL_TILE_UP_TO_ROWS = 64
@@ -96,7 +101,7 @@ def embed(
     segment = None if splits is None else second_segment
     tables = (token_embeddings, positions, segment, padding, np.float32(scale))
     affine = (gain, bias, np.float32(eps))
-    kernel(sources.embed(width, _is_bf16(token_embeddings), _ELEMENTS[out.dtype.name]))(
+    kernel(sources.embed(width, _is_bf16(token_embeddings), ELEMENTS[out.dtype.name]))(
         (math.ceil(rows * _WARP / _THREADS),),
         (_THREADS,),
         (texts.count, texts.offsets, splits, ids, *tables, *affine, np.int32(rows), out),
@@ -168,7 +173,7 @@ def norm(
     rows, width = written.shape
     source = sources.norm(
         width,
-        (_ELEMENTS[x.dtype.name], _ELEMENTS[written.dtype.name]),
+        (ELEMENTS[x.dtype.name], ELEMENTS[written.dtype.name]),
         rms=bias is None,
         add=residual is not None,
         accumulate=accumulate,

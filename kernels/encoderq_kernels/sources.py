@@ -34,7 +34,7 @@ _STAGE_ROW_BYTES = 128
 _MOST_VALUE_COLUMNS = 128
 
 #: How the kernels name the types of arrays.
-Element = Literal["fp16_t", "bf16_t", "float"]
+Element = Literal["fp16_t", "bf16_t", "float", "fp8_t"]
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ from ml_dtypes import bfloat16
 from encoderq_kernels import reference, sources
 from encoderq_kernels.reference import Heads
 from tests.support.fp8 import restore
+from tests.support.gpu_arrays import ROUNDING, down, poisoned, poisoned_fp8, up
 
 pytestmark = pytest.mark.gpu
 
 EDGES = [1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129, 512]
 BATCHES = [*([length] for length in EDGES), EDGES, [3, 14, 1] * 70]
 PADDING = 7
-#: The relative error of one rounding, with room to spare.
-ROUNDING = {np.float16: 1e-3, bfloat16: 8e-3, np.float32: 1e-5}
 
 each_batch = pytest.mark.parametrize(
     "lengths", BATCHES, ids=lambda lengths: f"{len(lengths)}x{max(lengths)}"
@@ -69,23 +68,6 @@ def offsets(lengths):
 @pytest.fixture
 def texts(cupy, launch, offsets):
     return launch.Texts(cupy.asarray(np.int32([len(offsets) - 1])), cupy.asarray(offsets))
-
-
-def up(cupy, array):
-    return cupy.asarray(array.view(np.uint16) if array.dtype == bfloat16 else array)
-
-
-def down(array):
-    values = array.get()
-    return (values.view(bfloat16) if values.dtype == np.uint16 else values).astype(np.float64)
-
-
-def poisoned(cupy, *shape, dtype=np.float16):
-    return up(cupy, np.full(shape, np.nan, dtype))
-
-
-def poisoned_fp8(cupy, *shape):
-    return cupy.asarray(reference.quantise(np.full(shape, np.nan), 1))
 
 
 def exactly(*arrays):

@@ -109,3 +109,17 @@ def test_the_start_fails_where_nothing_else_could_serve(start):
         start(first(can_build=False), second(is_complete=False))
     with pytest.raises(GemmError, match=r"tokens=32.*not supported\. Try another --matmul"):
         start(Library("only", {SMALL: [None]}))
+
+
+def test_in_fp8_one_library_runs_every_bucket(tmp_path):
+    small, large = (x._replace(in_type="uint8") for x in (SMALL, LARGE))
+    other = large._replace(out_width=48)
+    libraries = [
+        Library("first", {small: [5], large: [90], other: [9]}),
+        Library("second", {small: [7, 6], large: [80], other: []}),
+    ]
+    problems = [small, large, other]
+    tuner = Autotuner(
+        libraries, problems, tmp_path, "H100", lambda kernels, _: [x.microseconds for x in kernels]
+    )
+    assert [tuner.kernel(problem, None).microseconds for problem in problems] == [6, 80, 9]

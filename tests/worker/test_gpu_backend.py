@@ -162,10 +162,13 @@ class TestOnGpu:
         assert np.isnan(output.pooled).any(axis=1).tolist() == [False, True, False]
 
     def test_the_profile_has_every_layer(self, opened, text, way):
+        from encoderq_kernels.launch import HOPPER, capability
+
         ops = {op["name"]: op for op in measure.profile(opened(way), [text(100)] * 4)}
         assert len(ops["attention"]["each_us"]) == 6
         assert min(op["total_us"] for op in ops.values()) > 0
         assert all(bool(op["parts_us"]) == (op["library"] == "tensorrt") for op in ops.values())
         winners = {op["library"] for name, op in ops.items() if "linear" in name}
         assert None not in winners
-        assert way == "auto" or winners == {"cublaslt" if way == "fp8" else way}
+        in_fp8 = "encoderq" if capability() == HOPPER else "cublaslt"
+        assert way == "auto" or winners == {in_fp8 if way == "fp8" else way}

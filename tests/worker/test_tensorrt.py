@@ -149,10 +149,12 @@ class TestOnGpu:
         assert builds() == []
 
     def test_auto_times_every_library_once(self, open_backend):
+        from encoderq_kernels.launch import HOPPER, capability
+
         choices = open_backend("auto")[0].autotuner.choices
         assert len(choices) == 12
         for problem, choice in choices.items():
-            ours = ["encoderq"] * (problem.activation == "gelu")
+            ours = ["encoderq"] * (capability() == HOPPER or problem.activation == "gelu")
             assert sorted(choice.microseconds) == ["cublaslt", *ours, "tensorrt"]
         assert open_backend("auto")[0].autotuner.choices == choices
 

@@ -1,11 +1,10 @@
-// erfc by formula 7.1.26 of Abramowitz and Stegun. Its error, 1.5e-7, is far below FP16's, and it
-// takes half the instructions of erff, which would be slower than the memory that feeds it.
+// GELU(x) = max(x, 0) - |x| * Phi(-|x|), where the polynomial is fitted to log2 of Phi(-|x|). The
+// error is under 1e-6, far below FP16's, and it takes a third of the instructions of erff.
 __device__ __forceinline__ float gelu_of(float x) {
-    const float t = __fdividef(1.0f, 1.0f + 0.3275911f * 0.70710678f * fabsf(x));
-    const float series =
-        t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    const float tail = 0.5f * series * fast_exp2(-0.72134752f * x * x);
-    return x * (x > 0 ? 1.0f - tail : tail);
+    const float a = fabsf(x);
+    const float exponent =
+        -1 + a * (-1.15102275f + a * (-0.459531755f + a * (-0.0522095023f + a * (0.00722390533f - a * 0.000491614995f))));
+    return fmaf(-a, fast_exp2(exponent), fmaxf(x, 0));
 }
 
 // x * sigmoid(y), of which SiLU and the tanh form of GELU are made.

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import structlog
 
-from encoderq_worker.backends.cuda.gemm.base import Candidate, GemmError, Library, Operands, Problem
+from encoderq_worker.backends.cuda.gemm.base import (
+    FP8,
+    Candidate,
+    GemmError,
+    Library,
+    Operands,
+    Problem,
+)
 from encoderq_worker.core.memo import Memo
 
 log = structlog.get_logger()
@@ -92,6 +99,11 @@ class Autotuner:
                     usable[name, place] = candidate
         if not usable:
             raise GemmError(f"cannot run {problem}: {why}. Try another --matmul or --precision")
+        if problem.in_type == FP8:
+            # Libraries round differently, and FP8 would make much of that. So that a vector does
+            # not depend on its bucket, the last library that has a kernel always runs it.
+            last, _ = next(reversed(usable))
+            usable = {key: each for key, each in usable.items() if key[0] == last}
         times = {}
         if len(usable) > 1:
             times = dict(zip(usable, self._timer(list(usable.values()), operands), strict=True))

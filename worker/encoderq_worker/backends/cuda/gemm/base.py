@@ -11,6 +11,8 @@ from encoderq_worker.core.errors import StartupError
 
 #: A CuPy array.
 Array = Any
+#: The name of FP8's type.
+FP8 = "uint8"
 
 
 class GemmError(StartupError):
@@ -23,7 +25,7 @@ class Problem(NamedTuple):
     tokens: int
     in_width: int
     out_width: int
-    #: NumPy's names for the types, with uint8 for FP8.
+    #: NumPy's names for the types, or `FP8`.
     in_type: str
     out_type: str
     bias_type: str | None

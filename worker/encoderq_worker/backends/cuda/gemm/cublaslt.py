@@ -16,7 +16,7 @@ from nvmath.bindings import cublas
 from nvmath.bindings import cublasLt as lt  # noqa: N813 (it is on most lines)
 
 from encoderq_kernels import launch
-from encoderq_worker.backends.cuda.gemm.base import GemmError, Operands, Problem
+from encoderq_worker.backends.cuda.gemm.base import FP8, GemmError, Operands, Problem
 
 # What NVIDIA advises for Hopper.
 _SCRATCH_BYTES = 32 << 20
@@ -28,9 +28,8 @@ _MIDDLING_TOKENS = 512
 _FEW_TOKENS = 2048
 
 _Attribute = lt.MatmulDescAttribute
-_FP8 = "uint8"
 _TYPES = {
-    _FP8: CudaDataType.CUDA_R_8F_E4M3,
+    FP8: CudaDataType.CUDA_R_8F_E4M3,
     "float16": CudaDataType.CUDA_R_16F,
     "bfloat16": CudaDataType.CUDA_R_16BF,
     "float32": CudaDataType.CUDA_R_32F,
@@ -80,7 +79,7 @@ class Matmul:
         self._fuses = problem.activation == "gelu_tanh" and not problem.is_scaled_by_row
         self._set(_Attribute.TRANSA, cublas.Operation.T)
         self._set(_Attribute.EPILOGUE, _EPILOGUES[problem.bias_type is not None, self._fuses])
-        if problem.in_type == _FP8:
+        if problem.in_type == FP8:
             self._set(_Attribute.FAST_ACCUM, 1)
             if problem.bias_type:
                 self._set(_Attribute.BIAS_DATA_TYPE, _TYPES[problem.bias_type])
@@ -107,7 +106,7 @@ class Matmul:
         residual, out, scratch = operands.residual, operands.out, operands.scratch
         alpha, beta = np.array([[operands.factor], [residual is not None]], np.float32)
         # With no residual it is not read. An FP8 result cannot stand in for it, being narrower.
-        unread = 0 if self._problem.out_type == _FP8 else out.data.ptr
+        unread = 0 if self._problem.out_type == FP8 else out.data.ptr
         added = unread if residual is None else residual.data.ptr
         try:
             lt.matmul(
@@ -159,7 +158,7 @@ class Matmul:
     def _layouts_for(self, tokens: int) -> tuple[int, ...]:
         """The matrix layouts of the weight, x, the residual and the result."""
         problem = self._problem
-        is_fp8 = problem.out_type == _FP8
+        is_fp8 = problem.out_type == FP8
         residual_type = (problem.bias_type or "float16") if is_fp8 else problem.out_type
         return (
             self._layout(problem.in_type, problem.in_width, problem.out_width),

@@ -1,19 +1,28 @@
-"""GEMMs by our own kernel, which applies the exact activation before it writes its result.
+"""GEMMs by our own kernels, which apply the exact activation before they write their result.
 
-The libraries need a second pass over the result for that, so this can be the faster even where
-its multiplication is not.
+The libraries need a second pass over the result for that, so ours can be the faster even where
+their multiplication is not. Hopper's kernel takes every type, and other GPUs' only FP16.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from encoderq_kernels import launch
+from encoderq_kernels import gemm_launch, launch
+from encoderq_kernels.gemm_sources import SPAN, Tile
 from encoderq_kernels.reference import Activation
-from encoderq_worker.backends.cuda.gemm.base import Operands, Problem
+from encoderq_kernels.sources import HOPPER
+from encoderq_worker.backends.cuda.gemm.base import Candidate, Operands, Problem
+
+# Each list of tiles is for problems of at least so many tokens.
+_TILES = {
+    2048: [Tile(128, 192, cluster=2), Tile(128, 128, cluster=2)],
+    256: [Tile(128, 128, cluster=2), Tile(64, 64)],
+    0: [Tile(64, 64)],
+}
 
 
 @dataclass(frozen=True)
-class FusedKernel:
+class LinearKernel:
     activation: Activation
 
     def launch(self, operands: Operands) -> None:
@@ -24,15 +33,41 @@ class FusedKernel:
         return {}
 
 
+@dataclass(frozen=True)
+class HopperKernel:
+    activation: Activation
+    tile: Tile
+
+    def launch(self, operands: Operands) -> None:
+        gemm_launch.gemm(
+            self.tile,
+            operands.x,
+            operands.out,
+            operands.weight,
+            operands.bias,
+            self.activation,
+            operands.factor,
+            residual=operands.residual,
+            token_scales=operands.token_scales,
+            scales=operands.scales,
+        )
+
+    def profile(self, _operands: Operands) -> dict[str, float]:
+        return {}
+
+
 class FusedKernels:
     name, is_complete = "encoderq", False
-    # Raise it when a change to the kernel may make it win or lose.
-    version = "1"
+    # Raise it when a change to a kernel may make it win or lose.
+    version = "2"
 
     def prepare(self, _problems: Collection[Problem]) -> int:
         return 0
 
-    def candidates(self, problem: Problem, _operands: Operands) -> list[FusedKernel]:
+    def candidates(self, problem: Problem, _operands: Operands) -> list[Candidate]:
+        if launch.capability() == HOPPER and problem.out_width % SPAN == 0:
+            tiles = next(each for least, each in _TILES.items() if problem.tokens >= least)
+            return [HopperKernel(problem.activation, tile) for tile in tiles]
         is_fp16 = problem.in_type == problem.out_type == "float16"
         is_suited = is_fp16 and problem.activation != "identity"
-        return [FusedKernel(problem.activation)] if is_suited else []
+        return [LinearKernel(problem.activation)] if is_suited else []

@@ -10,7 +10,14 @@ import numpy as np
 import structlog
 
 from encoderq_worker.backends.cuda.gemm.autotuner import Autotuner
-from encoderq_worker.backends.cuda.gemm.base import Candidate, GemmError, Library, Operands, Problem
+from encoderq_worker.backends.cuda.gemm.base import (
+    FP8,
+    Candidate,
+    GemmError,
+    Library,
+    Operands,
+    Problem,
+)
 from encoderq_worker.backends.cuda.gemm.fused import FusedKernels
 
 log = structlog.get_logger()
@@ -19,7 +26,7 @@ _LAUNCHES = 4
 _ROUNDS = 3
 _NOISE_VALUES = 1 << 16
 #: What CuPy's integer arrays stand for.
-_FLOAT_TYPES = {"uint8": ml_dtypes.float8_e4m3fn, "uint16": ml_dtypes.bfloat16}
+_FLOAT_TYPES = {FP8: ml_dtypes.float8_e4m3fn, "uint16": ml_dtypes.bfloat16}
 
 
 def open_autotuner(matmul: str, problems: Collection[Problem], cache: Path, gpu: str) -> Autotuner:
@@ -35,7 +42,7 @@ def open_autotuner(matmul: str, problems: Collection[Problem], cache: Path, gpu:
         raise GemmError("; ".join(f"{name} cannot be used: {why}" for name, why in faults.items()))
     for name, why in faults.items():
         log.warning("going on without a library", library=name, why=why)
-    if matmul == "auto":
+    if matmul == "auto" or any(problem.in_type == FP8 for problem in problems):
         libraries.append(FusedKernels())
     return Autotuner(libraries, problems, cache, device, _microseconds)
 

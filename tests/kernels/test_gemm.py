@@ -1,0 +1,116 @@
+"""Hopper's GEMM kernel against NumPy in FP64."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from encoderq_kernels import reference, sources
+from encoderq_kernels.gemm_sources import Tile
+from tests.support.fp8 import restore
+from tests.support.gpu_arrays import ROUNDING, down, poisoned, poisoned_fp8, up
+
+pytestmark = pytest.mark.gpu
+
+TILES = [Tile(128, 192, cluster=2), Tile(128, 128, cluster=2), Tile(64, 64)]
+SPARE_ROWS = 3
+each_tile = pytest.mark.parametrize("tile", TILES, ids=str)
+# Less than a tile, parts of tiles on every side, and many tiles for each block.
+each_shape = pytest.mark.parametrize(
+    "shape", [(1, 16, 32), (129, 400, 224), (700, 1040, 96), (9001, 144, 1568)], ids=str
+)
+
+
+@pytest.fixture(scope="module")
+def cupy():
+    import cupy
+
+    if int(cupy.cuda.Device().compute_capability) != sources.HOPPER:
+        pytest.skip("the kernel is for Hopper")
+    return cupy
+
+
+@pytest.fixture
+def gemm(cupy):
+    """Takes arrays on the host. The result has spare rows, which must stay NaN."""
+    from encoderq_kernels.gemm_launch import gemm
+
+    def run(tile, dtype, x, weight, *more, residual=None, **named):
+        def on_gpu(value):
+            return up(cupy, value) if isinstance(value, np.ndarray) else value
+
+        shape, is_fp8 = (len(x) + SPARE_ROWS, len(weight)), dtype == np.uint8
+        whole = poisoned_fp8(cupy, *shape) if is_fp8 else poisoned(cupy, *shape, dtype=dtype)
+        out, named = whole[: len(x)], {name: on_gpu(value) for name, value in named.items()}
+        if residual is not None:
+            out[:], named["residual"] = on_gpu(residual), out
+        gemm(tile, on_gpu(x), out, *map(on_gpu, (weight, *more)), **named)
+        result = restore(whole.get(), 1) if is_fp8 else down(whole)
+        assert np.isnan(result[len(x) :]).all()
+        return result[: len(x)]
+
+    return run
+
+
+def operands(rows, depth, columns):
+    """x, the weight, the bias and the residual."""
+    normal = np.random.default_rng(7).standard_normal
+    weight = normal((columns, depth)) / depth**0.5
+    return normal((rows, depth)), weight, normal(columns), normal((rows, columns))
+
+
+@each_tile
+@each_shape
+@pytest.mark.parametrize(
+    ("half", "activation"), [(np.float16, "gelu"), (np.float16, "identity"), (bfloat16, "relu")]
+)
+def test_with_an_activation(gemm, tile, shape, half, activation):
+    given = [each.astype(half) for each in operands(*shape)[:3]]
+    x, weight, bias = (each.astype(np.float64) for each in given)
+    expected = reference.activate(0.5 * x @ weight.T + bias, activation)
+    ours = gemm(tile, half, *given, activation, 0.5)
+    np.testing.assert_allclose(ours, expected, rtol=ROUNDING[half], atol=2e-5)
+
+
+@each_tile
+@each_shape
+@pytest.mark.parametrize(("half", "dtype"), [(np.float16, np.float16), (bfloat16, np.float32)])
+def test_added_to_the_residual_in_place(gemm, tile, shape, half, dtype):
+    types = half, half, dtype, dtype
+    given = [each.astype(kind) for each, kind in zip(operands(*shape), types, strict=True)]
+    x, weight, bias, residual = (each.astype(np.float64) for each in given)
+    ours = gemm(tile, dtype, *given[:3], residual=given[3])
+    np.testing.assert_allclose(ours, x @ weight.T + bias + residual, ROUNDING[dtype], atol=2e-5)
+
+
+# The tensor cores keep only about 14 bits of a sum of FP8 products.
+FP8_SUM_ERROR = 0.02
+
+
+@each_tile
+@each_shape
+def test_from_fp8_into_fp8(gemm, tile, shape):
+    x, weight, bias, _ = operands(*shape)
+    x, weight, bias = reference.quantise(x, 8), reference.quantise(weight, 64), np.float16(bias)
+    expected = reference.linear(restore(x, 8), restore(weight, 64), bias, "gelu_tanh")
+    ours = gemm(tile, np.uint8, x, weight, bias, "gelu_tanh", 1 / 512, scales=np.float32([4]))
+    np.testing.assert_allclose(ours / 4, expected, rtol=1 / 16, atol=FP8_SUM_ERROR)
+
+
+@each_tile
+@each_shape
+def test_from_fp8_with_a_scale_for_each_row(gemm, tile, shape):
+    x, weight, _, residual = map(np.float32, operands(*shape))
+    (x, token_scales), (weight, scales) = map(reference.quantise_rows, (x, weight))
+    product = (restore(x, 1) * token_scales) @ (restore(weight, 1) * scales).T
+    named = {"residual": residual, "token_scales": token_scales, "scales": scales}
+    ours = gemm(tile, np.float32, x, weight, **named)
+    np.testing.assert_allclose(ours, product + residual, atol=FP8_SUM_ERROR)
+
+
+def test_neither_the_tile_nor_the_other_rows_change_a_row(gemm):
+    x, weight, bias, _ = operands(3000, 768, 384)
+    x, weight, bias = reference.quantise(x, 8), reference.quantise(weight, 64), np.float16(bias)
+    rest = weight, bias, "gelu_tanh", 1 / 512
+    alone = gemm(TILES[-1], np.float16, x[2001:2006], *rest)
+    for tile in TILES:
+        np.testing.assert_array_equal(gemm(tile, np.float16, x, *rest)[2001:2006], alone)
