@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from encoderq_kernels import gemm_sources
-from encoderq_kernels.gemm_sources import ROW_BYTES, SPAN, THREADS, Epilogue, Tile
+from encoderq_kernels.gemm_sources import ROW_BYTES, SPAN, THREADS, Tile
 from encoderq_kernels.launch import ELEMENTS, kernel
 from encoderq_kernels.reference import Activation
 
@@ -27,24 +27,21 @@ def gemm(
     factor: float = 1.0,
     *,
     residual: cupy.ndarray | None = None,
-    token_scales: cupy.ndarray | None = None,
-    scales: cupy.ndarray | None = None,
+    fp8_scale: cupy.ndarray | None = None,
 ) -> None:
-    """`activation(factor * x @ weight.T + bias) + residual`, from 16 bits or FP8 into any type.
+    """`activation(factor * x @ weight.T + bias) + residual`, from and into 16 bits or FP8.
 
     Rows of `x` are a multiple of 16 bytes, and rows of `out` a multiple of `SPAN` values. `out` may
-    be the residual. `scales` holds the scale of an FP8 result or, with `token_scales`, those of the
-    weight's rows.
+    be the residual. An FP8 result has no residual, and its `fp8_scale` is one FP32 value.
     """
     (rows, columns), pitch = out.shape, x.shape[1] * x.itemsize
-    epilogue = Epilogue(
-        ELEMENTS[out.dtype.name],
-        None if bias is None else ELEMENTS[bias.dtype.name],
+    source = gemm_sources.gemm(
+        tile,
+        (ELEMENTS[x.dtype.name], ELEMENTS[out.dtype.name]),
         activation,
+        bias=None if bias is None else ELEMENTS[bias.dtype.name],
         has_residual=residual is not None,
-        is_scaled_by_row=token_scales is not None,
     )
-    source = gemm_sources.gemm(tile, ELEMENTS[x.dtype.name], epilogue)
     x_map = _tensor_map(x, [(rows, 1)], tile.rows)
     # Of each span, row 8a + 2b + c arrives as row 8b + 2a + c.
     reordered = [(2, 1), (4, 8), (4, 2), (columns // SPAN, SPAN)]
@@ -52,7 +49,7 @@ def gemm(
     tiles = math.ceil(rows / (tile.rows * tile.cluster)) * math.ceil(columns / tile.columns)
     clusters = cupy.cuda.Device().attributes["MultiProcessorCount"] // tile.cluster
     steps, sizes = np.int32(math.ceil(pitch / ROW_BYTES)), (np.int32(rows), np.int32(columns))
-    arrays = (bias, residual, token_scales, scales, out)
+    arrays = (bias, residual, fp8_scale, out)
     kernel(source)(
         (min(tiles, clusters) * tile.cluster,),
         (THREADS,),

@@ -1,4 +1,4 @@
-"""The source of Hopper's GEMM kernel, for one tile and one epilogue."""
+"""The source of Hopper's GEMM kernel, for one tile and one kind of result."""
 
 from typing import NamedTuple
 
@@ -22,15 +22,15 @@ class Tile(NamedTuple):
     cluster: int = 1
 
 
-class Epilogue(NamedTuple):
-    out: Element
-    bias: Element | None = None
-    activation: Activation = "identity"
-    has_residual: bool = False
-    is_scaled_by_row: bool = False
-
-
-def gemm(tile: Tile, x: Element, epilogue: Epilogue) -> KernelSource:
+def gemm(
+    tile: Tile,
+    types: tuple[Element, Element],
+    activation: Activation = "identity",
+    *,
+    bias: Element | None = None,
+    has_residual: bool = False,
+) -> KernelSource:
+    """`types` are those of the operands and of the result. FP16 and BF16 do not mix."""
     stage_bytes = (tile.rows + tile.columns) * ROW_BYTES + _BARRIER_BYTES
     stages = min(_SHARED_BYTES // stage_bytes, _MOST_STAGES)
     return source(
@@ -40,12 +40,10 @@ def gemm(tile: Tile, x: Element, epilogue: Epilogue) -> KernelSource:
         COLUMNS=tile.columns,
         CLUSTER=tile.cluster,
         STAGES=stages,
-        FP8=x == "fp8_t",
-        BF16=x == "bf16_t",
-        OUT_T=epilogue.out,
-        BIAS_T=epilogue.bias or "float",
-        HAS_BIAS=epilogue.bias is not None,
-        HAS_RESIDUAL=epilogue.has_residual,
-        BY_ROW=epilogue.is_scaled_by_row,
-        ACTIVATION=ACTIVATIONS.index(epilogue.activation),
+        FP8=types[0] == "fp8_t",
+        BF16="bf16_t" in (*types, bias),
+        OUT_T=types[1],
+        HAS_BIAS=bias is not None,
+        HAS_RESIDUAL=has_residual,
+        ACTIVATION=ACTIVATIONS.index(activation),
     )

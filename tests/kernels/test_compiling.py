@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from encoderq_kernels import decoder_sources, reference, sources
-from encoderq_kernels.gemm_sources import Epilogue, Tile, gemm
+from encoderq_kernels.gemm_sources import Tile, gemm
 
 cupy = pytest.importorskip("cupy", reason="CuPy has no build for this platform")
 
@@ -59,9 +59,9 @@ FP8_SOURCES = [
     *(sources.attention(size, fp8=True) for size in (32, 64)),
 ]
 HOPPER_SOURCES = [
-    gemm(Tile(128, 192, cluster=2), "fp16_t", Epilogue("fp16_t", "fp16_t", "gelu")),
-    gemm(Tile(128, 128, cluster=2), "fp8_t", Epilogue("fp8_t", "fp16_t", "gelu_tanh")),
-    gemm(Tile(64, 64), "fp8_t", Epilogue("float", has_residual=True, is_scaled_by_row=True)),
+    gemm(Tile(128, 192, cluster=2), ("fp16_t", "fp16_t"), "gelu", bias="fp16_t"),
+    gemm(Tile(128, 128, cluster=2), ("fp8_t", "fp8_t"), "gelu_tanh", bias="fp16_t"),
+    gemm(Tile(64, 64), ("fp8_t", "bf16_t"), has_residual=True),
     sources.linear_hopper("gelu", True, sources.Tile(128, 128, 256, 3)),
     sources.linear_hopper("relu", False, sources.Tile(64, 32, 128, 8)),
 ]

@@ -73,13 +73,12 @@ def test_with_an_activation(gemm, tile, shape, half, activation):
 
 @each_tile
 @each_shape
-@pytest.mark.parametrize(("half", "dtype"), [(np.float16, np.float16), (bfloat16, np.float32)])
-def test_added_to_the_residual_in_place(gemm, tile, shape, half, dtype):
-    types = half, half, dtype, dtype
-    given = [each.astype(kind) for each, kind in zip(operands(*shape), types, strict=True)]
+@pytest.mark.parametrize("half", [np.float16, bfloat16])
+def test_added_to_the_residual_in_place(gemm, tile, shape, half):
+    given = [each.astype(half) for each in operands(*shape)]
     x, weight, bias, residual = (each.astype(np.float64) for each in given)
-    ours = gemm(tile, dtype, *given[:3], residual=given[3])
-    np.testing.assert_allclose(ours, x @ weight.T + bias + residual, ROUNDING[dtype], atol=2e-5)
+    ours = gemm(tile, half, *given[:3], residual=given[3])
+    np.testing.assert_allclose(ours, x @ weight.T + bias + residual, ROUNDING[half], atol=2e-5)
 
 
 # The tensor cores keep only about 14 bits of a sum of FP8 products.
@@ -92,19 +91,18 @@ def test_from_fp8_into_fp8(gemm, tile, shape):
     x, weight, bias, _ = operands(*shape)
     x, weight, bias = reference.quantise(x, 8), reference.quantise(weight, 64), np.float16(bias)
     expected = reference.linear(restore(x, 8), restore(weight, 64), bias, "gelu_tanh")
-    ours = gemm(tile, np.uint8, x, weight, bias, "gelu_tanh", 1 / 512, scales=np.float32([4]))
+    ours = gemm(tile, np.uint8, x, weight, bias, "gelu_tanh", 1 / 512, fp8_scale=np.float32([4]))
     np.testing.assert_allclose(ours / 4, expected, rtol=1 / 16, atol=FP8_SUM_ERROR)
 
 
 @each_tile
 @each_shape
-def test_from_fp8_with_a_scale_for_each_row(gemm, tile, shape):
-    x, weight, _, residual = map(np.float32, operands(*shape))
-    (x, token_scales), (weight, scales) = map(reference.quantise_rows, (x, weight))
-    product = (restore(x, 1) * token_scales) @ (restore(weight, 1) * scales).T
-    named = {"residual": residual, "token_scales": token_scales, "scales": scales}
-    ours = gemm(tile, np.float32, x, weight, **named)
-    np.testing.assert_allclose(ours, product + residual, atol=FP8_SUM_ERROR)
+def test_from_fp8_into_bf16_with_no_bias(gemm, tile, shape):
+    x, weight, _, _ = operands(*shape)
+    x, weight = reference.quantise(x, 8), reference.quantise(weight, 64)
+    ours = gemm(tile, bfloat16, x, weight, None, "identity", 1 / 512)
+    expected = restore(x, 8) @ restore(weight, 64).T
+    np.testing.assert_allclose(ours, expected, ROUNDING[bfloat16], atol=FP8_SUM_ERROR)
 
 
 def test_neither_the_tile_nor_the_other_rows_change_a_row(gemm):

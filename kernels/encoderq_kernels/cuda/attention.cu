@@ -268,7 +268,8 @@ attention(const Tile* tiles, const half_t* qkv, int kv_heads, float scale, out_t
             head_bias[i] = load(bias + head * (2 * REACH + 1) + i) * (1.44269504f / scale);
 
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
-        const Tile tile = tiles[1 + index];
+        // Last first: those rows were written last, so they are still in L2.
+        const Tile tile = tiles[tile_count - index];
         const int start = tile.start, length = tile.length, first = tile.first_query;
         const half_t* text = qkv + size_t(start) * stride;
         const int my_rows = length - first - warp_row;

@@ -1,4 +1,4 @@
-// out = activation(factor * x @ weight.T + bias) + residual, on Hopper, from 16 bits or FP8.
+// out = activation(factor * x @ weight.T + bias) + residual, on Hopper, in 16 bits or FP8.
 //
 // A block stays on its multiprocessor and takes tile after tile. One thread copies the operands
 // into a ring of stages. Two warp groups take the tiles in turn, so one multiplies while the other
@@ -107,71 +107,112 @@ __device__ __forceinline__ void multiply(Shared& shared, Tiles tiles, int turn, 
     for (int slab = 0; slab < SLABS; ++slab) hold(sums[slab]);
 }
 
-struct Epilogue {
-    const BIAS_T* bias;
-    const OUT_T* residual;
-    // With BY_ROW, `scales` has one for each column. If the result is FP8, it has the result's.
-    const float *token_scales, *scales;
-    OUT_T* out;
-    float factor;
-    int rows, columns;
+// A branch around an access would keep the compiler from interleaving the work on several rows.
+__device__ __forceinline__ uint4 load_if(bool is_inside, const half_t* from) {
+    uint4 raw = {};
+    asm volatile("{ .reg .pred inside; setp.ne.b32 inside, %4, 0; @inside ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+r"(raw.x), "+r"(raw.y), "+r"(raw.z), "+r"(raw.w)
+                 : "r"(int(is_inside)), "l"(from)
+                 : "memory");
+    return raw;
+}
 
-    // The residual is then in L2 by the time that the sums are ready.
-    __device__ __forceinline__ void prefetch(int2 corner) const {
-        const int row = corner.x + threadIdx.x % GROUP, bytes = min(COLUMNS, columns - corner.y) * sizeof(OUT_T);
-        if (row < min(rows, corner.x + ROWS))
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(residual + size_t(row) * columns + corner.y), "r"(bytes));
+__device__ __forceinline__ void store_if(bool is_inside, half_t* to, const float (&values)[VECTOR]) {
+    asm volatile("{ .reg .pred inside; setp.ne.b32 inside, %0, 0; @inside st.global.v4.b32 [%1], {%2, %3, %4, %5}; }"
+                 :
+                 : "r"(int(is_inside)), "l"(to), "r"(pack_pair(values[0], values[1])), "r"(pack_pair(values[2], values[3])),
+                   "r"(pack_pair(values[4], values[5])), "r"(pack_pair(values[6], values[7]))
+                 : "memory");
+}
+
+// A result is FP8 only if it has a proven bound, so nothing here looks for values that are too large.
+__device__ __forceinline__ void store_if(bool is_inside, fp8_t* to, const float (&values)[VECTOR]) {
+    asm volatile("{ .reg .pred inside; .reg .b16 a, b, c, d; setp.ne.b32 inside, %0, 0;"
+                 "  cvt.rn.satfinite.e4m3x2.f32 a, %3, %2; cvt.rn.satfinite.e4m3x2.f32 b, %5, %4;"
+                 "  cvt.rn.satfinite.e4m3x2.f32 c, %7, %6; cvt.rn.satfinite.e4m3x2.f32 d, %9, %8;"
+                 "  @inside st.global.v4.b16 [%1], {a, b, c, d}; }"
+                 :
+                 : "r"(int(is_inside)), "l"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
+                   "f"(values[4]), "f"(values[5]), "f"(values[6]), "f"(values[7])
+                 : "memory");
+}
+
+// scale * activation(x). The hardware's tanh has 11 good bits, which is ample for a result in FP8.
+__device__ __forceinline__ float scaled_activation(float x, float scale) {
+    if (sizeof(OUT_T) > 1) return activate(x, ACTIVATION);
+    if (ACTIVATION != GELU_TANH) return scale * activate(x, ACTIVATION);
+    float tanh;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(x * fmaf(x * x, 0.0356774081f, 0.797884561f)));
+    const float half = x * (0.5f * scale);
+    return fmaf(half, tanh, half);
+}
+
+struct Result {
+    const half_t *bias, *residual;
+    OUT_T* out;
+    float factor, scale;
+    int rows, columns;
+};
+
+// A lane's share of one tile: VECTOR columns in each span, of OWN rows. It asks for the bias and
+// the residual before the multiplication, so that they are near by its end.
+struct Epilogue {
+    static constexpr int OWN = 2 * SLABS, SPANS = COLUMNS / SPAN;
+    const Result& result;
+    const int lane = threadIdx.x % WARP, top, left;
+    // The lanes hold the tile's bias between them.
+    uint4 bias = {}, residual[SPANS][OWN];
+
+    __device__ __forceinline__ Epilogue(const Result& result, int2 corner)
+        : result(result), top(corner.x + threadIdx.x % GROUP / WARP * 16 + lane / 4), left(corner.y) {
+        if (HAS_BIAS) bias = *reinterpret_cast<const uint4*>(result.bias + min(corner.y + lane * VECTOR, result.columns - VECTOR));
+        if (!HAS_RESIDUAL) return;
+        const int row = corner.x + threadIdx.x % GROUP, bytes = min(COLUMNS, result.columns - corner.y) * sizeof(half_t);
+        if (row < min(result.rows, corner.x + ROWS))
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(result.residual + size_t(row) * result.columns + corner.y), "r"(bytes));
     }
 
-    template <typename T>
-    __device__ __forceinline__ void write(const Sums& sums, int2 corner, const T* residual, T* out) const {
-        constexpr int OWN = 2 * SLABS;
-        const int lane = threadIdx.x % WARP, top = corner.x + threadIdx.x % GROUP / WARP * 16 + lane / 4;
-        const auto row_of = [&](int own) { return top + own / 2 * 64 + own % 2 * 8; };
-        float factors[OWN];
+    __device__ __forceinline__ int row(int own) const { return top + own / 2 * 64 + own % 2 * 8; }
+
+    __device__ __forceinline__ bool has(int span) const { return left + span * SPAN < result.columns; }
+
+    __device__ __forceinline__ size_t place(int span, int own) const { return size_t(row(own)) * result.columns + left + lane % 4 * VECTOR + span * SPAN; }
+
+    __device__ __forceinline__ void load_residual(int span) {
 #pragma unroll
-        for (int own = 0; own < OWN; ++own) factors[own] = BY_ROW ? factor * token_scales[min(row_of(own), rows - 1)] : factor;
-        const float out_scale = sizeof(T) == 1 ? *scales : 1;
+        for (int own = 0; own < OWN; ++own)
+            residual[span][own] = load_if(has(span) && row(own) < result.rows, result.residual + place(span, own));
+    }
+
+    __device__ __forceinline__ void write(const Sums& sums) {
 #pragma unroll
-        for (int span = 0; span < COLUMNS / SPAN; ++span) {
-            if (corner.y + span * SPAN >= columns) break;
-            const int column = corner.y + span * SPAN + lane % 4 * VECTOR;
-            float shifts[VECTOR] = {}, column_scales[VECTOR];
-            if constexpr (HAS_BIAS) load_vector(bias + column, shifts);
-            if constexpr (BY_ROW) load_vector(scales + column, column_scales);
-            // All are read before any is written, since `out` may be the residual.
-            alignas(16) T added[OWN][VECTOR];
-            if constexpr (HAS_RESIDUAL) {
-#pragma unroll
-                for (int i = 0; i < OWN * sizeof(T) / 2; ++i) {
-                    const int own = i / (sizeof(T) / 2), part = i % (sizeof(T) / 2);
-                    const T* from = residual + size_t(min(row_of(own), rows - 1)) * columns + column;
-                    reinterpret_cast<uint4*>(added[own])[part] = reinterpret_cast<const uint4*>(from)[part];
-                }
-            }
+        for (int span = 0; span < SPANS; ++span) {
+            if (!has(span)) break;
+            if (HAS_RESIDUAL && span == 0) load_residual(0);
+            const auto its = [&](unsigned word) { return HAS_BIAS ? __shfl_sync(ALL_LANES, word, 4 * span + lane % 4) : 0; };
+            const uint4 its_bias = {its(bias.x), its(bias.y), its(bias.z), its(bias.w)};
+            float shifts[VECTOR];
+            load_vector(reinterpret_cast<const half_t*>(&its_bias), shifts);
 #pragma unroll
             for (int own = 0; own < OWN; ++own) {
-                float values[VECTOR], more[VECTOR];
-                if constexpr (HAS_RESIDUAL) load_vector(added[own], more);
+                float values[VECTOR], added[VECTOR];
+                if (HAS_RESIDUAL) load_vector(reinterpret_cast<const half_t*>(&residual[span][own]), added);
 #pragma unroll
                 for (int i = 0; i < VECTOR; ++i) {
                     const float sum = sums[own / 2][4 * span + i / 2][own % 2 * 2 + i % 2];
-                    values[i] = activate(fmaf(BY_ROW ? sum * column_scales[i] : sum, factors[own], shifts[i]), ACTIVATION);
-                    if constexpr (HAS_RESIDUAL) values[i] = __fadd_rn(values[i], more[i]);
+                    values[i] = scaled_activation(fmaf(sum, result.factor, shifts[i]), result.scale);
+                    if (HAS_RESIDUAL) values[i] = __fadd_rn(values[i], added[i]);
                 }
-                T* to = out + size_t(row_of(own)) * columns + column;
-                if (row_of(own) < rows) {
-                    if constexpr (sizeof(T) == 1) store_fp8(to, values, out_scale);
-                    else store_vector(to, values);
-                }
+                store_if(row(own) < result.rows, result.out + place(span, own), values);
             }
+            if (HAS_RESIDUAL && span + 1 < SPANS) load_residual(span + 1);
         }
     }
 };
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(3 * GROUP, 1)
-gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, int steps, const BIAS_T* bias,
-     const OUT_T* residual, const float* token_scales, const float* scales, OUT_T* out, float factor, int rows, int columns) {
+gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, int steps, const half_t* bias,
+     const half_t* residual, const float* fp8_scale, OUT_T* out, float factor, int rows, int columns) {
     extern __shared__ __align__(1024) unsigned char memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const Tiles tiles{(rows - 1) / (ROWS * CLUSTER) + 1, (columns - 1) / COLUMNS + 1};
@@ -188,12 +229,12 @@ gemm(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weig
         if (threadIdx.x % GROUP == 0) copy_tiles(shared, tiles, steps, x, weight);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-        const Epilogue epilogue{bias, residual, token_scales, scales, out, factor, rows, columns};
+        const Result result{bias, residual, out, factor, fp8_scale ? *fp8_scale : 1, rows, columns};
         for (int turn = group; tiles.has(turn); turn += 2) {
             Sums sums;
-            if (HAS_RESIDUAL) epilogue.prefetch(tiles.corner(turn));
+            Epilogue epilogue(result, tiles.corner(turn));
             multiply(shared, tiles, turn, steps, sums);
-            epilogue.write(sums, tiles.corner(turn), residual, out);
+            epilogue.write(sums);
         }
     }
 }

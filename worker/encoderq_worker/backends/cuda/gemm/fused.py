@@ -1,7 +1,7 @@
 """GEMMs by our own kernels, which apply the exact activation before they write their result.
 
 The libraries need a second pass over the result for that, so ours can be the faster even where
-their multiplication is not. Hopper's kernel takes every type, and other GPUs' only FP16.
+their multiplication is not. Hopper's kernel takes BF16 and FP8 too, and other GPUs' only FP16.
 """
 
 from collections.abc import Collection
@@ -48,8 +48,7 @@ class HopperKernel:
             self.activation,
             operands.factor,
             residual=operands.residual,
-            token_scales=operands.token_scales,
-            scales=operands.scales,
+            fp8_scale=operands.scales,
         )
 
     def profile(self, _operands: Operands) -> dict[str, float]:
@@ -65,7 +64,8 @@ class FusedKernels:
         return 0
 
     def candidates(self, problem: Problem, _operands: Operands) -> list[Candidate]:
-        if launch.capability() == HOPPER and problem.out_width % SPAN == 0:
+        is_plain = problem.out_type != "float32" and not problem.is_scaled_by_row
+        if launch.capability() == HOPPER and is_plain and problem.out_width % SPAN == 0:
             tiles = next(each for least, each in _TILES.items() if problem.tokens >= least)
             return [HopperKernel(problem.activation, tile) for tile in tiles]
         is_fp16 = problem.in_type == problem.out_type == "float16"
