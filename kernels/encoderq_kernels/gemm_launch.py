@@ -11,10 +11,16 @@ from cuda.bindings import driver
 
 from encoderq_kernels import gemm_sources
 from encoderq_kernels.gemm_sources import ROW_BYTES, SPAN, THREADS, Tile
-from encoderq_kernels.launch import ELEMENTS, kernel
+from encoderq_kernels.launch import ELEMENTS, capability, kernel
 from encoderq_kernels.reference import Activation
+from encoderq_kernels.sources import HOPPER
 
 _TENSOR_MAP = np.dtype([("opaque", np.uint8, 128)])
+
+
+def can_write(out: cupy.ndarray) -> bool:
+    """Whether this GPU has the kernel, and the kernel can write such a result."""
+    return capability() == HOPPER and out.dtype != np.float32 and out.shape[1] % SPAN == 0
 
 
 def gemm(

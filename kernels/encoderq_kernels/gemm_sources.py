@@ -22,6 +22,10 @@ class Tile(NamedTuple):
     cluster: int = 1
 
 
+#: The fastest tile where the rows fill the GPU.
+LARGE_TILE = Tile(128, 192, cluster=2)
+
+
 def gemm(
     tile: Tile,
     types: tuple[Element, Element],

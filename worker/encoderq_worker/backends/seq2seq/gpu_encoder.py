@@ -7,8 +7,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from encoderq_kernels import decoder_launch, launch
+from encoderq_kernels import decoder_launch, gemm_launch, launch
 from encoderq_kernels.decoder_reference import HOP_SAMPLES
+from encoderq_kernels.gemm_sources import LARGE_TILE
 from encoderq_kernels.reference import Floats
 from encoderq_worker.backends.cuda import pinned
 from encoderq_worker.backends.cuda.activations import allocate_values, launch_kernel
@@ -19,6 +20,9 @@ from encoderq_worker.backends.cuda.weights import DeviceWeights
 from encoderq_worker.backends.seq2seq.base import EncoderInput, places_of
 from encoderq_worker.backends.seq2seq.passes import AudioPass, DecoderPass
 from encoderq_worker.models.stacks import Stacks, map_weights
+
+# With fewer tokens, the large tiles of Hopper's GEMM kernel leave most of the GPU idle.
+_MANY_TOKENS = 1024
 
 
 class Staged:
@@ -54,7 +58,7 @@ OPS = SimpleNamespace(**vars(launch) | vars(decoder_launch))
 class GpuEncoder:
     """Runs the encoder, and leaves its states' keys and values with the decoder.
 
-    Its products run on our own kernel, which sums into the FP32 residual and needs no build.
+    Its products run on our own kernels, which sum into the FP32 residual and need no build.
     """
 
     def __init__(
@@ -131,12 +135,7 @@ class GpuEncoder:
             if isinstance(step, Kernel):
                 launch_kernel(step, values, weights, texts, self._tiles)
             elif isinstance(step, Gemm):
-                ends = values[step.inputs[0]], values[step.outputs[0]]
-                weight, bias, *_ = *weights, None
-                has_residual = step.residual is not None
-                launch.linear(
-                    *ends, weight, bias, step.activation, step.factor, accumulate=has_residual
-                )
+                _launch_gemm(step, values[step.inputs[0]], values[step.outputs[0]], *weights)
         self._decoder.remember(values[network.output], self._places.send(tokens))
 
     def _send_audio(self, sources: list[EncoderInput], audio: AudioPass) -> None:
@@ -150,3 +149,17 @@ class GpuEncoder:
             else:
                 self._features[number] = audio_features
                 pinned.copy(features.data.ptr, self._features[number], self._stream, up=True)
+
+
+def _launch_gemm(
+    step: Gemm,
+    x: cupy.ndarray,
+    out: cupy.ndarray,
+    weight: cupy.ndarray,
+    bias: cupy.ndarray | None = None,
+) -> None:
+    arguments = x, out, weight, bias, step.activation, step.factor
+    if step.residual is None and len(x) >= _MANY_TOKENS and gemm_launch.can_write(out):
+        gemm_launch.gemm(LARGE_TILE, *arguments)
+    else:
+        launch.linear(*arguments, accumulate=step.residual is not None)

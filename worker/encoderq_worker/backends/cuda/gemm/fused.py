@@ -8,14 +8,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from encoderq_kernels import gemm_launch, launch
-from encoderq_kernels.gemm_sources import SPAN, Tile
+from encoderq_kernels.gemm_sources import LARGE_TILE, Tile
 from encoderq_kernels.reference import Activation
-from encoderq_kernels.sources import HOPPER
 from encoderq_worker.backends.cuda.gemm.base import Candidate, Operands, Problem
 
 # Each list of tiles is for problems of at least so many tokens.
 _TILES = {
-    2048: [Tile(128, 192, cluster=2), Tile(128, 128, cluster=2)],
+    2048: [LARGE_TILE, Tile(128, 128, cluster=2)],
     256: [Tile(128, 128, cluster=2), Tile(64, 64)],
     0: [Tile(64, 64)],
 }
@@ -63,9 +62,8 @@ class FusedKernels:
     def prepare(self, _problems: Collection[Problem]) -> int:
         return 0
 
-    def candidates(self, problem: Problem, _operands: Operands) -> list[Candidate]:
-        is_plain = problem.out_type != "float32" and not problem.is_scaled_by_row
-        if launch.capability() == HOPPER and is_plain and problem.out_width % SPAN == 0:
+    def candidates(self, problem: Problem, operands: Operands) -> list[Candidate]:
+        if gemm_launch.can_write(operands.out) and not problem.is_scaled_by_row:
             tiles = next(each for least, each in _TILES.items() if problem.tokens >= least)
             return [HopperKernel(problem.activation, tile) for tile in tiles]
         is_fp16 = problem.in_type == problem.out_type == "float16"
