@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from encoderq_ops.bench.producer import LoadPlan
 from encoderq_ops.processes import LocalWorker, PrivateRedis
 from encoderq_ops.reading.reader import read_texts
 from encoderq_ops.status import table
-from encoderq_worker.app import worker
+from encoderq_worker.app import model_manager
 from encoderq_worker.backends.base import BatchOutput, PackedBatch
 from tests.support.models import MINILM, source
 
@@ -68,8 +69,8 @@ def measure(plan: LoadPlan) -> list[str]:
 
 
 if sys.argv[1:2] == ["worker"]:
-    worker.open_backend = NullBackend
-    cli.main()
+    with patch.object(model_manager, "open_backend", NullBackend):
+        cli.main()
 
 parser = argparse.ArgumentParser(
     description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
