@@ -6,7 +6,8 @@
 
 overtake  The latency of one short text after another, behind another tenant's backlog.
 weights   The tokens of a tenant of weight 3 over those of one of weight 1, when one has long texts
-          and the other short ones, and the other way round.
+          and the other short ones, and the other way round. One process reads each tenant's
+          replies, and on a GPU it keeps up with the short texts' only with few `--dimensions`.
 speed     Texts a second, when `busy` of the tenants keep requests open. 0 is the default tenant.
 
 It deletes the queues and the settings of its own tenants, whose names begin with `bench-`.
@@ -49,6 +50,8 @@ class Producer:
         for tenant, texts in requests:
             request = {"id": f"{tenant} {self.name}-{next(self.numbers)}", "task": "embed"}
             request |= {"texts": texts, "reply_to": self.name, "job": self.name}
+            if self.given.dimensions:
+                request["dimensions"] = self.given.dimensions
             stream = keys.requests(model, self.given.lane, tenant)
             writes.xadd(stream, {"request": msgpack.packb(request)})
         if named := {tenant for tenant, _ in requests} - {keys.DEFAULT_TENANT}:
@@ -161,6 +164,7 @@ def main() -> None:
     parser.add_argument("--producers", type=int, default=4)
     parser.add_argument("--texts-per-request", type=int, default=1)
     parser.add_argument("--window", type=int, default=2000, help="open requests of a producer")
+    parser.add_argument("--dimensions", type=int, help="of the vectors in the replies")
     given = parser.parse_args()
     trials[given.trial](given, read_texts(given.texts))
 
