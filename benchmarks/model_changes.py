@@ -110,7 +110,7 @@ with (
         for number in range(1, given.times + 1):
             change(server.url, "add", f"added={given.added}")
             change(server.url, "remove", "added")
-            if number in (1, given.times):
+            if number in (1, given.times // 2, given.times):
                 during = latencies_s.copy()
                 time.sleep(SETTLE_S)
                 measure(f"after {number}", worker, during)

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import msgpack
 import pytest
 
 from encoderq import Client, QueueFull, keys, queues, tenants
@@ -85,6 +86,29 @@ def test_weights_hold_among_more_tenants_than_a_worker_has_room_for(site):
     eventually(lambda: site.redis.llen("test:launched") > 120_000)
     launched = site.launched()[20_000:120_000]
     assert launched.count(SHORT) / len(launched) == pytest.approx(3 / 42, rel=0.15)
+
+
+@pytest.mark.parametrize("withdrawn", [0, 1])
+@pytest.mark.parametrize("copies", [1, 30], ids=["small", "staged"])
+def test_one_list_gets_each_tenants_own_replies_once(served, copies, withdrawn):
+    served.send(texts=["hold"])
+    served.wait_until_launched("hold")
+    texts = {}
+    for number, text in enumerate("abcdefghi"):
+        tenant, inbox = f"t{number % 3}", f"inbox-{number % 2}"
+        texts[served.send(tenant=tenant, texts=[text] * copies, reply_to=inbox)] = text
+    eventually(lambda: served.depth("live").held == 10)
+    stream = keys.requests("tiny", "live", "t1")
+    for entry, fields in served.redis.xrange(stream)[:withdrawn]:
+        served.redis.pipeline().xack(stream, keys.GROUP, entry).xdel(stream, entry).execute()
+        del texts[msgpack.unpackb(fields[b"request"])["id"]]
+    served.release()
+    served.wait_until_drained()
+    lists = [served.redis.lpop(f"{keys.REPLIES}inbox-{number}", 99) for number in range(2)]
+    replies = [msgpack.unpackb(body) for bodies in lists for body in bodies]
+    assert sorted(reply["id"] for reply in replies) == sorted(texts)
+    for reply in replies:
+        assert_vectors_of(served.model_folder, [texts[reply["id"]]] * copies, vectors_in(reply))
 
 
 def test_every_client_sets_the_tenant(site):

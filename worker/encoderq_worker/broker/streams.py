@@ -1,6 +1,7 @@
 """Claims entries from one lane's streams."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +21,8 @@ log = structlog.get_logger()
 SUSPECT_DELIVERIES = 2
 # As in commit.lua.
 _END_BYTES = 512
+# As in claim.lua.
+_SMALL_BYTES = 1024
 # A wait costs Redis time for each stream, so it covers only so many tenants'. Others are polled.
 _MOST_WATCHED = 32
 
@@ -105,8 +108,9 @@ class Streams:
         self._consumer = consumer
         self._lease_ms = round(lease_s * 1000)
         self._block_ms = block_ms
-        # The tenants' streams that were last claimed from, the latest last.
-        self._watched: dict[str, None] = {}
+        # The tenants' streams that were last claimed from, the latest last, each with the number
+        # of entries that the next claim may read at once.
+        self._watched: dict[str, int] = {}
         self._claim = broker.script("claim")
         self._groups = broker.script("groups")
         #: Whether the last claim left nothing behind.
@@ -127,8 +131,9 @@ class Streams:
 
     def _claim_once(self, budget: PrefetchBudget, mode: Mode, is_settled: bool) -> Claim:
         budget = budget._replace(bytes=min(budget.bytes, self.connection.bytes_a_call))
+        limits = budget, self._watched
         arguments = (
-            *(keys.GROUP, self._consumer, msgspec.msgpack.encode(budget), mode),
+            *(keys.GROUP, self._consumer, msgspec.msgpack.encode(limits), mode),
             *(self._lease_ms, SUSPECT_DELIVERIES, int(is_settled)),
         )
         # Lua cannot block. Sent right behind a read that does, it costs no second round trip.
@@ -147,8 +152,17 @@ class Streams:
             _entry(streams[n], entry_id, deliveries, fields)
             for n, entry_id, deliveries, fields in zip(values, values, values, values, strict=True)
         ]
+        if self._watched:
+            self._plan_first_steps(entries)
         server, last_cancel = self.connection.server, last_cancel.decode()
         return Claim(entries, server, float(now_ms), last_cancel, bool(suspect_waits))
+
+    def _plan_first_steps(self, entries: list[Entry]) -> None:
+        """While a stream's entries are small, its steps go on doubling from claim to claim."""
+        large = {x.origin.stream for x in entries if x.origin.size >= _SMALL_BYTES}
+        for key, count in Counter([x.origin.stream for x in entries]).items():
+            if key in self._watched and key not in large:
+                self._watched[key] = 2 * count
 
     def _wait(self) -> Command:
         names, block_ms = [*self._names, *self._watched], self._block_ms[bool(self._watched)]
@@ -174,7 +188,7 @@ class Streams:
         name, weight = key.decode(), float(weights.get(key, DEFAULT_SHARE.weight))
         if tenant := keys.suffix_of(name):
             self._watched.pop(name, None)
-            self._watched[name] = None
+            self._watched[name] = 1
             if len(self._watched) > _MOST_WATCHED:
                 del self._watched[next(iter(self._watched))]
         return _Stream(name, Share(tenant or keys.DEFAULT_TENANT, weight), name == self._names[1])

@@ -1,5 +1,6 @@
 """Makes the calls of commit.lua, whose head explains their arguments."""
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -21,18 +22,22 @@ LOST, WRITTEN, LATE, QUEUE_FULL = range(4)
 _STAGED_FROM_BYTES = 16_384
 
 
+#: An outcome's kind, digest, key, deadline and why.
+_Head = tuple[str, str, str, float, str]
+#: One list may get the replies of several tenants, each of which has a stream.
+_ByStream = dict[str, list[Request]]
+
+
 class _Run(msgspec.Struct, gc=False):
     """Outcomes that differ only in their entries and bodies."""
 
-    kind: str
-    #: The stream, digest, key, deadline and why.
-    head: tuple[str, str, str, float, str]
-    entry_ids: list[str]
+    head: _Head
+    requests: _ByStream
     bodies: list[bytes]
 
     @property
     def is_large(self) -> bool:
-        return self.kind == "reply" and sum(map(len, self.bodies)) >= _STAGED_FROM_BYTES
+        return self.head[0] == "reply" and sum(map(len, self.bodies)) >= _STAGED_FROM_BYTES
 
 
 class Committer:
@@ -50,6 +55,24 @@ class Committer:
         """Write outcomes, delete their entries, and give their verdicts. It is safe to repeat."""
         self.connection.open()
         runs = self._runs(call)
+        requests = [x for run in runs for its in run.requests.values() for x in its]
+        verdicts = dict(zip(requests, self._commit(runs), strict=True))
+        return [verdicts[request] for request in call]
+
+    def _runs(self, call: dict[Request, Outcome]) -> list[_Run]:
+        grouped: defaultdict[_Head, _ByStream] = defaultdict(lambda: defaultdict(list))
+        server = self.connection.server
+        for request, outcome in call.items():
+            origin = request.origin
+            to_check = "" if request.server == server else origin.digest
+            head = outcome.kind, to_check, outcome.key, outcome.deadline_ms, request.dead_letter
+            grouped[head][origin.stream].append(request)
+        return [
+            _Run(head, requests, [call[x].body for its in requests.values() for x in its])
+            for head, requests in grouped.items()
+        ]
+
+    def _commit(self, runs: list[_Run]) -> list[int | bytes]:
         if large := [number for number, run in enumerate(runs) if run.is_large]:
             # A full Redis refuses the lists, and still runs the script.
             with suppress(redis.ResponseError):
@@ -59,35 +82,23 @@ class Committer:
         )
         return verdicts
 
-    def _runs(self, call: dict[Request, Outcome]) -> list[_Run]:
-        runs: list[_Run] = []
-        server = self.connection.server
-        for request, outcome in call.items():
-            origin = request.origin
-            to_check = "" if request.server == server else origin.digest
-            head = origin.stream, to_check, outcome.key, outcome.deadline_ms, request.dead_letter
-            if runs and (run := runs[-1]).head == head and run.kind == outcome.kind:
-                run.entry_ids.append(origin.entry_id)
-                run.bodies.append(outcome.body)
-            else:
-                runs.append(_Run(outcome.kind, head, [origin.entry_id], [outcome.body]))
-        return runs
-
     def _commit_staged(self, runs: list[_Run], large: list[int]) -> list[int | bytes]:
         names = [f"{self._staging}{number}".encode() for number in large]
         pushes: list[Command] = []
         for number, name in zip(large, names, strict=True):
             run = runs[number]
             pushes.append(("RPUSH", name, *run.bodies))
-            runs[number] = _Run("staged", run.head, run.entry_ids, [name])
+            runs[number] = _Run(("staged", *run.head[1:]), run.requests, [name])
         verdicts: list[int | bytes] = self.connection.run_between(
             pushes, self._script, [keys.DEAD], self._arguments(runs), ("DEL", *names)
         )
         return verdicts
 
     def _arguments(self, runs: list[_Run]) -> list[Word]:
-        # One msgpack argument costs the client and Redis far less than seven for each run.
+        # One msgpack argument costs the client and Redis far less than several for each run.
         heads: list[Any] = self._settings.copy()
         for run in runs:
-            heads += (run.kind, *run.head, len(run.entry_ids), *run.entry_ids)
+            heads += (*run.head, len(run.requests))
+            for stream, requests in run.requests.items():
+                heads += (stream, len(requests), *[each.origin.entry_id for each in requests])
         return [keys.GROUP, _pack(heads), *[body for run in runs for body in run.bodies]]

@@ -3,7 +3,7 @@
 -- KEYS[1]     encoderq:requests:<model>:<lane>   in these streams, and in each tenant's, a pending entry
 -- KEYS[2]     encoderq:envelopes:<model>:<lane>  is a lease, and its idle time is the lease's age
 -- KEYS[3...]  Celery's lists, which feed the second stream
--- ARGV[3]     msgpack: a `PrefetchBudget`
+-- ARGV[3]     msgpack: a `PrefetchBudget`, and by stream, how many entries its first read may take
 --
 -- Gives the time; the last cancel, which the worker must have heard before it runs any of this;
 -- whether a suspected poison message waits; whether more may wait; how many tenants' names were not
@@ -13,15 +13,17 @@
 -- include envelopes
 -- include tenants
 local group, consumer = ARGV[1], ARGV[2]
-local count, bytes, most_per_entry, reserve_count, reserve_bytes, well_supplied, corrections =
-    unpack((cmsgpack.unpack(ARGV[3])))
+local budget, first_steps = unpack((cmsgpack.unpack(ARGV[3])))
+local count, bytes, most_per_entry, reserve_count, reserve_bytes, well_supplied, corrections = unpack(budget)
 -- 'new', 'expired' (expired leases, then new entries), 'only expired', or 'suspect' (one of those)
 local mode, lease_ms, suspect_deliveries = ARGV[4], ARGV[5], tonumber(ARGV[6])
 -- Whether every live worker has had time to renew its leases, since Redis was last away.
 local is_settled = ARGV[7] == '1'
 local NATIVE, CELERY, LISTS = KEYS[1], KEYS[2], {unpack(KEYS, 3)}
--- As in prefetch.py.
-local BYTES_A_TOKEN = 4
+-- As in prefetch.py and streams.py.
+local BYTES_A_TOKEN, SMALL_BYTES = 4, 1024
+-- The most entries that one read takes.
+local STEP, STEP_IF_SMALL = 8, 32
 
 local model, lane = string.match(NATIVE, '([^:]+):(%a+)$')
 local queues, invalid_names = load_queues(model, lane, corrections)
@@ -35,7 +37,8 @@ local function open(queue)
     if queue.key then return end
     queue.key = queue.is_tenants and NATIVE .. ':' .. queue.member or queue.member == PLAIN and NATIVE or CELERY
     queue.field = queue.key == CELERY and 'envelope' or 'request'
-    queue.weight, queue.place, queue.step, queue.count, queue.bytes = weight_of(queue.name), #looked_at / 2, 1, 0, 0
+    queue.weight, queue.place = weight_of(queue.name), #looked_at / 2
+    queue.step, queue.count, queue.bytes = first_steps[queue.key] or 1, 0, 0
     table.insert(looked_at, queue.key)
     table.insert(looked_at, tostring(queue.weight))
 end
@@ -97,7 +100,7 @@ local function take_new(queue)
     if not has_budget() then return false end
     open(queue)
     local mean_bytes = (queue.bytes + 1) / (queue.count + 1)
-    local step = math.min(queue.step, count, mean_bytes < 1024 and 32 or 8, math.ceil(bytes / mean_bytes))
+    local step = math.min(queue.step, count, mean_bytes < SMALL_BYTES and STEP_IF_SMALL or STEP, math.ceil(bytes / mean_bytes))
     if queue.needs_moves and move_envelopes(CELERY, LISTS, step) == 0 then
         queue.is_read_out = true
         return true
@@ -133,7 +136,8 @@ end
 
 take_from(queues_where(is_unread))
 if reserve_count > 0 then
-    count, bytes = reserve_count, reserve_bytes
+    -- Small steps spread the reserve over all that need it.
+    count, bytes, first_steps = reserve_count, reserve_bytes, {}
     take_from(queues_where(is_short_of_work))
 end
 store_queues(model, lane, queues)

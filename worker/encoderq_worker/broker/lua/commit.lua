@@ -18,13 +18,12 @@
 --                      'move'    the key is a tenant's stream, to which a Celery task goes; the body is
 --                                when the task was sent
 --                      'none'
---            stream    that of the requests' entries
 --            digest    if not empty, the digest that an entry's first value must have: after a
 --                      restart or a failover, its id may have gone to another request
 --            key
 --            deadline  in ms, past which the outcome is refused; or 0
 --            why       if not empty, the entry is copied to the dead stream
---            count     and then that many entries' ids
+--            streams   how many the entries are from; then each one's key, count and entries' ids
 -- ARGV[3...]  each outcome's body
 --
 -- Gives a verdict for each outcome: a number, or the final state that was stored before.
@@ -33,7 +32,7 @@
 -- include enqueue
 local group, outcomes = ARGV[1], cmsgpack.unpack(ARGV[2])
 local reply_ttl_ms, result_ttl_ms, database, result_database = unpack(outcomes, 1, 4)
-local FIRST, FIELDS = 5, 7
+local FIRST, FIELDS = 5, 6
 local END_BYTES = 512
 local LOST, WRITTEN, LATE, QUEUE_FULL = 0, 1, 2, 3
 local DEAD_ENTRIES, DEAD_TTL_S, DEAD_BYTES = 1000, 7 * 24 * 3600, 65536
@@ -78,7 +77,7 @@ end
 
 local deleted, replied = {}, {}
 
-local function commit(id, body, place, kind, stream, digest, key, deadline, why)
+local function commit(stream, id, body, place, kind, digest, key, deadline, why)
     if not can_be(stream, 'stream') then return LOST end
     if digest ~= '' then
         local found = redis.call('XRANGE', stream, id, id)[1]
@@ -112,14 +111,23 @@ local function commit(id, body, place, kind, stream, digest, key, deadline, why)
     return WRITTEN
 end
 
--- Plain replies to one list take three commands for them all, unless one has been answered. Whatever
+-- The ids of the entries of the stream whose key is at `at`.
+local function ids_at(at)
+    return unpack(outcomes, at + 2, at + 1 + outcomes[at + 1])
+end
+
+-- Plain replies to one list take a few commands for them all, unless one has been answered. Whatever
 -- answers or withdraws a request also acknowledges its entry, so those that are pending have not been.
-local function reply_together(id_at, body_at, count, kind, stream, digest, key, deadline, why)
+local function reply_together(streams_at, body_at, count, kind, digest, key, deadline, why)
     if kind ~= 'staged' and (kind ~= 'reply' or count == 1) then return false end
     if digest ~= '' or why ~= '' or (deadline > 0 and now > deadline) then return false end
-    if not (can_be(stream, 'stream') and can_be(key, 'list')) then return false end
-    if redis.call('XACK', stream, group, unpack(outcomes, id_at, id_at + count - 1)) < count then return false end
-    redis.call('XDEL', stream, unpack(outcomes, id_at, id_at + count - 1))
+    if not can_be(key, 'list') then return false end
+    for _, at in ipairs(streams_at) do
+        local stream = outcomes[at]
+        if not can_be(stream, 'stream') then return false end
+        if redis.call('XACK', stream, group, ids_at(at)) < outcomes[at + 1] then return false end
+    end
+    for _, at in ipairs(streams_at) do redis.call('XDEL', outcomes[at], ids_at(at)) end
     if kind == 'reply' then
         redis.call('RPUSH', key, unpack(ARGV, body_at, body_at + count - 1))
     -- The key may hold replies already, and an ACL may forbid renaming.
@@ -132,14 +140,21 @@ end
 
 local verdicts, at, body_at = {}, FIRST, 3
 while outcomes[at] do
-    local last, id_at, count = at + FIELDS - 2, at + FIELDS, outcomes[at + FIELDS - 1]
-    local is_staged, before = outcomes[at] == 'staged', #verdicts
-    local is_written = reply_together(id_at, body_at, count, unpack(outcomes, at, last))
-    for i = 0, count - 1 do
-        verdicts[before + i + 1] = is_written and WRITTEN
-            or commit(outcomes[id_at + i], ARGV[is_staged and body_at or body_at + i], i, unpack(outcomes, at, last))
+    local first, last, streams_at, count = at, at + FIELDS - 2, {}, 0
+    at = at + FIELDS
+    for i = 1, outcomes[last + 1] do
+        streams_at[i], count, at = at, count + outcomes[at + 1], at + 2 + outcomes[at + 1]
     end
-    at, body_at = id_at + count, body_at + (is_staged and 1 or count)
+    local is_staged, before, place = outcomes[first] == 'staged', #verdicts, 0
+    local is_written = reply_together(streams_at, body_at, count, unpack(outcomes, first, last))
+    for _, stream_at in ipairs(streams_at) do
+        for id_at = stream_at + 2, stream_at + 1 + outcomes[stream_at + 1] do
+            verdicts[before + place + 1] = is_written and WRITTEN or commit(outcomes[stream_at], outcomes[id_at],
+                ARGV[is_staged and body_at or body_at + place], place, unpack(outcomes, first, last))
+            place = place + 1
+        end
+    end
+    body_at = body_at + (is_staged and 1 or count)
 end
 -- XDEL alone would leave the entries pending.
 for stream, ids in pairs(deleted) do redis.call('XACK', stream, group, unpack(ids)) end
