@@ -36,7 +36,7 @@ def test_profile_prints_for_a_reader(tiny, texts):
 def test_profile_refuses_in_one_line(tiny, texts):
     result = profile(tiny, texts, "--precision", "fp8", "--matmul", "tensorrt")
     assert result.returncode == 1
-    assert result.stderr.startswith("Error: --precision fp8 runs through cuBLASLt")
+    assert result.stderr.startswith("Error: --precision fp8 does not run through TensorRT")
 
 
 @pytest.mark.slow

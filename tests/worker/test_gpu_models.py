@@ -101,7 +101,7 @@ def test_a_tiny_decoder_equals_the_reference_in_bf16(open_gpu, name, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3-embedding", "qwen2-yarn", "mistral", "gte"])
 def test_a_gated_model_runs_in_fp8(open_gpu, matmul, name, tmp_path):
     if matmul != "auto" or devices.visible_gpus()[0].compute_capability < 89:
-        pytest.skip("FP8 always runs through cuBLASLt, and needs a GPU that has it")
+        pytest.skip("FP8 never runs through TensorRT, and needs a GPU that has it")
     spec, rng = ModelSpec.load(write_saved_model(name, tmp_path)), np.random.default_rng(0)
     gpu, cpu = open_gpu(spec, "fp8"), CpuEncoder(spec, load_network(spec))
     is_by_token = any(problem.is_scaled_by_row for problem in gpu.autotuner.choices)

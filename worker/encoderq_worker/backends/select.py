@@ -43,7 +43,9 @@ _PACKAGES["auto"] = [*_PACKAGES["tensorrt"], *_PACKAGES["cublaslt"]]
 def find_gpu(config: WorkerConfig) -> devices.Gpu | str:
     """The GPU, with the process pinned to it, or why none is used."""
     if config.precision == "fp8" and config.matmul == "tensorrt":
-        raise StartupError("--precision fp8 runs through cuBLASLt; leave out --matmul tensorrt")
+        raise StartupError(
+            "--precision fp8 does not run through TensorRT; leave out --matmul tensorrt"
+        )
     if not 0 <= config.gpu_weights_percent <= 100:
         raise StartupError("--gpu-weights-percent must be from 0 to 100")
     if config.tensor_parallel_size > 1:
