@@ -7,6 +7,7 @@
 #include "activations.cuh"
 #include "tensor_core.cuh"
 #include "warp_group.cuh"
+#include "tile_multiply.cuh"
 #include "epilogue.cuh"
 
 // A stage is STEP columns of x's rows, then of weight's.
@@ -59,7 +60,7 @@ linear_hopper(const half_t* x, const half_t* weight, int depth, const half_t* bi
         hold(sums);
         begin_products();
 #pragma unroll
-        for (int d = 0; d < STEP / 16; ++d) group_multiply(sums, a + 2 * d, b + 2 * d);
+        for (int d = 0; d < STEP / 16; ++d) tile_multiply(sums, a + 2 * d, b + 2 * d, true);
         end_products();
         fetch_step(step + STAGES - 1);
         wait_for_products();

@@ -1,14 +1,12 @@
-// The wgmma of gemm.cu: 64 rows by COLUMNS, over 32 bytes of each operand's rows in shared memory.
+// The wgmma of a GEMM's tile: 64 rows by COLUMNS, over 32 bytes of each operand's rows in shared memory.
 
 // The instruction names each of its registers. These are the names for 64 columns at a time.
-#define NAMES_0 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-    "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define FIRST_16 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
+#define NAMES_0 FIRST_16 ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
 #define NAMES_1 ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
     "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define NAMES_2 ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
     "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define NAMES_3 ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, " \
-    "%115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define FOUR(n) "+f"(sum[n][0]), "+f"(sum[n][1]), "+f"(sum[n][2]), "+f"(sum[n][3])
 #define SUMS(n) FOUR(n), FOUR(n + 1), FOUR(n + 2), FOUR(n + 3), FOUR(n + 4), FOUR(n + 5), FOUR(n + 6), FOUR(n + 7)
 
@@ -28,13 +26,14 @@
 
 // Starts sum = a * b.T, plus the old sum if `add`.
 __device__ __forceinline__ void tile_multiply(float (&sum)[COLUMNS / 8][4], unsigned long long a, unsigned long long b, int add) {
-#if COLUMNS == 64
+#if COLUMNS == 32
+    WGMMA("32", FIRST_16, FOUR(0), FOUR(1), FOUR(2), FOUR(3));
+#elif COLUMNS == 64
     WGMMA("64", NAMES_0, SUMS(0));
 #elif COLUMNS == 128
     WGMMA("128", NAMES_0 NAMES_1, SUMS(0), SUMS(8));
-#elif COLUMNS == 192
-    WGMMA("192", NAMES_0 NAMES_1 NAMES_2, SUMS(0), SUMS(8), SUMS(16));
 #else
-    WGMMA("256", NAMES_0 NAMES_1 NAMES_2 NAMES_3, SUMS(0), SUMS(8), SUMS(16), SUMS(24));
+    static_assert(COLUMNS == 192, "no wgmma is written out for this width");
+    WGMMA("192", NAMES_0 NAMES_1 NAMES_2, SUMS(0), SUMS(8), SUMS(16));
 #endif
 }

@@ -64,36 +64,6 @@ __device__ __forceinline__ void group_multiply(float (&sum)[4][4], const unsigne
                  : OPERANDS);
 }
 
-// Starts sum (64 rows) += a * b, where both operands are in shared memory.
-__device__ __forceinline__ void group_multiply(float (&sum)[16][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." HALF_PTX "." HALF_PTX " "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
-                 "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35,"
-                 "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52,"
-                 "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-                 "%64, %65, 1, 1, 1, 0, 0;"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7), FOUR(8), FOUR(9),
-                   FOUR(10), FOUR(11), FOUR(12), FOUR(13), FOUR(14), FOUR(15)
-                 : "l"(a), "l"(b));
-}
-
-__device__ __forceinline__ void group_multiply(float (&sum)[8][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF_PTX "." HALF_PTX " "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18,"
-                 "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
-                 "%32, %33, 1, 1, 1, 0, 0;"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
-                 : "l"(a), "l"(b));
-}
-
-__device__ __forceinline__ void group_multiply(float (&sum)[4][4], unsigned long long a, unsigned long long b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." HALF_PTX "." HALF_PTX " "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-                 "%16, %17, 1, 1, 1, 0, 0;"
-                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
-                 : "l"(a), "l"(b));
-}
-
 #undef FOUR
 #undef OPERANDS
 
