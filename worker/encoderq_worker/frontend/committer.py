@@ -51,13 +51,12 @@ class Committer:
         self._settings = [str(max(round(seconds * 1000), 1)) for seconds in ttls_s]
         self._settings += [str(context.broker.database), str(context.result_database)]
 
-    def commit(self, call: dict[Request, Outcome]) -> list[int | bytes]:
+    def commit(self, call: dict[Request, Outcome]) -> dict[Request, int | bytes]:
         """Write outcomes, delete their entries, and give their verdicts. It is safe to repeat."""
         self.connection.open()
         runs = self._runs(call)
         requests = [x for run in runs for its in run.requests.values() for x in its]
-        verdicts = dict(zip(requests, self._commit(runs), strict=True))
-        return [verdicts[request] for request in call]
+        return dict(zip(requests, self._commit(runs), strict=True))
 
     def _runs(self, call: dict[Request, Outcome]) -> list[_Run]:
         grouped: defaultdict[_Head, _ByStream] = defaultdict(lambda: defaultdict(list))

@@ -114,10 +114,11 @@ class ResultWriter:
             request.end(RequestFailure("engine_error", "the worker failed to encode the result"))
         return protocol.outcome(request)
 
-    def _apply(self, call: dict[Request, Outcome], verdicts: list[int | bytes]) -> None:
+    def _apply(self, call: dict[Request, Outcome], verdicts: dict[Request, int | bytes]) -> None:
         done, answered, delayed, refused = [], list[Request](), list[Request](), []
         kept: dict[Request, bytes | None] = {}
-        for (request, outcome), verdict in zip(call.items(), verdicts, strict=True):
+        for request, outcome in call.items():
+            verdict = verdicts[request]
             if verdict in (LATE, QUEUE_FULL):
                 request.end(timed_out() if verdict == LATE else _queue_full(request))
                 refused.append(request)
