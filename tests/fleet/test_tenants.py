@@ -90,25 +90,29 @@ def test_weights_hold_among_more_tenants_than_a_worker_has_room_for(site):
 
 @pytest.mark.parametrize("withdrawn", [0, 1])
 @pytest.mark.parametrize("copies", [1, 30], ids=["small", "staged"])
-def test_one_list_gets_each_tenants_own_replies_once(served, copies, withdrawn):
-    served.send(texts=["hold"])
-    served.wait_until_launched("hold")
+def test_one_list_gets_each_tenants_own_replies_once(site, copies, withdrawn):
+    site.start_worker("--frontends", 0, faulty=True)
+    site.send(texts=["hold"])
+    site.wait_until_launched("hold")
     texts = {}
     for number, text in enumerate("abcdefghi"):
         tenant, inbox = f"t{number % 3}", f"inbox-{number % 2}"
-        texts[served.send(tenant=tenant, texts=[text] * copies, reply_to=inbox)] = text
-    eventually(lambda: served.depth("live").held == 10)
+        texts[site.send(tenant=tenant, texts=[text] * copies, reply_to=inbox)] = text
+    eventually(lambda: site.depth("live").held == 10)
     stream = keys.requests("tiny", "live", "t1")
-    for entry, fields in served.redis.xrange(stream)[:withdrawn]:
-        served.redis.pipeline().xack(stream, keys.GROUP, entry).xdel(stream, entry).execute()
+    for entry, fields in site.redis.xrange(stream)[:withdrawn]:
+        site.redis.pipeline().xack(stream, keys.GROUP, entry).xdel(stream, entry).execute()
         del texts[msgpack.unpackb(fields[b"request"])["id"]]
-    served.release()
-    served.wait_until_drained()
-    lists = [served.redis.lpop(f"{keys.REPLIES}inbox-{number}", 99) for number in range(2)]
+    site.release()
+    site.wait_until_drained()
+    lists = [site.redis.lpop(f"{keys.REPLIES}inbox-{number}", 99) for number in range(2)]
     replies = [msgpack.unpackb(body) for bodies in lists for body in bodies]
     assert sorted(reply["id"] for reply in replies) == sorted(texts)
     for reply in replies:
-        assert_vectors_of(served.model_folder, [texts[reply["id"]]] * copies, vectors_in(reply))
+        assert_vectors_of(site.model_folder, [texts[reply["id"]]] * copies, vectors_in(reply))
+    # It takes three of these replies to fill a staged list, and no stream has three for one inbox.
+    commands = site.redis.info("commandstats").keys()
+    assert bool(commands & {"cmdstat_renamenx", "cmdstat_lindex"}) == (copies > 1)
 
 
 def test_every_client_sets_the_tenant(site):
