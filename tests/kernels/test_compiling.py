@@ -61,7 +61,10 @@ FP8_SOURCES = [
 HOPPER_SOURCES = [
     gemm(Tile(128, 192, cluster=2), ("fp16_t", "fp16_t"), "gelu", bias="fp16_t"),
     gemm(Tile(128, 128, cluster=2), ("fp8_t", "fp8_t"), "gelu_tanh", bias="fp16_t"),
-    gemm(Tile(64, 64), ("fp8_t", "bf16_t"), has_residual=True),
+    gemm(Tile(64, 64), ("fp8_t", "bf16_t"), residual="bf16_t"),
+    gemm(
+        Tile(128, 192, 4), ("fp8_t", "fp16_t"), residual="fp16_t", has_norm=True, has_fp8_copy=True
+    ),
     sources.linear_hopper("gelu", True, sources.Tile(128, 128, 256, 3)),
     sources.linear_hopper("relu", False, sources.Tile(64, 32, 128, 8)),
 ]

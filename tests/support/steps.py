@@ -34,7 +34,10 @@ def run_step(encoder, step, inputs, offsets):
             if step.token_scales:
                 out *= inputs[-1] * step.weights[-1].T
             out += 0 if step.bias is None else np.float32(step.bias)
-            return reference.activate(out + (inputs[1] if step.residual else 0), step.activation)
+            out += inputs[1] if step.residual else 0
+            if step.norm_eps is not None:
+                return reference.norm(out, *map(np.float32, step.weights[-2:]), step.norm_eps)
+            return reference.activate(out, step.activation)
         case Kernel(op=None):
             return inputs[0]
         case Kernel(accumulates=True):

@@ -13,6 +13,7 @@ from encoderq_worker.backends.base import PackedBatch
 from encoderq_worker.backends.cpu.backend import CpuEncoder
 from encoderq_worker.backends.cuda.bounds import bounds
 from encoderq_worker.backends.cuda.fp8 import narrow
+from encoderq_worker.backends.cuda.gemm.base import FP8, Problem
 from encoderq_worker.backends.cuda.graphs import token_buckets
 from encoderq_worker.backends.cuda.plan import half_type, plan_steps
 from encoderq_worker.backends.cuda.steps import Gemm, Kernel, assign_buffers, split
@@ -147,6 +148,19 @@ def buffers_of(network, steps):
     return len(holds)
 
 
+@pytest.mark.parametrize("way", PLANS)
+def test_a_norm_joins_the_gemm_whose_sum_it_alone_reads(spec, network, way):
+    names = [step.name for step in plan(spec, network, way)]
+    assert sum(name.endswith(" + residual + norm") for name in names) == 12
+    assert "norm" not in names
+
+
+def test_a_norm_stays_apart_if_its_input_is_the_next_residual(tmp_path):
+    spec, network, *_ = tiny_network("modernbert-masked", tmp_path)
+    gemms = [step for step in plan(spec, network, "auto") if isinstance(step, Gemm)]
+    assert {step.norm_eps for step in gemms[:-1] if step.residual} == {None}
+
+
 def test_in_fp8_every_product_is_narrow_and_only_the_embeddings_need_a_copy(spec, network):
     steps = plan(spec, network, "fp8")
     products = [step for step in steps if isinstance(step, Gemm)]
@@ -209,3 +223,18 @@ def test_buckets_end_at_the_limit_and_fine_ones_pad_little():
     fine = np.array(token_buckets(16384, fine=True))
     assert fine[-1] == 16384
     assert (fine[1:] / fine[:-1])[fine[:-1] >= 512].max() <= 1.25
+
+
+@pytest.mark.parametrize("width", [384, 512, 768, 1024])
+def test_in_fp8_every_bucket_applies_a_norm_in_the_same_way(width):
+    pytest.importorskip("cupy", reason="CuPy has no build for this platform")
+    from encoderq_worker.backends.cuda.gemm.fused import HopperKernel, hopper_kernels
+
+    ways = {
+        each.tile.columns if isinstance(each, HopperKernel) else "apart"
+        for tokens in token_buckets(32768, fine=True)
+        for each in hopper_kernels(
+            Problem(tokens, 64, width, FP8, "float16", None, True, "identity", False, has_norm=True)
+        )
+    }
+    assert ways == {{384: 192, 512: 128, 768: 192, 1024: "apart"}[width]}

@@ -57,17 +57,6 @@ __device__ __forceinline__ void fetch(half_t* to, const half_t* from, int stride
     }
 }
 
-// The four lanes that hold one row combine their values.
-__device__ __forceinline__ float row_max(float value) {
-    value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 1));
-    return fmaxf(value, __shfl_xor_sync(ALL_LANES, value, 2));
-}
-
-__device__ __forceinline__ float row_sum(float value) {
-    value += __shfl_xor_sync(ALL_LANES, value, 1);
-    return value + __shfl_xor_sync(ALL_LANES, value, 2);
-}
-
 // What a key's distance from its query does to its score. In plain attention, nothing.
 struct Distances {
     const float* bias;
@@ -268,8 +257,7 @@ attention(const Tile* tiles, const half_t* qkv, int kv_heads, float scale, out_t
             head_bias[i] = load(bias + head * (2 * REACH + 1) + i) * (1.44269504f / scale);
 
     for (int index = blockIdx.y; index < tile_count; index += gridDim.y) {
-        // Last first: those rows were written last, so they are still in L2.
-        const Tile tile = tiles[tile_count - index];
+        const Tile tile = tiles[1 + index];
         const int start = tile.start, length = tile.length, first = tile.first_query;
         const half_t* text = qkv + size_t(start) * stride;
         const int my_rows = length - first - warp_row;

@@ -1,5 +1,6 @@
 """Turns a network into a GPU's steps, for one precision and library. It needs no GPU."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from encoderq_worker.backends.cuda import fp8
 from encoderq_worker.backends.cuda.bounds import bounds
-from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Step, split, type_of
+from encoderq_worker.backends.cuda.steps import HALF_TYPES, Gemm, Kernel, Step, split, type_of
 from encoderq_worker.core.config import WorkerConfig
-from encoderq_worker.models.network import Network
+from encoderq_worker.models.network import Network, Norm, Value
 from encoderq_worker.models.spec import ModelSpec
 
 
@@ -34,7 +35,26 @@ def plan_steps(
     elif config.matmul != "cublaslt":
         # A TensorRT engine's output may not share memory with an input.
         steps = [replace(x, overwrites=None) if isinstance(x, Gemm) else x for x in steps]
-    return [_with_bias_type(step, half) for step in steps]
+    return _with_norms_in_gemms([_with_bias_type(step, half) for step in steps])
+
+
+def _with_norms_in_gemms(steps: list[Step]) -> list[Step]:
+    """Join a layer norm to the GEMM before it, if it alone reads that GEMM's 16-bit sum."""
+    readers = Counter(tensor for step in steps for tensor in step.inputs)
+    joined: list[Step] = []
+    for step in steps:
+        match joined[-1:], step:
+            case [
+                [Gemm(residual=Value(is_fp32=False), token_scales=None, outputs=[total]) as gemm],
+                Kernel(op=Norm(eps=eps), weights=[_, _], outputs=[Value(is_fp32=False), *_]),
+            ] if step.inputs == (total,) and readers[total] == 1:
+                name, weights = f"{gemm.name} + norm", (*gemm.weights, *step.weights)
+                joined[-1] = replace(
+                    gemm, name=name, weights=weights, outputs=step.outputs, norm_eps=eps
+                )
+            case _:
+                joined.append(step)
+    return joined
 
 
 def _with_tanh_gelu(step: Step) -> Step:

@@ -142,10 +142,14 @@ class Gemm(Step):
 
     Its inputs are x, the residual and the tokens' scales, and its weights are the matrix, the bias
     and `Operands.scales`. Of each three, only the first is always there.
+
+    With `norm_eps`, a layer norm follows the residual. Its gain and bias are then the last weights,
+    and a second output is an FP8 copy of the first.
     """
 
     activation: Activation = "identity"
     factor: float = 1.0
+    norm_eps: float | None = None
 
     @property
     def residual(self) -> Value | None:
@@ -161,7 +165,8 @@ class Gemm(Step):
 
     @property
     def bias(self) -> Matrix | None:
-        return self.weights[1] if len(self.weights) > 1 + self.has_scales else None
+        others = 1 + self.has_scales + 2 * (self.norm_eps is not None)
+        return self.weights[1] if len(self.weights) > others else None
 
 
 def split(network: Network, half: Any = np.float16) -> list[Step]:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from encoderq_kernels.gemm_sources import LayerNorm
 from encoderq_kernels.reference import Activation
-from encoderq_worker.backends.cuda.steps import Gemm, Tensor, type_of
+from encoderq_worker.backends.cuda.steps import Fp8, Gemm, Tensor, type_of
 from encoderq_worker.core.errors import StartupError
 
 #: A CuPy array.
@@ -33,6 +34,8 @@ class Problem(NamedTuple):
     activation: Activation
     #: Whether each token, and each row of the weight, has a scale of its own.
     is_scaled_by_row: bool
+    #: Whether a layer norm follows the residual.
+    has_norm: bool = False
 
     @classmethod
     def of(cls, step: Gemm, half: np.dtype[Any], tokens: int) -> Self:
@@ -47,6 +50,7 @@ class Problem(NamedTuple):
             residual=step.residual is not None,
             activation=step.activation,
             is_scaled_by_row=step.token_scales is not None,
+            has_norm=step.norm_eps is not None,
         )
 
 
@@ -65,6 +69,7 @@ class Operands(NamedTuple):
     scratch: Array
     #: Slots run at once, so they must not share an execution context.
     slot: int
+    norm: LayerNorm | None = None
 
     @classmethod
     def of(
@@ -86,11 +91,23 @@ class Operands(NamedTuple):
             scales=weights[-1] if step.has_scales else None,
             scratch=scratch,
             slot=slot,
+            norm=_norm_of(step, values, weights),
         )
 
 
+def _norm_of(
+    step: Gemm, values: Mapping[Tensor, Array], weights: Sequence[Array]
+) -> LayerNorm | None:
+    if step.norm_eps is None:
+        return None
+    norm = LayerNorm(weights[-2], weights[-1], step.norm_eps)
+    if isinstance(copy := step.outputs[-1], Fp8) and copy.scale:
+        return norm._replace(fp8_out=values[copy], fp8_scale=copy.scale)
+    return norm
+
+
 class Candidate(Protocol):
-    """One way to run a problem, its activation included."""
+    """One way to run a problem, its activation or norm included."""
 
     def launch(self, operands: Operands) -> None:
         """Enqueue on the current stream, or raise `GemmError`."""

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import structlog
 
+from encoderq_kernels.gemm_launch import usable_share
 from encoderq_worker.backends.cuda.gemm.autotuner import Autotuner
 from encoderq_worker.backends.cuda.gemm.base import (
     FP8,
@@ -18,7 +19,8 @@ from encoderq_worker.backends.cuda.gemm.base import (
     Operands,
     Problem,
 )
-from encoderq_worker.backends.cuda.gemm.fused import FusedKernels
+from encoderq_worker.backends.cuda.gemm.fused import FusedKernels, HopperKernel
+from encoderq_worker.backends.cuda.gemm.separate_norm import WithSeparateNorm
 
 log = structlog.get_logger()
 
@@ -35,7 +37,7 @@ def open_autotuner(matmul: str, problems: Collection[Problem], cache: Path, gpu:
     faults = {}
     for name in ("tensorrt", "cublaslt") if matmul == "auto" else (matmul,):
         try:
-            libraries.append(_open(name, cache, device))
+            libraries.append(WithSeparateNorm(_open(name, cache, device)))
         except (ImportError, OSError, RuntimeError, GemmError) as error:
             faults[name] = str(error)
     if not libraries:
@@ -78,7 +80,12 @@ def _microseconds(candidates: Sequence[Candidate], operands: Operands) -> list[f
             end.record(stream)
             end.synchronize()
             own.append(1000 * cupy.cuda.get_elapsed_time(start, end) / _LAUNCHES)
-    return list(map(statistics.median, times))
+    return [statistics.median(own) * _share(x) for x, own in zip(candidates, times, strict=True)]
+
+
+def _share(candidate: Candidate) -> float:
+    """The part of the GPU that it is charged for. The other batch in flight uses the rest."""
+    return usable_share(candidate.tile) if isinstance(candidate, HopperKernel) else 1
 
 
 def _fill_with_noise(x: cupy.ndarray) -> None:
