@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 DEFAULT_NUM_TOKENS = 16384
 # A model up to this wide gets twice as many. Its batches are so short that their overhead counts.
-_NARROW, _NARROW_IN_FP8 = 512, 768
+_NARROW = 768
 _PRIORITY_NUM_TOKENS = 4096
 
 
@@ -74,8 +74,7 @@ class GpuBackend:
         self.precision: str = config.precision
         self.device: str = runtime.getDeviceProperties(0)["name"].decode()
         self.max_batch_size = config.max_batch_size
-        narrow = _NARROW_IN_FP8 if config.precision == "fp8" else _NARROW
-        usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= narrow else 1)
+        usual = DEFAULT_NUM_TOKENS * (2 if network.input.width <= _NARROW else 1)
         self.max_num_tokens = config.max_num_tokens or usual
         self.capped_num_tokens = self.overtaken_num_tokens = self.max_num_tokens
         self.buckets = token_buckets(self.max_num_tokens, fine=config.matmul != "tensorrt")
